@@ -1,0 +1,67 @@
+"""The `kernel` decorator: what a function implements, and what it promises."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Promises:
+    """What a kernel says of itself. A promise is tested, and only a promise."""
+
+    profile: str | None = None
+    batch_invariant: bool = False
+    deterministic: bool = True
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    function: Callable[..., Any]
+    module: str
+    arrays: str
+    promises: Promises
+    prepare: Callable[..., Mapping[str, Any]] | None
+    scratch: Callable[..., int] | None
+
+
+DECLARED: list[Kernel] = []
+
+
+def kernel(
+    op: str,
+    *,
+    arrays: str = "numpy",
+    profile: str | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = True,
+    prepare: Callable[..., Mapping[str, Any]] | None = None,
+    scratch: Callable[..., int] | None = None,
+) -> Callable[[Function], Function]:
+    """Declare a function as an implementation of `op`. The function itself is left as it is.
+
+    Inputs and parameters bind by name. Return the output (a dict for several), or name it as an
+    argument to get a guarded buffer to fill.
+
+    arrays: the library whose arrays the function takes and gives.
+    profile: the arithmetic that it promises; by default the operation's first.
+    batch_invariant: a row's bits do not depend on the rest of its batch.
+    deterministic: the same inputs give the same bits. False admits atomics.
+    prepare: called once a case, outside the timing, with the weights and parameters that it names.
+        It returns a dict of arguments that replace or join them.
+    scratch: called with the arguments that it names, and returns a size in bytes. The function's
+        `scratch` argument is then a uint8 buffer of that size, with arbitrary contents.
+    """
+    if not isinstance(op, str):
+        raise TypeError('name the operation, as in @kernelgate.kernel("act")')
+    module = sys._getframe(1).f_globals.get("__name__", "")
+    promises = Promises(profile, batch_invariant, deterministic)
+
+    def declare(function: Function) -> Function:
+        DECLARED.append(Kernel(op, function, module, arrays, promises, prepare, scratch))
+        return function
+
+    return declare

@@ -1,0 +1,13 @@
+"""The exceptions that users meet."""
+
+
+class GateError(Exception):
+    """The gate could not do its job. The command prints the message and exits with 2."""
+
+
+class Unsupported(Exception):
+    """Raised by a kernel to skip a case; the message is the reason."""
+
+
+class Mismatch(AssertionError):
+    """Raised by `Case.check` when outputs break a rule."""

@@ -1,0 +1,23 @@
+"""The constants that the vector file's reader and writer share. See docs/format.md."""
+
+import hashlib
+
+import numpy as np
+
+from kernelgate.dtypes import BF16, BOOL, E4M3
+
+FORMAT = b"kernelgate"
+VERSION = 1
+
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_STORED_BYTES = 2 << 30  # one tensor in the file
+MAX_REPEATED_BYTES = 16 << 30  # one tensor on the device
+
+
+def storage_type(dtype: np.dtype) -> np.dtype:
+    """HDF5 has no faithful bf16, fp8 or bool, so their bits are stored as unsigned integers."""
+    return np.dtype(f"<u{dtype.itemsize}") if dtype in (BF16, E4M3, BOOL) else dtype
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()

@@ -1,0 +1,39 @@
+"""Finding vector files, and replacing a file without ever leaving half of one."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kernelgate.errors import GateError
+
+
+def vector_files(paths: Iterable[Path]) -> list[Path]:
+    """Each file once; a folder stands for the .h5 files in it."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        # Hidden files are copies' side files, such as macOS's ._act.h5.
+        files = sorted(path.glob("[!.]*.h5")) if path.is_dir() else [path]
+        if not files:
+            raise GateError(f"{path}: no .h5 files in this folder; `gate gen` makes them")
+        found |= {file.resolve(): file for file in files}
+    return list(found.values())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` only if the block finishes."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        try:
+            yield partial
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise GateError(f"{path}: cannot write it: {cause}") from error

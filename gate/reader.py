@@ -1,0 +1,214 @@
+"""Reads a vector file, trusting nothing in it that a digest does not cover."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+import numpy as np
+
+from kernelgate import fileformat
+from kernelgate.case import Case, Signature
+from kernelgate.dtypes import DTYPES, U8
+from kernelgate.errors import GateError
+from kernelgate.rules import RULES, Rule
+from kernelgate.tiled import Layout, Shape, Tiled
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the manifest says of a case, without its tensors."""
+
+    id: str
+    op: str
+    profiles: Sequence[str]
+    record: Mapping[str, Any] = field(repr=False)
+
+
+class VectorFile:
+    """An open vector file. Every fault in it is a GateError that names the file and the cause."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        self._offsets: dict[str, int] = {}  # of the tensors whose digests have been checked
+        with ExitStack() as stack, self._faults():
+            self._stream = stack.enter_context(self.path.open("rb"))
+            self._file = stack.enter_context(self._open())
+            self.sha256, self.manifest = self._read_manifest()
+            operations = self.manifest["operations"]
+            self.signatures = {name: Signature(**record) for name, record in operations.items()}
+            self.entries = [self._entry(record) for record in self.manifest["cases"]]
+            distinct = {entry.id for entry in self.entries}
+            if not 0 < len(distinct) == len(self.entries) == self.manifest["case_count"]:
+                raise self._error("damaged: its cases are not the ones that it declares")
+            self.close = stack.pop_all().close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def verify(self) -> None:
+        """Check every tensor against its digest."""
+        with self._faults():
+            for name in self.manifest["tensors"]:
+                self._tensor(name)
+
+    def read(self, entry: Entry) -> Case:
+        record = entry.record
+        with self._faults():
+            outputs = record["outputs"]
+            return Case(
+                id=entry.id,
+                signature=self.signatures[entry.op],
+                hazard=record["hazard"],
+                params=record["params"],
+                tiles={
+                    name: Tiled(self._tensor(spec["tensor"]), tuple(spec["shape"]))
+                    for name, spec in record["inputs"].items()
+                },
+                outputs={
+                    name: Layout(DTYPES[spec["dtype"]], tuple(spec["shape"]), tuple(spec["tile"]))
+                    for name, spec in outputs.items()
+                },
+                axes={name: spec["axes"] for name, spec in outputs.items()},
+                batch=record["batch"],
+                rules={
+                    profile: self._rules(entry, rules) for profile, rules in record["rules"].items()
+                },
+                notes=record["notes"],
+                flops=record["flops"],
+            )
+
+    def _error(self, cause: str) -> GateError:
+        return GateError(f"{self.path}: {cause}")
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        """h5py reports damage as any of these, and so does a manifest of the wrong form."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise self._error("no such file; `gate gen` makes vector files") from error
+        except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
+            raise self._error(str(error.strerror).lower()) from error
+        except (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = "truncated" if "truncated file" in str(error) else "damaged"
+            raise self._error(f"{cause}: {' '.join(str(error).split())}") from error
+
+    def _open(self) -> h5py.File:
+        head = self._stream.read(len(_LFS_POINTER))
+        if not head:
+            raise self._error("the file is empty")
+        if head == _LFS_POINTER:
+            raise self._error("a Git LFS pointer, not the file; run `git lfs pull`")
+        if not h5py.is_hdf5(self.path):
+            raise self._error("not a vector file: it lacks the HDF5 signature")
+        return h5py.File(self.path, "r", locking=False)
+
+    def _attribute(self, name: str) -> Any:
+        """Only fixed-length scalars are read: damaged variable-length ones can crash HDF5."""
+        attribute = self._file.attrs.get_id(name)
+        if attribute.shape != () or attribute.dtype.kind not in "Siu":
+            raise self._error(f"not a vector file: attribute {name} is no fixed-length scalar")
+        return self._file.attrs[name]
+
+    def _read_manifest(self) -> tuple[str, dict[str, Any]]:
+        if "format" not in list(self._file.attrs) or self._attribute("format") != fileformat.FORMAT:
+            raise self._error("not a vector file: HDF5, but without kernelgate's format attribute")
+        self._check_version(int(self._attribute("format_version")))
+        dataset = self._dataset("manifest")
+        if dataset.size > fileformat.MAX_MANIFEST_BYTES:
+            raise self._error(f"its manifest of {dataset.size:,} bytes is past the limit")
+        text = self._bytes_at(dataset.id.get_offset(), U8, (dataset.size,))
+        sha256 = fileformat.digest(text)
+        if sha256.encode() != self._attribute("manifest_sha256"):
+            raise self._error("damaged: the manifest does not match its SHA-256")
+        manifest = json.loads(text.tobytes())
+        self._check_version(manifest["format_version"])
+        return sha256, manifest
+
+    def _check_version(self, version: int) -> None:
+        if version > fileformat.VERSION:
+            known = f"this kernelgate reads up to {fileformat.VERSION}"
+            raise self._error(f"format version {version} is newer ({known}); upgrade kernelgate")
+        if version < 1:
+            raise self._error(f"damaged: there is no format version {version}")
+
+    def _dataset(self, *parts: str) -> h5py.Dataset:
+        """Refuses all that could make HDF5 read another file, or unpack more than it holds."""
+        node = self._file
+        for part in parts:
+            if "/" in part or node.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
+                raise self._error(f"refused: {part} is a link")
+            node = node[part]
+        if node.id.get_offset() is None:
+            raise self._error(f"refused: {node.name} is not stored contiguously in the file itself")
+        return node
+
+    def _bytes_at(self, offset: int, dtype: np.dtype, shape: Shape) -> np.ndarray:
+        self._stream.seek(offset)
+        data = np.empty(math.prod(shape) * dtype.itemsize, U8)
+        if self._stream.readinto(data.data) != data.size:
+            raise self._error("truncated: a tensor runs past the end of the file")
+        return data.view(dtype).reshape(shape)
+
+    def _tensor(self, name: str) -> np.ndarray:
+        spec = self.manifest["tensors"][name]
+        dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
+        if name in self._offsets:
+            return self._bytes_at(self._offsets[name], dtype, shape)
+        self._check_size(f"tensor {name}", dtype, shape, fileformat.MAX_STORED_BYTES)
+        dataset = self._dataset("tensors", name)
+        if (dataset.shape, dataset.dtype) != (shape, fileformat.storage_type(dtype)):
+            raise self._error(f"damaged: tensor {name} has not the declared type and shape")
+        array = self._bytes_at(dataset.id.get_offset(), dtype, shape)
+        if fileformat.digest(array) != spec["sha256"]:
+            raise self._error(f"damaged: tensor {name} does not match its SHA-256")
+        self._offsets[name] = dataset.id.get_offset()
+        return array
+
+    def _check_size(self, what: str, dtype: np.dtype, shape: Sequence[int], limit: int) -> None:
+        if (size := math.prod(shape) * dtype.itemsize) > limit:
+            raise self._error(f"{what} declares {size:,} bytes, past the limit of {limit:,}")
+
+    def _entry(self, record: Mapping[str, Any]) -> Entry:
+        entry = Entry(record["id"], record["op"], list(record["rules"]), record)
+        if not entry.profiles or set(entry.profiles) - set(self.signatures[entry.op].profiles):
+            raise self._error(f"damaged: {entry.id} has not the profiles of its operation")
+        tensors = [
+            (name, self.manifest["tensors"][spec["tensor"]], spec["shape"])
+            for name, spec in record["inputs"].items()
+        ] + [
+            (name, {"dtype": spec["dtype"], "shape": spec["tile"]}, spec["shape"])
+            for name, spec in record["outputs"].items()
+        ]
+        for name, tile, shape in tensors:
+            what = f"{name} of {entry.id}"
+            self._check_size(what, DTYPES[tile["dtype"]], shape, fileformat.MAX_REPEATED_BYTES)
+            if not all(0 < a <= b for a, b in zip(tile["shape"], shape, strict=True)):
+                raise self._error(f"damaged: {what} is smaller than its tile")
+        return entry
+
+    def _rules(self, entry: Entry, records: Sequence[Mapping[str, Any]]) -> list[Rule]:
+        rules = []
+        for record in records:
+            values = {
+                key: self._tensor(value["tensor"]) if isinstance(value, dict) else value
+                for key, value in record.items()
+            }
+            if (kind := str(values.pop("kind"))) not in RULES:
+                raise self._error(f"{entry.id} has a rule of a newer kind, {kind}")
+            rules.append(RULES[kind](**values))
+        judged = {name for rule in rules for name in rule.outputs}
+        if not judged or judged != entry.record["outputs"].keys():
+            raise self._error(f"damaged: {entry.id} has not a rule for each output")
+        return rules

@@ -1,0 +1,8 @@
+"""Pass rules. Each is a frozen dataclass whose fields are what the vector file stores."""
+
+from kernelgate.rules.elementwise import Bounded, Exact
+from kernelgate.rules.rule import Finding, Rule
+
+__all__ = ["RULES", "Bounded", "Exact", "Finding", "Rule"]
+
+RULES: dict[str, type[Rule]] = {rule.kind: rule for rule in (Exact, Bounded)}
