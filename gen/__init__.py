@@ -1,0 +1,1 @@
+"""The generator: one file per operation, with its reference, bounds and cases."""

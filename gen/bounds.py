@@ -1,0 +1,108 @@
+"""Turns an operation's error model into a `Bounded` rule. docs/rules.md has the derivation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kernelgate.dtypes import F32, F64, rounded, ulp
+from kernelgate.rules.elementwise import Bounded, per_bound, row_rms, row_slope
+
+SIGMAS = 7  # a correct kernel breaks one limit with probability under exp(-7² / 2) = 2e-11
+U32 = 2.0**-24  # the largest relative error of one rounding to float32
+U16 = 2.0**-11  # ... to f16
+UBF16 = 2.0**-8  # ... to bf16
+FLUSHED = 2.0**-126  # kernels may flush float32 subnormals
+_NEGLIGIBLE = 1e-12  # keeps every limit positive, and above float64's own rounding
+
+
+def rounding_noise(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
+    """The standard deviation of one rounding to `dtype`: uniform over an ulp."""
+    return ulp(values, dtype) / np.sqrt(12)
+
+
+def bounded(
+    output: str,
+    want: np.ndarray,
+    dtype: np.dtype,
+    *,
+    noise: ArrayLike = 0.0,
+    drift: ArrayLike = 0.0,
+    also: Sequence[np.ndarray] = (),
+    span: int | None = None,
+    specified: np.ndarray | None = None,
+) -> Bounded:
+    """The rule for an output whose exact value is `want`, and which is rounded to `dtype` last.
+
+    noise: the standard deviation of errors that are independent from one distinct value to another.
+    drift: the worst case of errors that may be shared or one-sided.
+    also: exact values of other legitimate formulas, each with the same noise and drift.
+    span: the length of a row; by default, the last axis.
+    specified: False where any value passes.
+
+    An element with no noise or drift and a representable value must be exact. So must NaN and
+    infinity.
+    """
+    graded = np.isfinite(rounded(want, dtype)) & (True if specified is None else specified)
+    stored = np.where(graded, want, rounded(want, dtype)).astype(F64 if dtype == F32 else F32)
+
+    def where_graded(values: ArrayLike) -> np.ndarray:
+        return np.where(graded, values, 0.0)
+
+    centre, noise = where_graded(stored.astype(F64)), where_graded(noise)
+    drift = where_graded(drift + np.abs(want - centre))
+    shifts = [where_graded(other - want) for other in also]
+    slack = SIGMAS * noise + drift + np.max(np.abs([np.zeros(want.shape), *shifts]), axis=0)
+    if not np.isfinite(slack).all():
+        raise ValueError(f"the error model of {output} is not finite")
+    nearest = rounded(centre, dtype)
+    inexact = (slack > 0) | (nearest != centre)
+    drift = drift + FLUSHED * inexact
+    step = ulp(np.abs(centre) + slack, dtype) * inexact
+    # Rounding the bound to float32 must not make it smaller.
+    bound = ((step / 2 + slack + FLUSHED * inexact) * (1 + 4 * U32)).astype(F32)
+
+    sigma = np.hypot(noise, step / np.sqrt(12))
+    scaled = [per_bound(values, bound) for values in (centre, sigma, drift, *shifts)]
+    span = span or want.shape[-1]
+    row_limits = _limits(nearest.reshape(-1, span), *(v.reshape(-1, span) for v in scaled))
+    gain_limit = _limits(nearest.reshape(1, -1), *(v.reshape(1, -1) for v in scaled))[0, 1]
+    return Bounded(output, stored, bound, span, row_limits, float(gain_limit), specified)
+
+
+def _limits(
+    nearest: np.ndarray,
+    signal: np.ndarray,
+    sigma: np.ndarray,
+    drift: np.ndarray,
+    *shifts: np.ndarray,
+) -> np.ndarray:
+    """Each row's RMS and slope limits, from its values in units of their bounds.
+
+    Elements that round to the same magnitude may share one error, so they count as one sample.
+    """
+    rows, span = nearest.shape
+    magnitudes = np.abs(nearest).astype(F32)
+    order = np.argsort(magnitudes, axis=1) + span * np.arange(rows)[:, None]
+    is_first = np.diff(magnitudes.ravel()[order], axis=1, prepend=-1) != 0
+    samples = np.flatnonzero(is_first)
+    row_starts = np.searchsorted(samples, span * np.arange(rows))
+
+    def by_sample(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values.ravel()[order.ravel()], samples)
+
+    def norm(values: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.add.reduceat(values**2, row_starts))
+
+    # Laurent and Massart's tail for a weighted sum of squares, at the probability of SIGMAS.
+    weights, tail = by_sample(sigma**2), SIGMAS**2 / 2
+    largest = np.maximum.reduceat(weights, row_starts)
+    squares = (sigma**2).sum(axis=1) + 2 * np.sqrt(tail) * norm(weights) + 2 * tail * largest
+    error = np.sqrt(squares / span) + row_rms(drift)
+
+    spread = SIGMAS * norm(by_sample(np.abs(signal) * sigma))
+    slope = per_bound(spread, (signal**2).sum(axis=1)) + row_slope(drift, np.abs(signal))
+    if shifts:
+        error += np.max([row_rms(shift) for shift in shifts], axis=0)
+        slope += np.max([np.abs(row_slope(shift, signal)) for shift in shifts], axis=0)
+    return np.stack([error, slope], axis=1) + _NEGLIGIBLE
