@@ -1,0 +1,1 @@
+"""The runner: launches kernels in a worker process, guards them and reports."""

@@ -1,0 +1,52 @@
+"""The lines that a run prints."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from kernelgate.run.options import DEFAULT_TIMEOUT_SECONDS, Options
+from kernelgate.run.results import Result, counts
+from kernelgate.terminal import count
+
+_INDENT = " " * 6
+_PAST_TENSE = {"error": "raised", "crash": "crashed", "timeout": "timed out"}
+
+
+def failure_lines(options: Options, result: Result) -> Iterator[str]:
+    headline, *details = result.lines
+    yield f"{result.verdict.upper():5} {result.id}   {headline}"
+    yield from (_INDENT + line for line in details)
+    yield f"{_INDENT}the case hunts: {result.hazard}"
+    yield f"{_INDENT}rerun: {_rerun(options, result)}"
+
+
+def _rerun(options: Options, result: Result) -> str:
+    only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
+    words = ["gate", "run", result.file, "--impl", options.impl, "-k", only_this]
+    if options.device is not None:
+        words += ["--device", str(options.device)]
+    if options.timeout != DEFAULT_TIMEOUT_SECONDS:
+        words += ["--timeout", f"{options.timeout:g}"]
+    return shlex.join(words)
+
+
+def summary_lines(
+    options: Options, results: Sequence[Result], planned: int, seconds: float
+) -> Iterator[str]:
+    skips = Counter(f"{r.op}: {r.lines[0]}" for r in results if r.verdict == "skip")
+    yield from (f"skipped {count(number, 'case')} of {why}" for why, number in skips.items())
+    lost: dict[tuple[str, str], dict[str, None]] = {}
+    for result in results:
+        for guard, reason in result.guards_not_run.items():
+            lost.setdefault((result.op, reason), {})[guard] = None
+    yield from (f"{op} ran without {', '.join(lost[op, why])}: {why}" for op, why in lost)
+    if skips and options.strict:
+        yield "--strict: skipped cases fail the run"
+
+    tally = counts(results)
+    parts = [f"{tally['pass']} passed", f"{tally['fail']} failed"]
+    parts += [f"{tally[verdict]} {word}" for verdict, word in _PAST_TENSE.items() if tally[verdict]]
+    parts.append(f"{tally['skip']} skipped")
+    if len(results) < planned:
+        parts.append(f"{planned - len(results)} not run")
+    yield f"{', '.join(parts)} in {seconds:.1f} s"

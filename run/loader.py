@@ -1,0 +1,87 @@
+"""Imports an implementation, in the worker, and finds the kernels that it declares."""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelgate.decorator import DECLARED, Kernel
+from kernelgate.errors import GateError
+from kernelgate.run.arrays import open_library
+from kernelgate.run.launch import parameters
+from kernelgate.run.messages import KernelInfo
+from kernelgate.run.tracebacks import explain
+
+_BUNDLED = {"cuda": "cupy", "cpu": "numpy"}
+_BUNDLED_PACKAGE = "kernelgate.kernels"
+
+
+def load_kernels(impl: str) -> list[Kernel]:
+    try:
+        kernels = _bundled(impl) if impl in _BUNDLED else _from_file(Path(impl))
+        for kernel in kernels:
+            open_library(kernel.arrays)
+    except GateError as error:
+        raise GateError(f"{impl}: {error}") from error
+    except (Exception, SystemExit) as error:
+        headline, *notes = explain(error)
+        failure = GateError(f"{impl}: cannot load it: {headline}")
+        for note in notes:
+            failure.add_note(note)
+        raise failure from error
+    if not kernels:
+        raise GateError(f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")')
+    return kernels
+
+
+def _bundled(impl: str) -> list[Kernel]:
+    open_library(_BUNDLED[impl])  # "no GPU" says more than a failed import
+    package = importlib.import_module(f"{_BUNDLED_PACKAGE}.{impl}")
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+    return list(DECLARED)
+
+
+def _from_file(path: Path) -> list[Kernel]:
+    """The file's kernels, and its neighbours' for other operations, but never the bundled ones."""
+    if not path.is_file() or path.suffix != ".py":
+        raise GateError(f"no such Python file; --impl takes {', '.join(_BUNDLED)} or FILE.py")
+    sys.path.insert(0, str(path.resolve().parent))
+    name = f"{path.stem}_kernels" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    # Not exec_module: its cache misses an edit of the same length within the same second.
+    exec(compile(path.read_bytes(), str(path.absolute()), "exec"), vars(module))
+    own = {kernel.op for kernel in DECLARED if kernel.module == name}
+    return [
+        kernel
+        for kernel in DECLARED
+        if kernel.module == name
+        or not (kernel.op in own or kernel.module.startswith(f"{_BUNDLED_PACKAGE}."))
+    ]
+
+
+def describe(kernel: Kernel) -> KernelInfo:
+    functions: list[Callable[..., Any]] = list(filter(None, [kernel.function, kernel.prepare]))
+    every = [parameter for function in functions for parameter in parameters(function).values()]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in every)
+    # What `prepare` adds is not known before it runs, so only its own needs are.
+    needs = {
+        name
+        for name, parameter in parameters(functions[-1]).items()
+        if parameter.default is inspect.Parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    return KernelInfo(
+        op=kernel.op,
+        name=getattr(kernel.function, "__name__", kernel.op),
+        device=open_library(kernel.arrays).device(),
+        promises=kernel.promises,
+        takes=None if takes_any else frozenset(parameter.name for parameter in every),
+        needs=frozenset(needs - {"scratch"} if kernel.scratch else needs),
+    )

@@ -1,0 +1,111 @@
+"""Pairs the selected cases with the kernels that implement them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from kernelgate.case import Signature
+from kernelgate.errors import GateError
+from kernelgate.files import vector_files
+from kernelgate.reader import Entry, VectorFile
+from kernelgate.run.messages import KernelInfo
+from kernelgate.run.options import Options
+from kernelgate.terminal import count
+
+Selection = list[tuple[VectorFile, Entry]]
+
+
+@dataclass(frozen=True)
+class Task:
+    vectors: VectorFile
+    entry: Entry
+    kernel_index: int
+    kernel: KernelInfo
+    profile: str
+
+    def cannot_take(self) -> list[str]:
+        """The case's optional inputs and parameters that the kernel has no argument for."""
+        used = [*self.entry.record["inputs"], *self.entry.record["params"]]
+        options, takes = self.vectors.signatures[self.entry.op].options, self.kernel.takes
+        return [
+            name for name in used if name in options and takes is not None and name not in takes
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: list[Task]
+    header: list[str]  # the device, the kernels, and what is left out
+
+
+@contextmanager
+def selected(options: Options) -> Iterator[Selection]:
+    """Open and verify the files, and yield the cases that -k selects."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
+        for vectors in files:
+            vectors.verify()
+        every = [(vectors, entry) for vectors in files for entry in vectors.entries]
+        for pattern in options.patterns:
+            if not any(fnmatchcase(entry.id, pattern) for _, entry in every):
+                advice = f"it is a glob over whole ids, such as '{every[0][1].op}/*'"
+                raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
+        patterns = options.patterns or ["*"]
+        yield [pair for pair in every if any(fnmatchcase(pair[1].id, p) for p in patterns)]
+
+
+def names(options: Options) -> str:
+    return ", ".join(map(str, options.paths))
+
+
+def make_plan(options: Options, selection: Selection, kernels: Sequence[KernelInfo]) -> Plan:
+    signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
+    profiles = {
+        index: _profile(options.impl, kernel, signatures[kernel.op])
+        for index, kernel in enumerate(kernels)
+        if kernel.op in signatures
+    }
+    tasks = [
+        Task(vectors, entry, index, kernels[index], profile)
+        for vectors, entry in selection
+        for index, profile in profiles.items()
+        if kernels[index].op == entry.op and profile in entry.profiles
+    ]
+    if not tasks:
+        have = ", ".join(dict.fromkeys(kernel.op for kernel in kernels))
+        cause = (
+            "no selected case is judged in the profile that its kernel promises"
+            if profiles
+            else f"it implements {have}, but the selected cases are for {', '.join(signatures)}"
+        )
+        raise GateError(f"{names(options)}: nothing to run with {options.impl}: {cause}")
+
+    header = [f"device: {name}" for name in dict.fromkeys(task.kernel.device for task in tasks)]
+    planned = Counter(task.kernel_index for task in tasks)
+    available = Counter(entry.op for _, entry in selection)
+    for index, profile in profiles.items():
+        kernel, cases = kernels[index], planned[index]
+        others = available[kernel.op] - cases
+        header.append(
+            f"{kernel.op}: {options.impl}:{kernel.name}, profile {profile}, {count(cases, 'case')}"
+            + f" ({others} more only in other profiles)" * (others > 0)
+        )
+    if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
+        header.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")
+    return Plan(tasks, header)
+
+
+def _profile(impl: str, kernel: KernelInfo, signature: Signature) -> str:
+    """Check the kernel's names against its operation's, and give the profile that it promises."""
+    known = [*signature.inputs, *signature.params, *signature.options, *signature.outputs]
+    if unknown := sorted(kernel.needs - set(known)):
+        raise GateError(
+            f"{impl}: {kernel.name} needs {unknown[0]!r}, but {kernel.op} has {', '.join(known)}"
+        )
+    profile = kernel.promises.profile or signature.profiles[0]
+    if profile not in signature.profiles:
+        have = ", ".join(signature.profiles)
+        raise GateError(f"{impl}: {kernel.op} has no profile {profile!r}; it has {have}")
+    return profile

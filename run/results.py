@@ -1,0 +1,65 @@
+"""A case's result, the exit status of a run, and the JSON file."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from kernelgate import __version__
+from kernelgate.errors import GateError
+from kernelgate.files import replacing
+from kernelgate.run.messages import Verdict
+from kernelgate.run.options import Options
+from kernelgate.run.plan import names
+
+
+@dataclass(frozen=True)
+class Result:
+    id: str
+    op: str
+    verdict: Verdict
+    file: str
+    impl: str
+    kernel: str
+    profile: str
+    device: str
+    hazard: str
+    lines: Sequence[str] = ()  # the reason for any verdict but pass, the headline first
+    used: float | None = None  # the largest share of a limit, if the outputs were judged
+    guards: Sequence[str] = ()
+    guards_not_run: Mapping[str, str] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict not in ("pass", "skip")
+
+    def record(self) -> dict[str, Any]:
+        is_finite = self.used is not None and math.isfinite(self.used)
+        return asdict(self) | {"used": self.used if is_finite else None}
+
+
+def counts(results: Sequence[Result]) -> dict[str, int]:
+    tally = Counter(result.verdict for result in results)
+    return {verdict: tally[verdict] for verdict in get_args(Verdict)}
+
+
+def exit_status(options: Options, results: Sequence[Result]) -> int:
+    if any(result.failed for result in results):
+        return 1
+    skipped = [result for result in results if result.verdict == "skip"]
+    if len(skipped) == len(results):
+        raise GateError(f"{names(options)}: every case was skipped: {skipped[0].lines[0]}")
+    return 1 if skipped and options.strict else 0
+
+
+def write_json(path: Path | None, cases: Sequence[Mapping[str, Any]], **summary: Any) -> None:
+    if path:
+        if path.suffix in (".h5", ".py"):  # as in `gate run --json vectors/*.h5`
+            raise GateError(f"{path}: --json would overwrite it; name a .json file")
+        document = {"kernelgate": __version__, **summary, "cases": cases}
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
