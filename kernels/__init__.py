@@ -1,0 +1,1 @@
+"""The bundled implementations. They use the public API alone, never the references."""

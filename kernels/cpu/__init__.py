@@ -1,0 +1,1 @@
+"""Float32 NumPy kernels: the real gate, on a machine without a GPU."""

@@ -1,0 +1,99 @@
+"""Compiles the .cu files through CuPy, and launches their kernels on its current stream."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+
+from kernelgate.kernels.cuda.source import OPTIONS, source
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+@cache
+def _gpu(device: int) -> Gpu:
+    found = cupy.cuda.runtime.getDeviceProperties(device)
+    arch = 10 * found["major"] + found["minor"]
+    return Gpu(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+
+
+def gpu() -> Gpu:
+    return _gpu(cupy.cuda.runtime.getDevice())
+
+
+@cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
+def _compiled(file: str, name: str, arch: int) -> cupy.RawKernel:
+    # CuPy appends its own -arch, which lacks Hopper's wgmma; NVRTC takes the first.
+    options = (*OPTIONS, f"-DTARGET_ARCH={arch}", *["-arch=sm_90a"] * (arch == 90))
+    module = cupy.RawModule(code=source(file), options=options, name_expressions=[name])
+    kernel = module.get_function(name)
+    kernel.max_dynamic_shared_size_bytes = gpu().shared_bytes - kernel.shared_size_bytes
+    return kernel
+
+
+def _argument(value: Any) -> Any:
+    if value is None or isinstance(value, cupy.ndarray):
+        return ctypes.c_void_p(None if value is None else value.data.ptr)
+    if isinstance(value, np.generic):
+        return ctypes.create_string_buffer(value.tobytes())
+    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value)
+
+
+def launch(
+    file: str,
+    name: str,
+    grid: int | tuple[int, ...],
+    threads: int,
+    *arguments: Any,
+    shared_bytes: int = 0,
+    cluster: tuple[int, int, int] | None = None,
+    overlap: bool = False,
+) -> None:
+    """Launch `name`, a C++ expression such as "norm<Half, 4>", from `file`.
+
+    Arrays and None become pointers, int an int, float a float, and NumPy scalars keep their type.
+    cluster: blocks to a cluster; needs sm_90.
+    overlap: from sm_90 on, the kernel may start before the previous one has finished. It must
+        call wait_for_previous_kernel() before it touches memory that others write or read.
+    """
+    attributes = []
+    if cluster:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster
+        attributes.append(attribute)
+    if overlap and gpu().arch >= 90:
+        attribute = driver.CUlaunchAttribute()
+        ids = driver.CUlaunchAttributeID
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+
+    config = driver.CUlaunchConfig()
+    blocks = (grid,) if isinstance(grid, int) else grid
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*blocks, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(cupy.cuda.get_current_stream().ptr)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+
+    values = [_argument(argument) for argument in arguments]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    function = driver.CUfunction(_compiled(file, name, gpu().arch).kernel.ptr)
+    (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{name} did not launch: {status.name}")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from kernelgate.gen.build import build_case, operations
+from kernelgate.writer import write_vectors
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+GATE = [sys.executable, "-m", "kernelgate"]
+
+
+@cache
+def has_gpu():
+    probe = "import cupy; cupy.cuda.runtime.getDeviceProperties(0)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU and CuPy")
+
+
+def cases(*patterns, seed=0):
+    """Build, in memory, the cases whose ids match."""
+    found = [
+        build_case(operation, draft, seed)
+        for operation in operations().values()
+        for draft in operation.drafts()
+        if any(fnmatchcase(draft.id, pattern) for pattern in patterns)
+    ]
+    assert found, f"no case matches {patterns}"
+    return found
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+    cases: list  # the records of --json
+
+    @property
+    def verdicts(self):
+        return [case["verdict"] for case in self.cases]
+
+    def refused(self, *words):
+        """Exit 2, with one line that holds all the words."""
+        assert self.status == 2, self.out + self.err
+        (line,) = self.err.splitlines()
+        assert all(str(word) in line for word in words), line
+        return True
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """Run the command as a user does, in an empty folder."""
+
+    def run(command, *arguments, **options):
+        results = tmp_path / "results.json"
+        results.unlink(missing_ok=True)
+        extra = ["--json", results] if command in ("run", "bench", "check") else []
+        words = [*GATE, command, *map(str, [*extra, *arguments])]
+        done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, **options)
+        records = json.loads(results.read_text())["cases"] if results.exists() else []
+        return Ran(done.returncode, done.stdout, done.stderr, records)
+
+    return run
+
+
+@pytest.fixture
+def impl(tmp_path):
+    """Write a user's kernel file."""
+
+    def write(code, name="mine.py"):
+        path = tmp_path / name
+        path.write_text("import numpy as np\nimport kernelgate\n" + textwrap.dedent(code))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def vectors(tmp_path_factory):
+    """A vector file of the cases whose ids match. Tests share it, and must not change it."""
+
+    @cache
+    def write(*patterns):
+        path = tmp_path_factory.mktemp("vectors") / "some.h5"
+        write_vectors(path, cases(*patterns), {"seed": 0})
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A family's whole file, from `gate gen`."""
+    folder = tmp_path_factory.mktemp("families")
+
+    @cache
+    def generate(name):
+        subprocess.run([*GATE, "gen", name, "-o", folder], check=True, capture_output=True)
+        return folder / f"{name}.h5"
+
+    return generate

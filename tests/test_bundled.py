@@ -1,0 +1,36 @@
+"""The bundled kernels pass the real gate, family by family."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from kernelgate.gen.build import operations
+
+FAMILIES = sorted({operation.family for operation in operations().values()})
+AS_OLDER_GPU = Path(__file__).parent / "impls" / "as_older_gpu.py"
+
+
+def assert_all_pass(ran):
+    assert ran.status == 0, ran.out + ran.err
+    assert "left out" not in ran.out
+    assert {case["op"] for case in ran.cases if case["verdict"] != "pass"} <= {"dequantize"}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_cpu_kernels(gate, family, name):
+    assert_all_pass(gate("run", family(name), "--impl", "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_cuda_kernels(gate, family, name):
+    assert_all_pass(gate("run", family(name)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ["75", "80", "89"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_cuda_kernels_on_their_portable_paths(gate, family, name, arch):
+    env = os.environ | {"OLDER_ARCH": arch}
+    assert_all_pass(gate("run", family(name), "--impl", AS_OLDER_GPU, env=env))

@@ -1,0 +1,50 @@
+"""Each folder imports only what the design allows."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SIDES = {"gen", "run", "kernels"}
+PUBLIC = {"kernel", "load", "Unsupported", "Mismatch", "GateError"}
+
+
+def imported(path):
+    """The name after "kernelgate." of each import."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("kernelgate."))
+
+
+@pytest.mark.parametrize("folder", ["gate", "gen", "run"])
+def test_no_side_imports_another(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        if path != ROOT / "gate" / "__main__.py":
+            assert not set(imported(path)) & (SIDES - {folder}), path
+
+
+def test_kernels_and_peers_use_only_the_public_api():
+    for folder in "kernels", "peers":
+        for path in (ROOT / folder).rglob("*.py"):
+            assert set(imported(path)) <= PUBLIC | {folder}, path
+
+
+def test_the_runner_names_no_operation():
+    from kernelgate.gen.build import operations
+
+    for path in (ROOT / "run").rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        assert not strings & operations().keys(), path
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, kernelgate.__main__; print(*{'numpy', 'h5py', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
