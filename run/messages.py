@@ -32,6 +32,7 @@ class Job:
     outputs: Mapping[str, Layout]
     batch: Mapping[str, int]
     timed: bool = False
+    stress: bool = False
 
 
 @dataclass(frozen=True)
