@@ -67,6 +67,13 @@ def gen(families: tuple[str, ...], folder: Path, seed: int) -> None:
 @click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure.")
 @json_option
 @click.option("--strict", is_flag=True, help="Fail if any case is skipped.")
+@click.option("--stress", is_flag=True, help="Add the slow guards: races, streams, huge sizes.")
+@click.option(
+    "--known-failures",
+    type=PATH,
+    metavar="FILE",
+    help="Lines of 'GLOB  reason': these cases may fail, and are counted apart.",
+)
 @device_option
 @timeout_option
 def run(**options: Any) -> None:

@@ -42,9 +42,9 @@ def run_bench(contenders: Sequence[Options]) -> int:
             for heat in heats.values():
                 first_us = None
                 for contender, worker, task in heat:
-                    result, timing = run_task(worker, contender.impl, task)
+                    result, timing = run_task(worker, contender, task)
                     if result.verdict == "pass":
-                        result, timing = run_task(worker, contender.impl, task, timed=True)
+                        result, timing = run_task(worker, contender, task, timed=True)
                     record = result.record()
                     if result.failed:
                         say(*failure_lines(contender, result))

@@ -23,6 +23,8 @@ def failure_lines(options: Options, result: Result) -> Iterator[str]:
 def _rerun(options: Options, result: Result) -> str:
     only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
     words = ["gate", "run", result.file, "--impl", options.impl, "-k", only_this]
+    if options.stress:
+        words.append("--stress")
     if options.device is not None:
         words += ["--device", str(options.device)]
     if options.timeout != DEFAULT_TIMEOUT_SECONDS:
@@ -42,10 +44,17 @@ def summary_lines(
     yield from (f"{op} ran without {', '.join(lost[op, why])}: {why}" for op, why in lost)
     if skips and options.strict:
         yield "--strict: skipped cases fail the run"
+    known = Counter(result.known_failure for result in results if result.status == "known")
+    yield from (f"{count(number, 'known failure')}: {why}" for why, number in known.items())
+    for result in results:
+        if result.known_failure and result.verdict == "pass":
+            yield f"now passes, though listed as a known failure: {result.id}"
 
     tally = counts(results)
     parts = [f"{tally['pass']} passed", f"{tally['fail']} failed"]
     parts += [f"{tally[verdict]} {word}" for verdict, word in _PAST_TENSE.items() if tally[verdict]]
+    if tally["known"]:
+        parts.append(count(tally["known"], "known failure"))
     parts.append(f"{tally['skip']} skipped")
     if len(results) < planned:
         parts.append(f"{planned - len(results)} not run")

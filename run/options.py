@@ -15,5 +15,7 @@ class Options:
     stop_at_failure: bool = False
     json_path: Path | None = None
     strict: bool = False
+    stress: bool = False
+    known_failures: Path | None = None
     device: int | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS

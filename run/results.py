@@ -32,10 +32,17 @@ class Result:
     guards: Sequence[str] = ()
     guards_not_run: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    known_failure: str | None = None  # the reason, if --known-failures lists the case
+
+    @property
+    def status(self) -> str:
+        """The verdict, with known failures apart."""
+        is_known = self.known_failure is not None and self.verdict not in ("pass", "skip")
+        return "known" if is_known else self.verdict
 
     @property
     def failed(self) -> bool:
-        return self.verdict not in ("pass", "skip")
+        return self.status not in ("pass", "skip", "known")
 
     def record(self) -> dict[str, Any]:
         is_finite = self.used is not None and math.isfinite(self.used)
@@ -43,8 +50,8 @@ class Result:
 
 
 def counts(results: Sequence[Result]) -> dict[str, int]:
-    tally = Counter(result.verdict for result in results)
-    return {verdict: tally[verdict] for verdict in get_args(Verdict)}
+    tally = Counter(result.status for result in results)
+    return {status: tally[status] for status in (*get_args(Verdict), "known")}
 
 
 def exit_status(options: Options, results: Sequence[Result]) -> int:
@@ -53,6 +60,8 @@ def exit_status(options: Options, results: Sequence[Result]) -> int:
     skipped = [result for result in results if result.verdict == "skip"]
     if len(skipped) == len(results):
         raise GateError(f"{names(options)}: every case was skipped: {skipped[0].lines[0]}")
+    if not counts(results)["pass"]:
+        raise GateError(f"{names(options)}: no case passed: all that ran are known failures")
     return 1 if skipped and options.strict else 0
 
 

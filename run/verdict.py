@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from kernelgate.case import Case
 from kernelgate.run.messages import Job, Outcome, Timing
+from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
 from kernelgate.run.worker import Worker
 
 
 def run_task(
-    worker: Worker, impl: str, task: Task, *, timed: bool = False
+    worker: Worker, options: Options, task: Task, *, timed: bool = False
 ) -> tuple[Result, Timing | None]:
     start = time.perf_counter()
     result = Result(
@@ -19,7 +20,7 @@ def run_task(
         op=task.entry.op,
         verdict="skip",
         file=str(task.vectors.path),
-        impl=impl,
+        impl=options.impl,
         kernel=task.kernel.name,
         profile=task.profile,
         device=task.kernel.device,
@@ -29,7 +30,16 @@ def run_task(
         return replace(result, lines=[f"the kernel takes no {', '.join(missing)}"]), None
     case = task.vectors.read(task.entry)
     defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
-    job = Job(task.kernel_index, case.tiles, case.params, defaults, case.outputs, case.batch, timed)
+    job = Job(
+        task.kernel_index,
+        case.tiles,
+        case.params,
+        defaults,
+        case.outputs,
+        case.batch,
+        timed=timed,
+        stress=options.stress,
+    )
     outcome = worker.run(job)
     result = replace(result, guards=outcome.guards, guards_not_run=outcome.guards_not_run)
     result = _decide(result, case, outcome)
