@@ -2,7 +2,8 @@
 
 from kernelgate.rules.elementwise import Bounded, Exact
 from kernelgate.rules.rule import Finding, Rule
+from kernelgate.rules.topk import TopK
 
-__all__ = ["RULES", "Bounded", "Exact", "Finding", "Rule"]
+__all__ = ["RULES", "Bounded", "Exact", "Finding", "Rule", "TopK"]
 
-RULES: dict[str, type[Rule]] = {rule.kind: rule for rule in (Exact, Bounded)}
+RULES: dict[str, type[Rule]] = {rule.kind: rule for rule in (Exact, Bounded, TopK)}
