@@ -1,9 +1,10 @@
 """Pass rules. Each is a frozen dataclass whose fields are what the vector file stores."""
 
 from kernelgate.rules.elementwise import Bounded, Exact
+from kernelgate.rules.packed import Packed
 from kernelgate.rules.rule import Finding, Rule
 from kernelgate.rules.topk import TopK
 
-__all__ = ["RULES", "Bounded", "Exact", "Finding", "Rule", "TopK"]
+__all__ = ["RULES", "Bounded", "Exact", "Finding", "Packed", "Rule", "TopK"]
 
-RULES: dict[str, type[Rule]] = {rule.kind: rule for rule in (Exact, Bounded, TopK)}
+RULES: dict[str, type[Rule]] = {rule.kind: rule for rule in (Exact, Bounded, TopK, Packed)}
