@@ -23,15 +23,18 @@ def vector_files(paths: Iterable[Path]) -> list[Path]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block finishes."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():
+            raise GateError(f"{path}: cannot write it: not a regular file")
+        target = path.resolve()  # a link stays a link
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        target.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         try:
             yield partial
             with partial.open("rb") as written:
                 os.fsync(written.fileno())
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -105,7 +105,7 @@ class Bounded:
         return next((f for f in findings if not f.passed), max(findings, key=lambda f: f.used))
 
     def _statistics(self, errors: np.ndarray, signal: np.ndarray) -> Iterator[Finding]:
-        gain = row_slope(errors.reshape(1, -1), signal.reshape(1, -1))[0]
+        gain = float(row_slope(errors.reshape(1, -1), signal.reshape(1, -1))[0])
         detail = f"{gain:+.3%} overall, limit {self.gain_limit:.3%}"
         yield Finding(self.output, abs(gain) / self.gain_limit, "its gain limit", detail=detail)
 
