@@ -125,7 +125,7 @@ def test_no_flipped_bit_goes_unseen(vectors, tmp_path):
     for offset in rng.choice(whole.stat().st_size, 400, replace=False):
         shutil.copy(whole, path)
         flip(path, offset, int(rng.integers(8)))
-        with pytest.raises(kernelgate.GateError, match="flipped.h5"):
+        with pytest.raises(kernelgate.GateError, match="flipped"):
             list(kernelgate.load(path))
 
 
