@@ -1,22 +1,22 @@
 """What rmsnorm and softmax share: both sum non-negative terms along each row of x [rows, n]."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import cycle
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelgate.dtypes import BF16, F16, F32, F64, label, rounded
+from kernelgate.dtypes import BF16, F16, F32, F64, rounded
 from kernelgate.gen.bounds import U32
-from kernelgate.gen.draws import Draws
+from kernelgate.gen.operation import Model
 
-TYPES = (F32, F16, BF16)
 PROFILES = ["f32", "half"]
 AXES = ("row", "column")
 CHAIN = 16384  # the most float32 additions in series that the bounds allow for
 
 Stage = Callable[..., np.ndarray]
+Stages = dict[str, Stage]
 Interval = tuple[np.ndarray, np.ndarray]
 
 
@@ -39,61 +39,15 @@ def maybe_rounded(low: ArrayLike, high: ArrayLike, dtype: np.dtype) -> Interval:
     return np.minimum(low, rounded(low, dtype)), np.maximum(high, rounded(high, dtype))
 
 
-def case_id(op: str, dtype: np.dtype, kind: str, rows: int, n: int) -> str:
-    return f"{op}/{label(dtype)}/{kind}/{rows}x{n}"
+def then_rounded(stage: Stage, dtype: np.dtype | None = None) -> Stage:
+    """The stage with its result rounded, by default to its last argument, the tensors' type."""
+    return lambda *arguments: rounded(stage(*arguments), dtype or arguments[-1])
 
 
-def down_rows(values: ArrayLike, rows: int) -> np.ndarray:
-    """A column that takes the values in turn."""
-    return np.resize(values, (rows, 1))
-
-
-def few_columns(draw: Draws, n: int) -> np.ndarray:
-    """A mask of the first and last columns and about 30 others."""
-    chosen = np.zeros(n, bool)
-    chosen[[0, -1]] = chosen[draw.integers("few", min(30, n // 4), 0, n - 1)] = True
-    return chosen
-
-
-@dataclass(frozen=True)
-class Size:
-    kind: str
-    hazard: str
-    dtype: np.dtype
-    rows: int
-    n: int
-    stored_rows: int
-
-
-def sizes() -> Iterator[Size]:
-    """Shapes on both sides of every likely tile and dispatch threshold."""
-    hazard = "Widths that fill no whole vector, warp or block, and odd row counts."
-    for rows, n in (
-        (3, 1), (5, 2), (3, 3), (5, 7), (9, 8), (3, 31), (9, 33), (5, 100), (33, 128), (3, 255),
-        (7, 769),
-    ):  # fmt: skip
-        yield from (Size("tails", hazard, dtype, rows, n, rows) for dtype in TYPES)
-    types = cycle((BF16, F32, F16))
-    for n in (
-        12, 16, 17, 63, 64, 65, 96, 127, 129, 256, 257, 511, 512, 513, 520, 1023, 1024, 1025, 1032,
-        2047, 2049, 2050, 4095, 4097, 4100, 8191, 8193, 8200,
-    ):  # fmt: skip
-        yield Size("tails", hazard, next(types), 3, n, 3)
-
-    hazard = "Models' widths: most are no power of two, and give odd numbers of warps or passes."
-    for n in 896, 1536, 2560, 2880, 3584, 4096, 5120, 7168, 8192, 12288:
-        yield Size("widths", hazard, next(types), 3, n, 3)
-
-    hazard = "Rows too long for one block's registers or shared memory, or for a 16-bit index."
-    for dtype, rows, n in (
-        (BF16, 2, 16384), (F32, 2, 16385), (F16, 2, 16392), (F32, 2, 32000), (BF16, 1, 32776),
-        (F16, 2, 50257), (BF16, 2, 151936), (F32, 1, 262147),
-    ):  # fmt: skip
-        yield Size("long-rows", hazard, dtype, rows, n, rows)
-
-    hazard = "More rows than one wave of blocks covers, or than a grid's second axis holds."
-    for dtype, rows, n in (F32, 70001, 5), (F16, 66000, 64), (BF16, 8209, 1032), (F32, 259, 20000):
-        yield Size("many-rows", hazard, dtype, rows, n, 3 if n > 10000 else 13)
+def models(
+    reference: Callable[..., Any], table: Mapping[str, Stages], profiles: Sequence[str] = PROFILES
+) -> list[Model]:
+    return [Model(name, partial(reference, **stages), profiles) for name, stages in table.items()]
 
 
 def in_lanes(terms: np.ndarray, lanes: int, dtype: np.dtype = F32) -> np.ndarray:

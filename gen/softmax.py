@@ -10,8 +10,7 @@ f32:  float32 arithmetic.
 half: any elementwise result may be rounded to the type; the sum is still float32.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import partial
 
 import ml_dtypes
@@ -20,25 +19,23 @@ import numpy as np
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded, ulp
 from kernelgate.gen.bounds import FLUSHED, U32, bounded
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
+from kernelgate.gen.operation import Expected, Model, Operation
 from kernelgate.gen.roundings import truncated
 from kernelgate.gen.rows import (
     AXES,
     PROFILES,
-    TYPES,
     WRONG_SUMS,
     Stage,
-    case_id,
-    down_rows,
-    few_columns,
+    Stages,
     in_lanes,
     maybe_rounded,
-    sizes,
+    models,
     sum_drift,
+    then_rounded,
     total,
     without_tail,
 )
+from kernelgate.gen.softmax_cases import drafts
 
 LOG2_E = 1 / np.log(2)
 _UNDERFLOW = 200  # this far under the peak, no type holds the result
@@ -79,9 +76,8 @@ def _rescalings(z: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _drift(x: np.ndarray, scale: float, y: np.ndarray, narrow: np.dtype | None) -> np.ndarray:
     """The worst error of y before its last rounding. `narrow` is the type of profile `half`."""
     z = x.astype(F64) * scale
-    size = np.minimum(np.abs(z), _LARGEST_INEXACT)
-    peak_size = np.minimum(np.abs(peak(z)), _LARGEST_INEXACT)
     depth = np.minimum(peak(z) - z, _UNDERFLOW)
+    size, peak_size = (np.minimum(np.abs(v), _LARGEST_INEXACT) for v in (peak(z) - depth, peak(z)))
     # An error in a power is a relative error in its term. z and its peak may each be rounded twice,
     # by scale and by log2 e; their difference by both constants and two operations; exp by 4 ulp.
     power_error = U32 * (2 * size + 2 * peak_size + 4 * depth + 8)
@@ -89,22 +85,19 @@ def _drift(x: np.ndarray, scale: float, y: np.ndarray, narrow: np.dtype | None) 
     if narrow:
         # The difference; with a scale also z or a second product, and the scale itself.
         rounding = float(ml_dtypes.finfo(narrow).eps) / 2
-        power_error += rounding * (
-            depth + (scale != 1) * (np.minimum(size, peak_size + depth) + 2 * depth)
-        )
+        power_error += rounding * (depth + (scale != 1) * (size + 2 * depth))
         e_error = np.minimum(ulp(e * np.exp(power_error), narrow) / 2, e) * (depth > 0)
 
     # The sum's own error; 4 U a rescaling; 4 U for the division, or for each unit of log Σ.
     relative = sum_drift(y) + 4 * U32 * (_rescalings(z, y) + 1 + np.log(total(e)))
-    low = total(np.maximum(e * np.exp(-power_error) - e_error, 0)) * (1 - relative)
-    high = total(e * np.exp(power_error) + e_error) * (1 + relative)
+    e_low = np.maximum(e * np.exp(-power_error) - e_error, 0)
+    e_high = e * np.exp(power_error) + e_error
+    low, high = total(e_low) * (1 - relative), total(e_high) * (1 + relative)
     least, most = 1 / high, 1 / low
     if narrow:  # the sum and its reciprocal
         low, high = maybe_rounded(low, high, narrow)
         least, most = maybe_rounded(1 / high, 1 / low, narrow)
-    above = (e * np.exp(power_error) + e_error) * most - y
-    below = y - (e * np.exp(-power_error) - e_error) * least
-    return np.where(np.isfinite(z), np.maximum(above, below) + FLUSHED, 0)
+    return np.where(np.isfinite(z), np.maximum(e_high * most - y, y - e_low * least) + FLUSHED, 0)
 
 
 def expect(x: np.ndarray, *, scale: float = 1.0, profile: str) -> Expected:
@@ -115,170 +108,7 @@ def expect(x: np.ndarray, *, scale: float = 1.0, profile: str) -> Expected:
     return Expected({"y": cast(y, x.dtype)}, [rule], {"y": AXES}, {"x": 0, "y": 0})
 
 
-# Each kind of case edits normal logits in place.
-
-
-def _probes(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    """In row 0 the two ends hold much of the sum. Row 1 is sparse, so its bounds are tight."""
-    x[0, [0, -1]] = x.shape[1].bit_length() * np.array([0.55, 0.65])
-    x[1::3, ~few_columns(draw, x.shape[1])] = -np.inf
-
-
-def _masked_slices(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    n, column = x.shape[1], np.arange(x.shape[1])
-    masks = [
-        column < n - 3,
-        column >= n // 4,
-        column % 32 != 5,
-        column // 8 % 2 == 0,
-        column < n // 2,
-    ]
-    x[np.resize(masks, x.shape)] = -np.inf
-
-
-def _causal(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[np.arange(x.shape[1]) > np.arange(len(x))[:, None] ** 2] = -np.inf
-
-
-def _finite_masks(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    masks = down_rows([float(ml_dtypes.finfo(dtype).min), -1e4, -6e4], len(x))
-    x[:, : x.shape[1] // 2] = masks
-
-
-def _degenerate_rows(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[1], x[3, 0], x[5, -1] = -np.inf, np.nan, np.inf
-
-
-def _shifted(draw: Draws, x: np.ndarray, dtype: np.dtype, by: list[float]) -> None:
-    x += np.clip(down_rows(by, len(x)), -6e4 if dtype == F16 else None, None)
-
-
-def _far_below(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    """Each row's peak is a huge negative power of two, and the rest lie far under it."""
-    top = -np.ldexp(1.0, down_rows([10, 14, 15] if dtype == F16 else [31, 70, 100, 126], len(x)))
-    x[:] = 1.5 * top
-    x[np.arange(len(x)), draw.integers("peak", len(x), 0, x.shape[1] - 1)] = top[:, 0]
-
-
-def _lone_peak(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[np.arange(len(x)), np.linspace(x.shape[1] - 1, 0, len(x)).astype(int)] = 120
-
-
-def _uniform(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    """Odd rows are masked from some column on, so that each has another sum."""
-    x[:] = x[:, :1]
-    kept = draw.integers("kept", (len(x[1::2]), 1), x.shape[1] // 2, x.shape[1])
-    x[1::2][np.arange(x.shape[1]) >= kept] = -np.inf
-
-
-def _long_tail(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[:] = -down_rows([6, 8, 10, 13, 17], len(x))
-    x[:, 0] = 0
-
-
-def _spread(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[:] = draw.uniform("spread", x.shape) * down_rows([10, 20, 40, 60], len(x))
-
-
-def _ramps(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[:] = np.arange(x.shape[1]) / x.shape[1] * down_rows([8, -8, 1, 150, -150], len(x))
-
-
-def _scaled_range(draw: Draws, x: np.ndarray, dtype: np.dtype, scale: float) -> None:
-    """z reaches ±110, where a peak that is scaled twice or not at all overflows."""
-    x[:] = (x + down_rows([0, 110, 0, -110, 0], len(x))) / scale
-    x[2::5, 1::3] = -np.inf
-
-
-@dataclass(frozen=True)
-class _Kind:
-    hazard: str
-    edit: Callable[[Draws, np.ndarray, np.dtype], None] | None = None
-    scale: float | None = None
-
-
-def _scaled(hazard: str, scale: float) -> _Kind:
-    return _Kind(hazard, partial(_scaled_range, scale=scale), scale)
-
-
-_KINDS = {
-    "masked-slices": _Kind("A thread, warp or block sees nothing but -inf.", _masked_slices),
-    "causal": _Kind("Rows with one live element, or a few.", _causal),
-    "finite-masks": _Kind("Masks of -10,000 and of the type's lowest value.", _finite_masks),
-    "degenerate-rows": _Kind("A masked, NaN or infinite row changes no other.", _degenerate_rows),
-    "high": _Kind(
-        "exp overflows unless the peak goes first.", partial(_shifted, by=[12, 0, 90, 700, 3e4])
-    ),
-    "low": _Kind("The peak is negative.", partial(_shifted, by=[-20, 0, -110, -12e3, -1e5])),
-    "far-below": _Kind("No finite number may stand for -inf.", _far_below),
-    "lone-peak": _Kind("The peak may be anywhere, and to miss it overflows.", _lone_peak),
-    "uniform": _Kind("Equal logits share one error.", _uniform),
-    "long-tail": _Kind("Many small terms that a narrow sum or a cut-off would lose.", _long_tail),
-    "spread": _Kind("Small probabilities keep their relative accuracy.", _spread),
-    "ramps": _Kind("An online softmax rescales at every step, or never.", _ramps),
-    "scale-attention": _scaled("The scale of heads of 128.", 0.08838834764831845),
-    "scale-temperature": _scaled("A temperature of 0.7.", 1 / 0.7),
-    "scale-sharp": _scaled("A temperature near 0.", 50.0),
-}
-
-
-def _inputs(draw: Draws, kind: _Kind, dtype: np.dtype, rows: int, n: int) -> Arrays:
-    x = 2 * draw.normal("x", (rows, n))
-    if kind.edit:
-        kind.edit(draw, x, dtype)
-    return {"x": cast(x, dtype)}
-
-
-def _draft(
-    name: str,
-    kind: _Kind,
-    dtype: np.dtype,
-    rows: int,
-    n: int,
-    stored_rows: int | None = None,
-    timed: bool = False,
-) -> Draft:
-    return Draft(
-        case_id("softmax", dtype, name, rows, n),
-        kind.hazard,
-        partial(_inputs, kind=kind, dtype=dtype, rows=stored_rows or rows, n=n),
-        {"scale": kind.scale} if kind.scale else {},
-        repeated={"x": (rows, n), "y": (rows, n)},
-        flops=5 * rows * n if timed else None,
-    )
-
-
-def drafts() -> Iterator[Draft]:
-    for dtype in TYPES:
-        yield _draft("basic", _Kind("One row, positive and summing to 1."), dtype, 1, 32)
-    for size in sizes():
-        kind = _Kind(size.hazard, _probes)
-        yield _draft(size.kind, kind, size.dtype, size.rows, size.n, size.stored_rows)
-    for name, kind in _KINDS.items():
-        for dtype, n in (F32, 1100), (F16, 72), (BF16, 255):
-            yield _draft(name, kind, dtype, 7, n)
-    # Where blocks share a row, these also test how their partial results meet.
-    for name, dtype, rows, n in (
-        ("masked-slices", F32, 3, 33000), ("lone-peak", BF16, 3, 20001), ("ramps", F32, 4, 16388),
-        ("far-below", BF16, 2, 16392), ("scale-temperature", F16, 2, 32000),
-        ("long-tail", F16, 5, 4096), ("low", F32, 5, 33), ("spread", F32, 5, 33),
-        ("uniform", BF16, 3, 12000), ("uniform", F16, 9, 7), ("lone-peak", F16, 5, 4100),
-    ):  # fmt: skip
-        yield _draft(name, _KINDS[name], dtype, rows, n)
-    kind = _Kind("The sum passes 65,504, and every y is an f16 subnormal.", _uniform)
-    yield replace(_draft("large-sum", kind, F16, 1, 66000), profiles=["f32"])
-
-    kind = _Kind("A model's shape: a vocabulary, and rows of attention scores.")
-    yield _draft("model", kind, F32, 1, 151936, timed=True)
-    yield _draft("model", kind, F32, 8192, 4096, stored_rows=7, timed=True)
-
-
-def _in(stage: Stage, dtype: np.dtype | None = None) -> Stage:
-    """The stage with its result rounded, by default to the tensors' type."""
-    return lambda *arguments: rounded(stage(*arguments), dtype or arguments[-1])
-
-
-_SCALED = _in(lambda x, scale, dtype: x * rounded(scale, F32), F32)
+_SCALED = then_rounded(lambda x, scale, dtype: x * rounded(scale, F32), F32)
 
 
 def _float32_terms(z: np.ndarray, peak: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -318,37 +148,35 @@ def _log_sum_exp(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
     return np.exp(z - (peak(z) + np.log(total(np.exp(z - peak(z))))))
 
 
-_ROUNDED_LOGITS: dict[str, Stage] = {"logits": _in(_SCALED)}
-_ROUNDED_TERMS: dict[str, Stage] = {"terms": _in(_float32_terms)}
-_ROUNDED_DIFFERENCE: dict[str, Stage] = {
-    "terms": lambda z, peak, dtype: exp(rounded(z - peak, dtype))
-}
-_ROUNDED_SUM: dict[str, Stage] = {"divide": lambda e, total, dtype: e / rounded(total, dtype)}
-_CORRECT_IN_HALF: dict[str, dict[str, Stage]] = {
+_ROUNDED_LOGITS: Stages = {"logits": then_rounded(_SCALED)}
+_ROUNDED_TERMS: Stages = {"terms": then_rounded(_float32_terms)}
+_ROUNDED_DIFFERENCE: Stages = {"terms": lambda z, peak, dtype: exp(rounded(z - peak, dtype))}
+_ROUNDED_SUM: Stages = {"divide": lambda e, total, dtype: e / rounded(total, dtype)}
+_CORRECT_IN_HALF: dict[str, Stages] = {
     "x · scale in the tensors' type": _ROUNDED_LOGITS,
     "exponentials in the tensors' type": _ROUNDED_TERMS,
     "every step in the tensors' type": {
-        "logits": _in(lambda x, scale, dtype: x * rounded(scale, dtype)),
-        "terms": _in(_ROUNDED_DIFFERENCE["terms"]),
+        "logits": then_rounded(lambda x, scale, dtype: x * rounded(scale, dtype)),
+        "terms": then_rounded(_ROUNDED_DIFFERENCE["terms"]),
         "total": partial(in_lanes, lanes=32),
         "divide": lambda e, total, dtype: e * rounded(1 / rounded(total, dtype), dtype),
     },
 }
 
 
-def _logits(logits: Callable[[np.ndarray, float], np.ndarray]) -> dict[str, Stage]:
+def _logits(logits: Callable[[np.ndarray, float], np.ndarray]) -> Stages:
     return {"logits": lambda x, scale, dtype: logits(x, scale)}
 
 
-def _exp(function: Stage) -> dict[str, Stage]:
+def _exp(function: Stage) -> Stages:
     return {"terms": lambda z, peak, dtype: function(z - peak)}
 
 
-def _stored(store: Stage) -> dict[str, Stage]:
+def _stored(store: Stage) -> Stages:
     return {"divide": lambda e, total, dtype: store(e / total, dtype)}
 
 
-def _peak_from(start: float) -> dict[str, Stage]:
+def _peak_from(start: float) -> Stages:
     return {"peak": lambda z: np.maximum(peak(z), start)}
 
 
@@ -358,7 +186,7 @@ def _polynomial_exp(power: np.ndarray, coefficients: list[float]) -> np.ndarray:
     return np.exp2(whole) * np.polyval(coefficients, fraction) * (power > -_UNDERFLOW)
 
 
-_WRONG: dict[str, dict[str, Stage]] = {
+_WRONG: dict[str, Stages] = {
     "scale is ignored": _logits(lambda x, scale: x),
     "x is divided by scale, as by a temperature": _logits(lambda x, scale: x / scale),
     "scale is applied twice": _logits(lambda x, scale: x * scale**2),
@@ -385,7 +213,7 @@ _WRONG: dict[str, dict[str, Stage]] = {
     "the power is clamped at -80, so masks leak": _exp(lambda power: exp(np.maximum(power, -80))),
     "an epsilon of 1e-5 is added to the sum": {"total": lambda e: total(e) + 1e-5},
     "the sum starts at 1": {"total": lambda e: total(e) + 1},
-    "the sum is stored as f16": {"total": _in(total, F16)},
+    "the sum is stored as f16": {"total": then_rounded(total, F16)},
     "the terms are not divided by their sum": {"divide": lambda e, total, dtype: e},
     "y is the logarithm of the softmax": _stored(lambda y, dtype: np.log(y)),
     "y is all zeros": _stored(lambda y, dtype: np.zeros_like(y)),
@@ -397,7 +225,7 @@ _WRONG: dict[str, dict[str, Stage]] = {
     ),
     **{f"the sum {how}": {"total": wrong} for how, wrong in WRONG_SUMS.items()},
 }
-_WRONG_IN_F32: dict[str, dict[str, Stage]] = {
+_WRONG_IN_F32: dict[str, Stages] = {
     "x · scale is rounded to the tensors' type": _ROUNDED_LOGITS,
     "x - peak is rounded to the tensors' type": _ROUNDED_DIFFERENCE,
     "the exponentials are rounded to the tensors' type": _ROUNDED_TERMS,
@@ -411,10 +239,6 @@ def _zero_padding(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
 
 def _unscaled_peak(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
     return reference(x, scale=scale, peak=lambda z: peak(z) / scale)
-
-
-def _models(table: Mapping[str, dict[str, Stage]], profiles: list[str]) -> list[Model]:
-    return [Model(name, partial(reference, **stages), profiles) for name, stages in table.items()]
 
 
 OPERATION = Operation(
@@ -433,11 +257,11 @@ OPERATION = Operation(
         Model("a fast exp2 of a fused multiply-add", partial(_base_two, fused=True)),
         Model("online, in lanes", _online),
         Model("exp(z - log Σ exp z)", _log_sum_exp),
-        *_models(_CORRECT_IN_HALF, ["half"]),
+        *models(reference, _CORRECT_IN_HALF, ["half"]),
     ],
     [
-        *_models(_WRONG, PROFILES),
-        *_models(_WRONG_IN_F32, ["f32"]),
+        *models(reference, _WRONG),
+        *models(reference, _WRONG_IN_F32, ["f32"]),
         Model("padding to a warp counts as logits of 0", _zero_padding),
         Model("the peak is taken before scaling", _unscaled_peak),
         Model("an online sum gives NaN on a slice of -inf", partial(_online, lowest=-np.inf)),
