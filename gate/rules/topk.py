@@ -130,5 +130,6 @@ class TopK:
         used[~self.specified] = 0
         index = worst_index(used)
         limit = "its bound" if np.isfinite(used[index]) else "wrong value"
-        detail = f"got {got[index]:.8g}, want {want[index]:.8g} for id {ids[index]}"
+        wanted = f"{want[index]:.8g}" if np.isfinite(bound[index]) else "any finite weight"
+        detail = f"got {got[index]:.8g}, want {wanted} for id {ids[index]}"
         return Finding(self.weights, float(used[index]), limit, index, detail, used > 1)

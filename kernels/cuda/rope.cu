@@ -1,0 +1,130 @@
+// Rotary embeddings of q and k in one launch, from positions (rope) or from tables (rope_apply).
+//
+// A thread finds the cosines and sines of N pairs of one token, and turns those pairs in up to
+// HEADS heads. In either mode it moves the same two vectors of N elements, one from each half of
+// the turned part, so that neighbouring threads touch neighbouring memory:
+//
+//                 first vector    second vector
+//   half          x0 x1 x2 x3     y0 y1 y2 y3
+//   interleaved   x0 y0 x1 y1     xm ym xn yn      m = pairs / 2, n = m + 1
+//
+// compile-check: rope<BFloat16, 8>
+// compile-check: rope<float, 1>
+// compile-check: rope_apply<Half, 2>
+#include "rows.cuh"
+
+constexpr int THREADS = 128;
+constexpr int HEADS = 4;
+
+struct Strides { i64 sequence, token, head; };  // in elements
+
+struct Geometry {
+  Strides q, k;
+  u32 sequences, tokens, q_heads, k_heads;
+  u32 width, pairs;  // width / 2 and pairs are multiples of N
+  u32 teams;         // team t has heads t, t + teams, ..., counting q's and then k's
+  u32 interleaved;
+};
+
+template <class T> struct Tensors { const T *q, *k; T *q_out, *k_out; };
+
+struct CosSin { float cos, sin; };
+
+INLINE void turn(float& x, float& y, CosSin by) {
+  const float turned_x = x * by.cos - y * by.sin;
+  y = y * by.cos + x * by.sin;
+  x = turned_x;
+}
+
+template <int N, class T> INLINE Packed<T, N> load_packed(const T* from) {
+  return *reinterpret_cast<const Packed<T, N>*>(from);
+}
+
+// angles(sequence, token, pair, out) gives the CosSin of (N + 1) / 2 pairs from `pair` on.
+template <class T, int N, class Angles>
+INLINE void rotate(const Geometry& g, const Tensors<T>& tensors, Angles angles) {
+  const u32 chunks = g.width / (2 * N);
+  u32 rest = blockIdx.x * THREADS + threadIdx.x;
+  const u32 start = rest % chunks * N;
+  rest /= chunks;
+  const u32 team = rest % g.teams;
+  rest /= g.teams;
+  const u32 token = rest % g.tokens, sequence = rest / g.tokens;
+
+  // Threads past the last pair copy the rest of the head, which they also split in two.
+  const bool turns = start < g.pairs, adjacent = g.interleaved && N > 1;
+  u32 first = turns ? start : g.pairs + start, gap = turns ? g.pairs : g.width / 2 - g.pairs;
+  if (N == 1 && g.interleaved) first = 2 * start, gap = 1;
+  const i64 in_q = sequence * g.q.sequence + token * g.q.token + first;
+  const i64 in_k = sequence * g.k.sequence + token * g.k.token + first;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (sequence >= g.sequences) return;
+
+  Packed<T, N> given[HEADS][2];
+  T* targets[HEADS];
+#pragma unroll
+  for (int h = 0; h < HEADS; ++h) {
+    const u32 head = team + h * g.teams;
+    const bool is_q = head < g.q_heads;
+    const i64 at = is_q ? in_q + head * g.q.head : in_k + (head - g.q_heads) * g.k.head;
+    const T* source = (is_q ? tensors.q : tensors.k) + at;
+    targets[h] = (is_q ? tensors.q_out : tensors.k_out) + at;
+    if (head < g.q_heads + g.k_heads)
+      given[h][0] = load_packed<N>(source), given[h][1] = load_packed<N>(source + gap);
+  }
+  CosSin by[N];
+  if (turns) {
+    angles(sequence, token, adjacent ? start / 2 : start, by);
+    if constexpr (N > 1)
+      angles(sequence, token, adjacent ? (g.pairs + start) / 2 : start + N / 2, by + N / 2);
+  }
+
+#pragma unroll
+  for (int h = 0; h < HEADS; ++h) {
+    if (team + h * g.teams >= g.q_heads + g.k_heads) break;
+    Vector<float, N> both[] = {unpack(given[h][0]), unpack(given[h][1])};
+    auto value = [&](int i) -> float& { return both[i / N].at[i % N]; };
+    if (turns && adjacent) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) turn(value(2 * i), value(2 * i + 1), by[i]);
+    } else if (turns) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) turn(value(i), value(N + i), by[i]);
+    }
+    *reinterpret_cast<Packed<T, N>*>(targets[h]) = pack<T>(both[0]);
+    *reinterpret_cast<Packed<T, N>*>(targets[h] + gap) = pack<T>(both[1]);
+  }
+}
+
+// positions [sequences, tokens]; rates [pairs], in 2^-64 of a turn for each position.
+// An integer product drops whole turns exactly, so the fast sine only sees angles within ±π.
+template <class T, int N>
+__global__ void __launch_bounds__(THREADS)
+rope(Geometry g, const T* q, const T* k, T* q_out, T* k_out, const int* positions, const u64* rates,
+     float gain) {
+  constexpr int COUNT = (N + 1) / 2;
+  constexpr float RADIANS_PER_STEP = 6.283185307179586 / 4294967296.0;
+  rotate<T, N>(g, {q, k, q_out, k_out}, [&](u32 sequence, u32 token, u32 pair, CosSin* out) {
+    const i64 position = positions[sequence * g.tokens + token];
+    const auto rate = load_vector<COUNT>(rates + pair);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const float angle = int(position * rate.at[i] >> 32) * RADIANS_PER_STEP;
+      out[i] = {gain * __cosf(angle), gain * __sinf(angle)};
+    }
+  });
+}
+
+// cos and sin [tokens, width], of which the first half is read.
+template <class T, int N>
+__global__ void __launch_bounds__(THREADS)
+rope_apply(Geometry g, const T* q, const T* k, T* q_out, T* k_out, const T* cos, const T* sin) {
+  constexpr int COUNT = (N + 1) / 2;
+  rotate<T, N>(g, {q, k, q_out, k_out}, [&](u32, u32 token, u32 pair, CosSin* out) {
+    const i64 at = i64(token) * g.width + pair;
+    const auto c = unpack(load_packed<COUNT>(cos + at)), s = unpack(load_packed<COUNT>(sin + at));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) out[i] = {c.at[i], s.at[i]};
+  });
+}

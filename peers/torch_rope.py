@@ -1,0 +1,64 @@
+"""RoPE through transformers: Llama's tables, with GPT-NeoX's and GLM's rotations."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+from transformers.models.glm import modeling_glm
+from transformers.models.gpt_neox import modeling_gpt_neox
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+import kernelgate
+
+_MODELS = {"half": modeling_gpt_neox, "interleaved": modeling_glm}
+
+
+@kernelgate.kernel("rope_apply", arrays="torch", profile="half")
+def rope_apply(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, mode: str = "half", layout: str = "BSND"
+) -> dict[str, Tensor]:
+    """Each step rounds to the tables' type. Tables of [B, S, rotary_dim] work too."""
+    heads_first = (torch.einsum(f"{layout}->BNSD", x) for x in (q, k))
+    turned = _MODELS[mode].apply_rotary_pos_emb(*heads_first, cos, sin, unsqueeze_dim=-3)
+    q_out, k_out = (torch.einsum(f"BNSD->{layout}", x).to(q.dtype) for x in turned)
+    return {"q_out": q_out, "k_out": k_out}
+
+
+@kernelgate.kernel("rope_apply", arrays="torch", profile="f32")
+def rope_apply_in_float32(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, mode: str = "half", layout: str = "BSND"
+) -> dict[str, Tensor]:
+    return rope_apply(q, k, cos.float(), sin.float(), mode=mode, layout=layout)
+
+
+@cache
+def _embedding(device: torch.device, rotary_dim: int, **parameters: Any) -> LlamaRotaryEmbedding:
+    context = parameters.get("factor", 1) * parameters.get("original_max_position_embeddings", 1)
+    config = LlamaConfig(
+        head_dim=rotary_dim, max_position_embeddings=int(context), rope_parameters=parameters
+    )
+    return LlamaRotaryEmbedding(config).to(device)
+
+
+@kernelgate.kernel("rope", arrays="torch", profile="half")
+def rope(
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    *,
+    theta: float,
+    mode: str = "half",
+    layout: str = "BSND",
+    rotary_dim: int | None = None,
+    scaling: dict[str, Any] | None = None,
+) -> dict[str, Tensor]:
+    embedding = partial(_embedding, q.device, rotary_dim or q.shape[-1], rope_theta=theta)
+    cos, sin = embedding(**scaling or {"rope_type": "default"})(q, positions)
+    return rope_apply(q, k, cos, sin, mode=mode, layout=layout)
+
+
+@kernelgate.kernel("rope", arrays="torch", profile="f32")
+def rope_in_float32(q: Tensor, k: Tensor, **others: Any) -> dict[str, Tensor]:
+    return {name: out.to(q.dtype) for name, out in rope(q.float(), k.float(), **others).items()}
