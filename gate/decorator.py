@@ -1,7 +1,7 @@
 """The `kernel` decorator: what a function implements, and what it promises."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,9 @@ class Promises:
     profile: str | None = None
     batch_invariant: bool = False
     deterministic: bool = True
+    strided: bool | tuple[str, ...] = False
+    unaligned: bool | tuple[str, ...] = False
+    in_place: tuple[tuple[str, str], ...] = ()  # each output, with the input that it may overwrite
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ def kernel(
     profile: str | None = None,
     batch_invariant: bool = False,
     deterministic: bool = True,
+    strided: bool | Collection[str] = False,
+    unaligned: bool | Collection[str] = False,
+    in_place: Mapping[str, str] | None = None,
     prepare: Callable[..., Mapping[str, Any]] | None = None,
     scratch: Callable[..., int] | None = None,
 ) -> Callable[[Function], Function]:
@@ -50,6 +56,10 @@ def kernel(
     profile: the arithmetic that it promises; by default the operation's first.
     batch_invariant: a row's bits do not depend on the rest of its batch.
     deterministic: the same inputs give the same bits. False admits atomics.
+    strided: only the last axis need be contiguous, in the tensors named. True names every output
+        and every input with a batch axis.
+    unaligned: these tensors may start at any element. Others start on a 16-byte boundary.
+    in_place: outputs that may be the same buffer as an input, as in {"y": "x"}.
     prepare: called once a case, outside the timing, with the weights and parameters that it names.
         It returns a dict of arguments that replace or join them.
     scratch: called with the arguments that it names, and returns a size in bytes. The function's
@@ -57,11 +67,20 @@ def kernel(
     """
     if not isinstance(op, str):
         raise TypeError('name the operation, as in @kernelgate.kernel("act")')
+    if not isinstance(in_place or {}, Mapping):
+        raise TypeError('in_place pairs outputs with inputs, as in in_place={"y": "x"}')
     module = sys._getframe(1).f_globals.get("__name__", "")
-    promises = Promises(profile, batch_invariant, deterministic)
+    layouts = _names(strided), _names(unaligned), tuple((in_place or {}).items())
+    promises = Promises(profile, batch_invariant, deterministic, *layouts)
 
     def declare(function: Function) -> Function:
         DECLARED.append(Kernel(op, function, module, arrays, promises, prepare, scratch))
         return function
 
     return declare
+
+
+def _names(tensors: bool | Collection[str]) -> bool | tuple[str, ...]:
+    if isinstance(tensors, bool):
+        return tensors
+    return (tensors,) if isinstance(tensors, str) else tuple(tensors)

@@ -1,60 +1,162 @@
-"""Tensors in a kernel's own library, with a canary band on each side."""
+"""Tensors in a kernel's own library, with canaries all round them.
 
-from typing import Any
+    | band | row, gap, row, gap, ... | slack | band, or an unmapped page |
+
+Gaps exist only in a strided buffer. The slack is what alignment leaves: under 16 bytes.
+"""
+
+import bisect
+import math
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from kernelgate.dtypes import U8
+from kernelgate.dtypes import I32, U8
 from kernelgate.run.arrays import Library
+from kernelgate.run.arrays import numpy as host_library
+from kernelgate.run.compare import first_difference
+from kernelgate.run.fences import round_up
 from kernelgate.terminal import count
 from kernelgate.tiled import Layout, Shape, Tiled, corner, repeat_into, repeats
 
 NAN_POISON = 0xFF  # NaN in every float type
 FINITE_POISON = 0x7B  # large but finite in every float type, because fmaxf hides NaN
+ALIGNMENT = 16  # what a kernel may assume of a tensor
+FULL_ALIGNMENT = 256  # what allocators give
+_CANARY = 0xA5  # round an output; not NaN, which a stray read of an input's band would copy there
 _BAND_BYTES = 4096
+_ONE_COPY_BYTES = 1 << 17  # up to here, copying it all is quicker than work on the device
+
+# Mapping pages is slow, so they are kept: for each library, in order of length.
+_idle_pages: defaultdict[Library, list[Any]] = defaultdict(list)
 
 
-def _in_bytes(shape: Shape, dtype: np.dtype) -> Shape:
-    return (*shape[:-1], shape[-1] * dtype.itemsize)
+class Fault(Exception):
+    """The kernel broke its contract, whatever its values. The arguments are the lines to print."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    fenced: bool = False  # ends at an unmapped page
+    gap: int = 0  # bytes after each row; inner axes then get a spare index too
+    offset: int = 0  # bytes from an aligned address to the start
+    alignment: int = ALIGNMENT
+
+
+def _in_units(shape: Shape, dtype: np.dtype, unit: int = 1) -> Shape:
+    return (*shape[:-1], shape[-1] * dtype.itemsize // unit)
 
 
 def fetch(library: Library, data: Any, layout: Layout) -> Tiled:
-    """Copy bytes to the host: only the first tile, if the rest repeats it."""
-    tile = _in_bytes(layout.tile, layout.dtype)
+    """Copy a tensor's bytes or words to the host: only the first tile, if the rest repeats it."""
+    tile = _in_units(layout.tile, layout.dtype, data.itemsize)
     stored = data[corner(tile)] if repeats(data, tile) else data
     return Tiled(library.download(stored).view(layout.dtype), layout.shape)
 
 
 class Buffer:
-    def __init__(self, library: Library, layout: Layout) -> None:
-        self._library, self.layout = library, layout
-        self._memory = library.empty(layout.nbytes + 2 * _BAND_BYTES)
-        inside = self._memory[_BAND_BYTES:-_BAND_BYTES]
-        self._data = inside.reshape(_in_bytes(layout.shape, layout.dtype))
-        self.array = library.typed(self._data, layout.dtype)
+    content: Tiled  # of an input
+
+    def __init__(self, library: Library, name: str, layout: Layout, placement: Placement) -> None:
+        self._library, self._name, self._layout = library, name, layout
+        self._shape = self._padded = _in_units(layout.shape, layout.dtype)
+        if placement.gap and len(self._shape) > 1:
+            first, *inner, row = self._shape
+            self._padded = (first, *(size + 1 for size in inner), row + placement.gap)
+        size = math.prod(self._padded)
+        span = round_up(placement.offset + size, placement.alignment)
+        # Fenced or not, the address has the same low bits: libraries choose kernels by them.
+        length = _BAND_BYTES + round_up(span, FULL_ALIGNMENT)
+        start = length - span + placement.offset
+        self._inside = slice(start, start + size)
+        self._memory = (
+            self._borrow_pages(length) if placement.fenced else library.empty(length + _BAND_BYTES)
+        )
+        self.bytes = self._memory[self._inside]  # flat, gaps included
+        typed = library.typed(self.bytes.reshape(self._padded), layout.dtype)
+        self.array = typed if self._padded == self._shape else typed[corner(layout.shape)]
+        self._in_one_copy = size <= _ONE_COPY_BYTES or layout.tile == layout.shape
+        self._canary = _CANARY
 
     @classmethod
-    def holding(cls, library: Library, tiled: Tiled) -> "Buffer":
-        """An input. Its bands are NaN, so that a stray read spoils the result."""
-        buffer = cls(library, Layout(tiled.tile.dtype, tiled.shape, tiled.tile.shape))
-        buffer.poison(NAN_POISON)
-        repeat_into(buffer._data, library.upload(np.ascontiguousarray(tiled.tile).view(U8)))
+    def blank(cls, library: Library, name: str, layout: Layout, placement: Placement) -> Self:
+        buffer = cls(library, name, layout, placement)
+        library.fill(buffer._memory, _CANARY)
         return buffer
 
+    @classmethod
+    def holding(cls, library: Library, name: str, content: Tiled, placement: Placement) -> Self:
+        """An input. Its canaries are NaN, so that a stray read spoils the result."""
+        layout = Layout(content.tile.dtype, content.shape, content.tile.shape)
+        buffer = cls(library, name, layout, placement)
+        buffer.content, buffer._canary = content, NAN_POISON
+        tile = np.ascontiguousarray(content.tile).view(U8)
+        if buffer._in_one_copy:
+            image = np.full(len(buffer._memory), NAN_POISON, U8)
+            repeat_into(buffer._data(image), tile)
+            library.upload(buffer._memory, image)
+        else:
+            library.fill(buffer._memory, NAN_POISON)
+            library.upload(uploaded := library.empty(tile.size).reshape(tile.shape), tile)
+            words = buffer.words()
+            repeat_into(words, library.typed(uploaded, I32) if words.itemsize > 1 else uploaded)
+        return buffer
+
+    def _borrow_pages(self, length: int) -> Any:
+        idle = _idle_pages[self._library]
+        if (index := bisect.bisect_left(idle, length, key=len)) < len(idle):
+            pages = idle.pop(index)
+        else:
+            del idle[-1:]  # the new pages take their place
+            pages = self._library.fenced(length)
+        weakref.finalize(self, bisect.insort, idle, pages, key=len)
+        return pages[-length:]
+
+    def _data(self, memory: Any) -> Any:
+        return memory[self._inside].reshape(self._padded)[corner(self._shape)]
+
+    def words(self) -> Any:
+        """The tensor as 32-bit words, which are quicker to copy and compare, or else as bytes."""
+        data, tile = self._data(self._memory), _in_units(self._layout.tile, self._layout.dtype)
+        sizes = self._inside.start, self._shape[-1], self._padded[-1], tile[-1]
+        return data if any(size % 4 for size in sizes) else self._library.typed(data, I32)
+
     def poison(self, byte: int) -> None:
-        self._memory[:] = self._canary = byte
+        if self._padded == self._shape:
+            self._library.fill(self.bytes, byte)
+        else:
+            self._data(self._memory)[:] = byte
 
-    def fetch(self) -> Tiled:
-        return fetch(self._library, self._data, self.layout)
+    def read(self) -> Tiled:
+        """The tensor, on the host. Raises Fault if anything round it was written."""
+        if not self._in_one_copy:
+            self.check_canaries()
+            return fetch(self._library, self.words(), self._layout)
+        image = self._library.download(self._memory)
+        self._check_canaries(host_library, image)
+        return fetch(host_library, self._data(image), self._layout)
 
-    def overrun(self, name: str) -> str | None:
-        """What was written outside the tensor since it was poisoned."""
-        before = self._library.download(self._memory[:_BAND_BYTES])[::-1]
-        after = self._library.download(self._memory[-_BAND_BYTES:])
+    def check_unchanged(self) -> None:
+        if change := first_difference(self._name, self.content, self.read()):
+            raise Fault(f"modified its input: {change}")
+
+    def check_canaries(self) -> None:
+        self._check_canaries(self._library, self._memory)
+
+    def _check_canaries(self, library: Library, memory: Any) -> None:
+        after = library.download(memory[self._inside.stop :])
+        before = library.download(memory[: self._inside.start])[::-1]
         for band, side in (after, "past the end"), (before, "before the start"):
-            if (touched := np.flatnonzero(band != self._canary)).size:
-                size = self.layout.dtype.itemsize  # a written byte may equal the canary
+            if (touched := (band != self._canary).nonzero()[0]).size:
+                size = self._layout.dtype.itemsize  # a written byte may equal the canary
                 reach = (int(touched[-1]) // size + 1) * size
-                more = " or more" * (reach == _BAND_BYTES)
-                return f"wrote {count(reach, 'byte')}{more} {side} of {name}"
-        return None
+                more = " or more" * (reach == len(band))
+                raise Fault(f"wrote {count(reach, 'byte')}{more} {side} of {self._name}")
+        if self._padded != self._shape:
+            padded = memory[self._inside].reshape(self._padded)
+            for axis, size in enumerate(self._shape[1:], 1):
+                if (padded[(*corner(self._shape[:axis]), slice(size, None))] != self._canary).any():
+                    raise Fault(f"wrote into the gaps between the rows of {self._name}")

@@ -1,9 +1,12 @@
 """Compares two copies of a tensor, bit for bit."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from kernelgate.dtypes import F64, bits_of
 from kernelgate.rules.rule import worst_index
+from kernelgate.run.messages import Outputs
 from kernelgate.tiled import Tiled
 
 
@@ -24,6 +27,8 @@ def first_difference(
 ) -> str | None:
     """Words such as "y[0,3] went from 1.5 to 1.25", or None if there is no difference."""
     before, after = aligned(a, b)
+    if before.tobytes() == after.tobytes():
+        return None
     unequal = differing(before, after)
     if ignored is not None:
         unequal &= ~Tiled(ignored, unequal.shape).whole()
@@ -33,3 +38,8 @@ def first_difference(
     with np.errstate(invalid="ignore"):
         old, new = before[index].astype(F64), after[index].astype(F64)
     return f"{name}[{','.join(map(str, index))}] went from {old:.9g} to {new:.9g}"
+
+
+def first_change(first: Outputs, later: Outputs, ignored: Mapping[str, np.ndarray]) -> str | None:
+    changes = (first_difference(n, first[n], later[n], ignored.get(n)) for n in first)
+    return next(filter(None, changes), None)

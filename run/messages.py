@@ -3,7 +3,7 @@
 import pickle
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kernelgate.decorator import Promises
@@ -33,6 +33,7 @@ class Job:
     batch: Mapping[str, int]
     timed: bool = False
     stress: bool = False
+    locate: bool = False  # after a crash at the unmapped pages: try them one at a time
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,21 @@ class Outcome:
     guards: Sequence[str] = ()
     guards_not_run: Mapping[str, str] = field(default_factory=dict)  # with the reason
     timing: Timing | None = None
+    circumstances: Sequence[str] = ()  # for each of `outputs`, those of its Stage
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Sent before a launch, since a worker that dies or hangs cannot say what it was doing."""
+
+    circumstances: str = ""  # such as "in a batch of 33"; none for a job's first launch
+    diagnosis: str = ""  # what a crash here means
+    at_fences: bool = False  # after a crash here, `Job.locate` can tell more
+
+    def explain(self, outcome: Outcome) -> Outcome:
+        diagnosis = self.diagnosis if outcome.verdict == "crash" else ""
+        lines = [diagnosis, *outcome.lines[:1], self.circumstances]
+        return replace(outcome, lines=[*filter(None, lines), *outcome.lines[1:]])
 
 
 class Channel:
@@ -60,12 +76,16 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._reader = connection.makefile("rb")
+        self.stage = Stage()  # the last that came before the latest message
 
     def send(self, message: object) -> None:
         self.socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
-        return pickle.load(self._reader)
+        self.stage = Stage()
+        while isinstance(message := pickle.load(self._reader), Stage):
+            self.stage = message
+        return message
 
     def close(self) -> None:
         self._reader.close()

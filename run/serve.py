@@ -6,36 +6,40 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 
 from kernelgate.decorator import Kernel
 from kernelgate.errors import GateError, Unsupported
 from kernelgate.run.arrays import open_library
+from kernelgate.run.buffers import Fault
 from kernelgate.run.guards import run_guarded
-from kernelgate.run.launch import Fault
+from kernelgate.run.guards.trial import Trial
 from kernelgate.run.loader import describe, load_kernels
-from kernelgate.run.messages import Channel, Job, Outcome
+from kernelgate.run.messages import Channel, Job, Outcome, Stage
 from kernelgate.run.timing import run_timed
 from kernelgate.run.tracebacks import explain
 
 _PR_SET_PDEATHSIG = 1
 
 
-def execute(kernel: Kernel, job: Job) -> Outcome:
-    library = open_library(kernel.arrays)
+def execute(
+    kernel: Kernel, job: Job, announce: Callable[[Stage], None] = lambda stage: None
+) -> Outcome:
+    trial = Trial(kernel, open_library(kernel.arrays), job, announce)
     try:
-        return (run_timed if job.timed else run_guarded)(kernel, library, job)
+        return run_timed(kernel, trial.library, job) if job.timed else run_guarded(trial)
     except Fault as fault:
-        return Outcome("fail", fault.args)
+        return trial.ended("fail", fault.args)
     except SystemExit as stop:
-        return Outcome("crash", [f"the kernel called exit({stop.code!r})"])
+        return trial.ended("crash", [f"the kernel called exit({stop.code!r})"])
     except Exception as error:
         try:
-            library.synchronize()
+            trial.library.synchronize()
         except Exception as fault:  # the context is lost, and only a new process gets another
-            return Outcome("crash", [f"the device faulted: {explain(fault)[0]}"])
+            return trial.ended("crash", [f"the device faulted: {explain(fault)[0]}"])
         if isinstance(error, Unsupported):
             return Outcome("skip", [str(error) or "unsupported"])
-        return Outcome("error", explain(error))
+        return trial.ended("error", explain(error))
 
 
 def serve(channel: Channel, impl: str) -> None:
@@ -50,7 +54,7 @@ def serve(channel: Channel, impl: str) -> None:
             job = channel.receive()
         except EOFError:
             return
-        channel.send(execute(kernels[job.kernel], job))
+        channel.send(execute(kernels[job.kernel], job, channel.send))
 
 
 def _die_with(parent: int) -> None:

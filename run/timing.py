@@ -30,7 +30,7 @@ def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
             result = caller()
 
     launch.poison(NAN_POISON)
-    launch.run(copies[0])  # compiles
+    launch.run()  # compiles
     method, stopwatch = library.stopwatch(calls)
     launch.poison(NAN_POISON)  # so the outputs that are judged come from the timed calls
     library.synchronize()

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 from kernelgate.errors import GateError
@@ -52,13 +53,20 @@ class Worker:
         return self._kernels
 
     def run(self, job: Job) -> Outcome:
+        outcome = self._attempt(job)
+        if outcome.verdict == "crash" and self._channel.stage.at_fences:
+            located = self._attempt(replace(job, locate=True))
+            return located if located.verdict == "crash" else outcome
+        return outcome
+
+    def _attempt(self, job: Job) -> Outcome:
         self.kernels()
         self._channel.socket.settimeout(self._options.timeout)
         try:
             self._channel.send(job)
             outcome: Outcome = self._channel.receive()
         except _LOST as error:
-            return self._lost(error)
+            return self._channel.stage.explain(self._lost(error))
         if outcome.verdict == "crash":
             self._stop(0)
         return outcome

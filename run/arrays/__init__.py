@@ -7,6 +7,7 @@ once, with the slicing and comparison that all of them share.
 import importlib
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol, cast
 
@@ -16,17 +17,31 @@ from kernelgate.errors import GateError
 from kernelgate.tiled import Shape
 
 
+class Unavailable(Exception):
+    """A guard cannot run on this device or this case. The message says why."""
+
+
 class Library(Protocol):
+    ON_GPU: bool  # if so, it is a GpuLibrary
+    OutOfMemory: type[Exception]
+
     def device(self) -> str:
         """Name the device and the library's version. Raises GateError if there is no device."""
 
     def empty(self, nbytes: int) -> Any:
         """A flat uint8 array."""
 
-    def upload(self, host: np.ndarray) -> Any: ...
+    def fenced(self, nbytes: int) -> Any:
+        """A flat uint8 array, at least this long, that ends at an unmapped page; or Unavailable."""
+
+    def fill(self, array: Any, byte: int) -> None:
+        """Set every byte of a contiguous uint8 array."""
+
+    def upload(self, array: Any, host: np.ndarray) -> None:
+        """Copy into a contiguous uint8 array of the same shape."""
 
     def download(self, array: Any) -> np.ndarray:
-        """A contiguous host copy of a uint8 array."""
+        """A contiguous host copy of an integer array."""
 
     def typed(self, data: Any, dtype: np.dtype) -> Any:
         """View bytes as the type that kernels get for `dtype`."""
@@ -45,6 +60,29 @@ class Library(Protocol):
 
     def stopwatch(self, calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
         """The method's name, and a function that runs `calls` once and gives the seconds."""
+
+
+class GpuLibrary(Library, Protocol):
+    def free_bytes(self) -> int:
+        """Give the library's idle memory back to the device, and say how much is free there."""
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """Makes a stream current that the default stream does not wait for."""
+
+    def stall(self, cycles: int) -> None:
+        """Keep the current stream busy."""
+
+    def captured(self, calls: Callable[[], object]) -> Callable[[], None] | None:
+        """Capture on the side stream, and give what replays it on the current one.
+
+        None if the calls do something that a graph cannot hold, such as reading a result back.
+        """
+
+
+def on_gpu(library: Library) -> GpuLibrary:
+    if not library.ON_GPU:
+        raise Unavailable("the arrays are not on a GPU")
+    return cast(GpuLibrary, library)
 
 
 @cache

@@ -1,12 +1,14 @@
 """CuPy arrays on a CUDA GPU. CuPy has no fp8 arrays, so those are uint8."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from kernelgate.dtypes import E4M3, U8, label
 from kernelgate.errors import GateError
+from kernelgate.run.fences import GpuPages
 from kernelgate.tiled import Shape
 
 _WITHOUT_GPU = "`--impl cpu` runs without one"
@@ -17,6 +19,13 @@ except ModuleNotFoundError as error:
     raise GateError(
         f"no GPU: CuPy is not installed (it comes with the extra cuda12 or cuda13); {_WITHOUT_GPU}"
     ) from error
+
+ON_GPU = True
+OutOfMemory = cupy.cuda.memory.OutOfMemoryError
+_STALL = """
+extern "C" __global__ void stall(long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+}"""
 
 
 def device() -> str:
@@ -33,10 +42,16 @@ def empty(nbytes: int) -> cupy.ndarray:
     return cupy.empty(nbytes, U8)
 
 
-def upload(host: np.ndarray) -> cupy.ndarray:
-    array = cupy.empty(host.shape, U8)
+def fenced(nbytes: int) -> cupy.ndarray:
+    return cupy.asarray(GpuPages(nbytes))
+
+
+def fill(array: cupy.ndarray, byte: int) -> None:
+    array.data.memset_async(byte, array.nbytes)
+
+
+def upload(array: cupy.ndarray, host: np.ndarray) -> None:
     array.set(host)
-    return array
 
 
 def download(array: cupy.ndarray) -> np.ndarray:
@@ -69,17 +84,47 @@ def cache_bytes() -> int:
     return cupy.cuda.Device().attributes["L2CacheSize"]
 
 
-def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
-    stream = cupy.cuda.Stream(non_blocking=True)
-    start, end = cupy.cuda.Event(), cupy.cuda.Event()
-    with stream:
+def free_bytes() -> int:
+    cupy.get_default_memory_pool().free_all_blocks()
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+@cache
+def side_stream() -> cupy.cuda.Stream:
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+@cache
+def _stall() -> cupy.RawKernel:
+    return cupy.RawKernel(_STALL, "stall")
+
+
+def stall(cycles: int) -> None:
+    _stall()((1,), (1,), (np.int64(cycles),))
+
+
+def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
+    with side_stream() as stream:
         calls()  # fills this stream's memory pool, which cannot grow during a capture
         synchronize()
-        graph = _captured(stream, calls)
-    method, replay = ("graph replay", graph.launch) if graph else ("events", calls)
+        stream.begin_capture()
+        try:
+            try:
+                calls()
+            finally:
+                graph = stream.end_capture()
+        except RuntimeError:
+            return None
+    return graph.launch
+
+
+def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    graph = captured(calls)
+    method, replay = ("graph replay", graph) if graph else ("events", calls)
 
     def seconds() -> float:
-        with stream:
+        with side_stream():
             replay()  # keeps the GPU busy, so that the next launch's latency is not timed
             start.record()
             replay()
@@ -88,16 +133,3 @@ def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
         return cupy.cuda.get_elapsed_time(start, end) / 1e3
 
     return method, seconds
-
-
-def _captured(stream: cupy.cuda.Stream, calls: Callable[[], None]) -> cupy.cuda.Graph | None:
-    """None if the calls do something that a graph cannot hold, such as reading a result back."""
-    stream.begin_capture()
-    try:
-        try:
-            calls()
-        finally:
-            graph = stream.end_capture()
-    except RuntimeError:
-        return None
-    return graph

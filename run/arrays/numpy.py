@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from kernelgate.dtypes import label
+from kernelgate.run.fences import host_pages
 from kernelgate.tiled import Shape
 
+ON_GPU = False
+OutOfMemory: type[Exception] = MemoryError
 _ALIGNMENT = 256  # as on a GPU
 
 
@@ -22,8 +25,16 @@ def empty(nbytes: int) -> np.ndarray:
     return padded[-padded.ctypes.data % _ALIGNMENT :][:nbytes]
 
 
-def upload(host: np.ndarray) -> np.ndarray:
-    return host
+def fenced(nbytes: int) -> np.ndarray:
+    return host_pages(nbytes)
+
+
+def fill(array: np.ndarray, byte: int) -> None:
+    array.fill(byte)
+
+
+def upload(array: np.ndarray, host: np.ndarray) -> None:
+    array[:] = host
 
 
 def download(array: np.ndarray) -> np.ndarray:

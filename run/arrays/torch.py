@@ -2,6 +2,8 @@
 
 import platform
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,17 @@ import torch
 
 from kernelgate.dtypes import DTYPES
 from kernelgate.run.arrays import numpy as host_library
+from kernelgate.run.fences import GpuPages, host_pages
 from kernelgate.tiled import Shape
 
-_ON_GPU = torch.cuda.is_available()
-_DEVICE = torch.device("cuda" if _ON_GPU else "cpu")
+ON_GPU = torch.cuda.is_available()
+OutOfMemory = torch.cuda.OutOfMemoryError
+_DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 _LABELS = {getattr(torch, dtype.name): name for name, dtype in DTYPES.items()}
 
 
 def device() -> str:
-    name = torch.cuda.get_device_name() if _ON_GPU else f"CPU ({platform.machine()})"
+    name = torch.cuda.get_device_name() if ON_GPU else f"CPU ({platform.machine()})"
     return f"{name}, PyTorch {torch.__version__}"
 
 
@@ -25,8 +29,16 @@ def empty(nbytes: int) -> torch.Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device=_DEVICE)
 
 
-def upload(host: np.ndarray) -> torch.Tensor:
-    return torch.tensor(host, device=_DEVICE)
+def fenced(nbytes: int) -> torch.Tensor:
+    return torch.as_tensor(GpuPages(nbytes) if ON_GPU else host_pages(nbytes))
+
+
+def fill(array: torch.Tensor, byte: int) -> None:
+    array.fill_(byte)
+
+
+def upload(array: torch.Tensor, host: np.ndarray) -> None:
+    array.copy_(torch.from_numpy(np.require(host, requirements="W")))
 
 
 def download(array: torch.Tensor) -> np.ndarray:
@@ -50,27 +62,56 @@ def form(array: Any, want: np.dtype) -> tuple[str, Shape] | None:
 
 
 def synchronize() -> None:
-    if _ON_GPU:
+    if ON_GPU:
         torch.cuda.synchronize()
 
 
 def cache_bytes() -> int:
-    if not _ON_GPU:
+    if not ON_GPU:
         return host_library.cache_bytes()
     return torch.cuda.get_device_properties(_DEVICE).L2_cache_size
 
 
+def free_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def side_stream() -> AbstractContextManager[object]:
+    return torch.cuda.stream(_side_stream())
+
+
+def stall(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
+    graph = torch.cuda.CUDAGraph()
+    with side_stream():
+        calls()  # libraries set up their state for this stream
+        synchronize()
+        graph.capture_begin()
+        try:
+            try:
+                calls()
+            finally:
+                graph.capture_end()
+        except RuntimeError:
+            return None
+    return graph.replay
+
+
 def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
-    if not _ON_GPU:
+    if not ON_GPU:
         return host_library.stopwatch(calls)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-            calls()
-        method, replay = "graph replay", graph.replay
-    except RuntimeError:
-        method, replay = "events", calls
+    graph = captured(calls)
+    method, replay = ("graph replay", graph) if graph else ("events", calls)
 
     def seconds() -> float:
         replay()  # keeps the GPU busy, so that the next launch's latency is not timed
