@@ -78,9 +78,10 @@ def gen(families: tuple[str, ...], folder: Path, seed: int) -> None:
 @timeout_option
 def run(**options: Any) -> None:
     """Launch kernels on the cases in PATHS (files or folders), and give each case a verdict."""
+    from kernelgate.gen.diagnose import diagnose
     from kernelgate.run.session import run_gate
 
-    sys.exit(run_gate(Options(**options)))
+    sys.exit(run_gate(Options(**options), diagnose))
 
 
 @gate.command()
@@ -122,6 +123,23 @@ def verify(paths: tuple[Path, ...]) -> None:
     import kernelgate.show
 
     kernelgate.show.verify(paths)
+
+
+@gate.command()
+@paths_argument
+@click.option(
+    "--allclose",
+    is_flag=True,
+    help="For comparison, judge by allclose(1e-2, 1e-2) on normal random inputs instead.",
+)
+def audit(paths: tuple[Path, ...], allclose: bool) -> None:
+    """Run the known mistakes and correct variants against vector files. Needs no GPU.
+
+    Exit 1: a mistake survives, or a variant fails or never runs.
+    """
+    import kernelgate.gen.audit
+
+    sys.exit(kernelgate.gen.audit.audit(paths, allclose))
 
 
 def main() -> None:

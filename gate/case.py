@@ -11,7 +11,7 @@ from kernelgate.dtypes import E4M3, U8, label
 from kernelgate.errors import GateError, Mismatch
 from kernelgate.judge import Judgement, misfit, worst_finding
 from kernelgate.pattern import describe
-from kernelgate.rules import Rule
+from kernelgate.rules import Bounded, Exact, Rule
 from kernelgate.tiled import Layout, Tiled
 
 
@@ -87,7 +87,9 @@ class Case:
         worst = worst_finding(self.rules[profile], self.outputs, outputs)
         if worst.passed:
             return Judgement(worst.used)
-        pattern = describe(outputs[worst.output].tile, worst.wrong, self.axes[worst.output])
+        wants = {r.output: r.want for r in self.rules[profile] if isinstance(r, Exact | Bounded)}
+        name = worst.output
+        pattern = describe(outputs[name].tile, wants.get(name), worst.wrong, self.axes[name])
         met = [
             f"it would pass in profile {other!r}"
             for other in self.profiles

@@ -17,8 +17,12 @@ def say(*lines: str) -> None:
     print("\n".join(map(printable, lines)), flush=True)
 
 
+def plural(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("ch", "s", "x")) else "s")
+
+
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
 
 
 @contextmanager

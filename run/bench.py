@@ -42,9 +42,10 @@ def run_bench(contenders: Sequence[Options]) -> int:
             for heat in heats.values():
                 first_us = None
                 for contender, worker, task in heat:
-                    result, timing = run_task(worker, contender, task)
-                    if result.verdict == "pass":
-                        result, timing = run_task(worker, contender, task, timed=True)
+                    finished = run_task(worker, contender, task)
+                    if finished.result.verdict == "pass":
+                        finished = run_task(worker, contender, task, timed=True)
+                    result, timing = finished.result, finished.timing
                     record = result.record()
                     if result.failed:
                         say(*failure_lines(contender, result))

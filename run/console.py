@@ -12,10 +12,17 @@ _INDENT = " " * 6
 _PAST_TENSE = {"error": "raised", "crash": "crashed", "timeout": "timed out"}
 
 
-def failure_lines(options: Options, result: Result) -> Iterator[str]:
+def notice_lines(result: Result) -> list[str]:
+    return [f"failing: {result.id}   {result.lines[0]} (more after the kernel's last case)"]
+
+
+def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ()) -> Iterator[str]:
     headline, *details = result.lines
     yield f"{result.verdict.upper():5} {result.id}   {headline}"
     yield from (_INDENT + line for line in details)
+    if result.looks_like:
+        yield f"{_INDENT}looks like: {result.looks_like}"
+    yield from (_INDENT + line for line in remarks)
     yield f"{_INDENT}the case hunts: {result.hazard}"
     yield f"{_INDENT}rerun: {_rerun(options, result)}"
 

@@ -39,6 +39,13 @@ class Plan:
     tasks: list[Task]
     header: list[str]  # the device, the kernels, and what is left out
 
+    def by_kernel(self) -> list[list[Task]]:
+        """The tasks of each kernel on each file."""
+        groups: dict[tuple[VectorFile, int], list[Task]] = {}
+        for task in self.tasks:
+            groups.setdefault((task.vectors, task.kernel_index), []).append(task)
+        return list(groups.values())
+
 
 @contextmanager
 def selected(options: Options) -> Iterator[Selection]:

@@ -32,6 +32,7 @@ class Result:
     guards: Sequence[str] = ()
     guards_not_run: Mapping[str, str] = field(default_factory=dict)
     seconds: float = 0.0
+    looks_like: str | None = None  # a known mistake
     known_failure: str | None = None  # the reason, if --known-failures lists the case
 
     @property

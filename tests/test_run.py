@@ -236,7 +236,7 @@ def test_prepare_scratch_options_and_neighbours(gate, impl, vectors):
     """)
     path = vectors("trellis_decode/m*-2bit/random/*", "cast_e4m3/ties/*")
     ran = gate("run", path, "--impl", mine)
-    assert (ran.status, ran.verdicts) == (0, ["pass", "pass", "skip", "pass"])
+    assert (ran.status, ran.verdicts) == (0, ["pass", "skip", "pass", "pass"])
     assert "the kernel takes no codebook" in ran.out
     assert ran.out.count("cast_e4m3") == 1  # left out, and named once
 

@@ -1,0 +1,56 @@
+"""The usual test, for `gate audit --allclose`: normal random inputs and allclose(1e-2, 1e-2)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from kernelgate.case import Case
+from kernelgate.dtypes import BF16, F16, F32, F64, cast
+from kernelgate.gen.draws import Draws
+from kernelgate.gen.operation import Operation, call
+from kernelgate.rules import Finding
+from kernelgate.rules.rule import worst_index
+from kernelgate.tiled import Tiled
+
+TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Allclose:
+    kind: ClassVar[str] = "allclose"
+    output: str
+    want: np.ndarray
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.output,)
+
+    def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
+        got, want = outputs[self.output].astype(F64), self.want.astype(F64)
+        used = np.abs(got - want) / (TOLERANCE + TOLERANCE * np.abs(want))
+        used = np.where(got == want, 0, np.where(np.isnan(used), np.inf, used))
+        used[np.isnan(got) & np.isnan(want)] = 0
+        index = worst_index(used)
+        detail = f"got {got[index]:.4g}, want {want[index]:.4g}"
+        return Finding(self.output, float(used[index]), "the tolerance", index, detail)
+
+
+def with_allclose(operation: Operation, case: Case) -> Case:
+    """The case with its shapes, parameters and integer inputs, but normal floating-point ones."""
+    draw = Draws(0, case.id)
+    tiles = {
+        name: Tiled(cast(draw.normal(name, tiled.tile.shape), tiled.tile.dtype), tiled.shape)
+        for name, tiled in case.tiles.items()
+        if tiled.tile.dtype in (F32, F16, BF16)
+    }
+    case = replace(case, tiles={**case.tiles, **tiles})
+    arguments = {name: tiled.tile for name, tiled in case.tiles.items()} | dict(case.params)
+    rules = {
+        profile: [
+            Allclose(*pair) for pair in call(operation.expect, arguments, profile).outputs.items()
+        ]
+        for profile in case.profiles
+    }
+    return replace(case, rules=rules)

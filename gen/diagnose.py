@@ -1,0 +1,126 @@
+"""Names the known mistake that a kernel's wrong outputs look like.
+
+A wrong name is worse than none. So a mistake is named only if it predicts the errors themselves,
+on most of the failing cases that it would break, and no other mistake does as well.
+"""
+
+import time
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from kernelgate.case import Case
+from kernelgate.gen.operation import Arrays, Model
+from kernelgate.gen.resemblance import Fit, fit
+from kernelgate.gen.trials import findings, in_profile, operation_of, outputs_of, stored_elements
+from kernelgate.reader import VectorFile
+
+_FAILING_SECONDS = 2.0  # of processor time; a case that is not examined by then gets no name
+_PASSING_SECONDS = 1.0
+_SMALL = 1 << 15  # elements
+_CLEARLY = 2  # times a limit: no kernel's own noise hides such an error
+_NO_FIT = Fit(close=False, left=1, matters=False, is_blank=False)
+
+Fits = dict[str, Fit]  # on one case, by the name of each mistake that was tried
+
+
+def diagnose(
+    vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], passed: Collection[str]
+) -> dict[str, str | None]:
+    """A mistake's name, or None, for each case that there was time to examine.
+
+    `wrong` holds one kernel's outputs, one tile of each, by case id.
+    """
+    op = next(entry.op for entry in vectors.entries if entry.id in wrong)
+    if not (operation := operation_of(vectors.signatures[op])):
+        return {}
+    mistakes = {model.name: model for model in in_profile(operation.mistakes, profile)}
+    table = dict(_examine(_cases(vectors, wrong), profile, wrong, mistakes))
+    names: dict[str, str | None] = dict.fromkeys(table)
+    unclaimed, deadline = dict(table), time.thread_time() + _PASSING_SECONDS
+    while suspects := _likeliest(unclaimed.values()):
+        claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).close]
+        models = [mistakes[name] for name in suspects]
+        if len(models) > 1:
+            models = _passing(models, _cases(vectors, passed), profile, deadline)
+        is_named = len(models) == 1 and _is_borne_out(models[0].name, table, claimed)
+        if is_named and (passed or not all(_is_uniform(wrong[i]) for i in claimed)):
+            names |= dict.fromkeys(claimed, models[0].name)
+        unclaimed = {i: fits for i, fits in unclaimed.items() if i not in claimed}
+    return names
+
+
+def _cases(vectors: VectorFile, ids: Collection[str]) -> Iterator[Case]:
+    """Cheap cases first, but shuffled: on the very smallest, many mistakes are alike."""
+    order = {
+        entry.id: (max(stored_elements(vectors, entry), _SMALL), zlib.crc32(entry.id.encode()))
+        for entry in vectors.entries
+        if entry.id in ids
+    }
+    chosen = (entry for entry in vectors.entries if entry.id in order)
+    return map(vectors.read, sorted(chosen, key=lambda entry: order[entry.id]))
+
+
+def _examine(
+    cases: Iterable[Case], profile: str, wrong: Mapping[str, Arrays], mistakes: Mapping[str, Model]
+) -> Iterator[tuple[str, Fits]]:
+    """Try the mistakes that did best on earlier cases, and the rest only if none of them does."""
+    deadline, leaders = time.thread_time() + _FAILING_SECONDS, set[str]()
+    for case in cases:
+        fits: Fits = {}
+        for name in sorted(mistakes, key=lambda name: name not in leaders):
+            if len(fits) == len(leaders) and _best(fits):
+                break
+            if time.thread_time() > deadline:
+                return
+            guess = outputs_of(mistakes[name], case, profile)
+            fits[name] = fit(case.rules[profile], wrong[case.id], guess) if guess else _NO_FIT
+        leaders.update(_best(fits))
+        yield case.id, fits
+
+
+def _best(fits: Fits) -> list[str]:
+    """The mistakes that explain a case, but for those that do so clearly worse than another."""
+    left = {name: one.left for name, one in fits.items() if one.explains}
+    return [name for name in left if left[name] <= 2 * min(left.values()) + 1e-3]
+
+
+def _likeliest(cases: Collection[Fits]) -> list[str]:
+    """The mistake that is best on most cases, then the others that none of those rules out."""
+    winners = [(fits, _best(fits)) for fits in cases]
+    wins = [name for _, best in winners for name in best]
+    return [
+        name
+        for top in sorted(wins, key=wins.count)[-1:]
+        for name in dict.fromkeys([top, *wins])
+        if all(name in best or name not in fits for fits, best in winners if top in best)
+    ]
+
+
+def _passing(
+    suspects: Sequence[Model], cases: Iterable[Case], profile: str, deadline: float
+) -> list[Model]:
+    """The suspects that would pass the cases which the kernel passed."""
+    for case in cases:
+        if not suspects or time.thread_time() > deadline:
+            break
+        suspects = [
+            model
+            for model in suspects
+            if not (guess := outputs_of(model, case, profile))
+            or max(finding.used for finding in findings(case.rules[profile], guess)) <= _CLEARLY
+        ]
+    return list(suspects)
+
+
+def _is_borne_out(name: str, table: Mapping[str, Fits], claimed: Collection[str]) -> bool:
+    """Whether the cases that the mistake explains outweigh those that it mispredicts."""
+    explained = [fits[name] for fits in table.values() if name in _best(fits)]
+    others = [fits.get(name) for case_id, fits in table.items() if case_id not in claimed]
+    if all(one.is_blank for one in explained):
+        return len(explained) > 4 * len(others)
+    return len(explained) > sum(one is None or one.matters for one in others)
+
+
+def _is_uniform(outputs: Arrays) -> bool:
+    """Without a passing case, such outputs may just be all that the kernel ever gives."""
+    return all(len(set(array.view(f"u{array.itemsize}").flat)) == 1 for array in outputs.values())

@@ -1,0 +1,87 @@
+"""Groups one kernel's failures by their cause, so that each cause is printed once."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernelgate.reader import VectorFile
+from kernelgate.run.conditions import only_when, traits_of
+from kernelgate.run.results import Result
+from kernelgate.run.verdict import Finished
+from kernelgate.terminal import count, say
+
+# Given a file, a profile, the wrong outputs by case id and the ids that passed, it answers for each
+# case that it examined with the name of a known mistake, or None.
+Diagnose = Callable[
+    [VectorFile, str, Mapping[str, dict[str, np.ndarray]], Collection[str]],
+    Mapping[str, str | None],
+]
+
+_MOST_IDS = 3
+_NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan\b|inf\b)( \w+)?")
+
+
+@dataclass(frozen=True)
+class Cause:
+    smallest: Result
+    remarks: Sequence[str]  # on the other cases
+
+
+def find_causes(
+    finished: Sequence[Finished], diagnose: Diagnose
+) -> tuple[list[Result], list[Cause]]:
+    """One kernel's results with the names of their mistakes, and the causes of its failures."""
+    failed = sorted((one for one in finished if one.result.failed), key=_size)
+    passed = [one for one in finished if one.result.verdict == "pass"]
+    names: Mapping[str, str | None] = {}
+    if wrong := {one.result.id: one.wrong for one in failed if one.wrong}:
+        task = failed[0].task
+        try:
+            names = diagnose(task.vectors, task.profile, wrong, {one.result.id for one in passed})
+        except Exception as error:  # a hint is never worth the verdicts
+            say(f"note: could not compare {task.entry.op} with its known mistakes: {error!r}")
+    results = {
+        one.result.id: replace(one.result, looks_like=names.get(one.result.id)) for one in finished
+    }
+
+    # Cases that were not examined join the commonest cause, and its remarks say so.
+    commonest = max(dict.fromkeys(names.values()), key=list(names.values()).count, default=None)
+    groups: dict[tuple[str, str | None], list[Finished]] = {}
+    for one in failed:
+        result = results[one.result.id]
+        if one.wrong:
+            key = "values", names.get(result.id, commonest)
+        else:
+            key = result.verdict, _NUMBERS.sub("", result.lines[0])
+        groups.setdefault(key, []).append(replace(one, result=result))
+    return list(results.values()), [_cause(group, passed) for group in groups.values()]
+
+
+def _size(one: Finished) -> int:
+    record = one.task.entry.record
+    return sum(math.prod(spec["shape"]) for spec in (record["inputs"] | record["outputs"]).values())
+
+
+def _cause(group: Sequence[Finished], passed: Sequence[Finished]) -> Cause:
+    smallest = next((one.result for one in group if one.result.looks_like), group[0].result)
+    return Cause(smallest, list(_remarks(smallest, group, passed)))
+
+
+def _remarks(
+    smallest: Result, group: Sequence[Finished], passed: Sequence[Finished]
+) -> Iterator[str]:
+    if others := [one.result for one in group if one.result is not smallest]:
+        ids = ", ".join(
+            [other.id for other in others[:_MOST_IDS]] + ["..."] * (len(others) > _MOST_IDS)
+        )
+        yield f"and {count(len(others), 'more case')}: {ids}"
+        if smallest.looks_like and (unseen := sum(not other.looks_like for other in others)):
+            yield f"{unseen:,} of them too large to compare with that mistake in the time"
+    failing, passing = (
+        [traits_of(one.task.vectors, one.task.entry) for one in side] for side in (group, passed)
+    )
+    if condition := only_when(failing, passing):
+        yield condition
