@@ -1,0 +1,62 @@
+// dequantize: GGUF blocks to float32, with the roundings of ggml's own decoders.
+// compile-check: dequantize<q2_K>
+// compile-check: dequantize<q8_K>
+// compile-check: dequantize<iq4_xs>
+// compile-check: dequantize<mxfp4>
+#include "gguf.cuh"
+
+constexpr int THREADS = 256;
+constexpr int PASSES = 4;  // a thread's loads for all of its passes are in flight together
+
+// Unlike `*`, this is never fused with a sum, and keeps subnormals under CuPy's -ftz=true: mxfp4
+// and q8_K have subnormal scales whose products are normal.
+INLINE float times(float a, float b) {
+  float product;
+  asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
+}
+
+template <class Block> INLINE float group_scale(const Block& block, u32 group) {
+  if constexpr (Block::SCALING == Scaling::Exponent)
+    return __uint_as_float(block.e < 2 ? 0x00200000 << block.e : (block.e - 1) << 23);
+  else if constexpr (Block::SCALING == Scaling::Block)
+    return to_float(block.d);
+  else
+    return times(to_float(block.d), block.scale(group));
+}
+
+// Weights 4 * quad to 4 * quad + 3.
+template <class Block> INLINE Vector<float, 4> decode_quad(const Block& block, u32 quad) {
+  u32 group = quad / (Block::GROUP / 4);
+  float scale = group_scale(block, group);
+  Vector<float, 4> weights;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    weights.at[i] = times(scale, Block::level(block.code(4 * quad + i)));
+    if constexpr (Block::SCALING == Scaling::GroupsAndMins)
+      weights.at[i] -= times(to_float(block.dmin), block.min(group));
+  }
+  return weights;
+}
+
+// q: `count` blocks. y: [count, Block::SIZE].
+// Most of the traffic is y, so a warp stores 512 consecutive bytes and reads q bytewise through L1.
+// A thread has the same place in each of its blocks, and works out its shifts and offsets once.
+template <class Block>
+__global__ void __launch_bounds__(THREADS)
+    dequantize(const Block* __restrict__ q, float* __restrict__ y, i64 count) {
+  constexpr int QUADS = Block::SIZE / 4, BLOCKS_PER_PASS = THREADS / QUADS;
+  i64 first = i64(blockIdx.x) * PASSES * BLOCKS_PER_PASS + threadIdx.x / QUADS;
+  u32 quad = threadIdx.x % QUADS;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  Vector<float, 4> weights[PASSES];
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass)
+    weights[pass] = decode_quad(q[min(first + pass * BLOCKS_PER_PASS, count - 1)], quad);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass)
+    if (i64 block = first + pass * BLOCKS_PER_PASS; block < count)
+      store_vector(y + block * Block::SIZE + 4 * quad, weights[pass]);
+}

@@ -1,0 +1,23 @@
+"""`dequantize` for the block formats of gguf.cuh."""
+
+import cupy
+import numpy as np
+
+import kernelgate
+from kernelgate.kernels.cuda.launch import ceil_div, launch
+
+BLOCK_WEIGHTS = {
+    **dict.fromkeys(["q4_0", "q5_0", "q8_0", "iq4_nl", "mxfp4"], 32),
+    **dict.fromkeys(["q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "q8_K", "iq4_xs"], 256),
+}
+_THREADS = 256
+_WEIGHTS_PER_THREAD = 16
+
+
+@kernelgate.kernel("dequantize", arrays="cupy")
+def dequantize(q: cupy.ndarray, y: cupy.ndarray, *, qtype: str) -> None:
+    if qtype not in BLOCK_WEIGHTS:
+        raise kernelgate.Unsupported("only the matvec types and q8_K")
+    grid = ceil_div(y.size, _THREADS * _WEIGHTS_PER_THREAD)
+    count = np.int64(y.size // BLOCK_WEIGHTS[qtype])
+    launch("dequantize.cu", f"dequantize<{qtype}>", grid, _THREADS, q, y, count, overlap=True)
