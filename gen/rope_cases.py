@@ -153,7 +153,7 @@ def _shared() -> Iterator[Layer]:
             yield replace(strides, dtype=dtype, layout=layout, mode=mode)
 
     hazard = "A head whose halves fill no whole vector or warp."
-    for n, width in enumerate((2, 6, 20, 40, 66, 72, 80, 96, 130, 192, 256, 576)):
+    for n, width in enumerate((2, 6, 20, 40, 66, 72, 80, 96, 130, 576, 256, 192)):
         # In a narrow head float32 frequencies may miss their allowance, so angles stay small.
         positions = partial(_scattered, last=4095 if width >= 32 else 7)
         layer = Layer("widths", hazard, batch=1 + n % 2, tokens=3, width=width, positions=positions)
@@ -163,7 +163,7 @@ def _shared() -> Iterator[Layer]:
 
     hazard = "Counts of tokens and heads that fill no whole block or group of heads."
     for n, (batch, tokens, heads) in enumerate((
-        (1, 1, (1, 1)), (7, 1, (7, 1)), (1, 2, (33, 11)), (1, 3, (2, 5)), (1, 1, (129, 1)),
+        (1, 1, (1, 1)), (7, 1, (7, 1)), (1, 3, (2, 5)), (1, 2, (33, 11)), (1, 1, (129, 1)),
         (3, 17, (1, 1)), (1, 65, (2, 1)),
     )):  # fmt: skip
         yield Layer("tails", hazard, DTYPES[n % 3], batch, tokens, heads, 32, MODES[n % 2])
@@ -267,15 +267,16 @@ def _partial_rotations() -> Iterator[Layer]:
 def _scalings() -> Iterator[Layer]:
     hazard = "Each band of frequencies has its own scaling, which late positions magnify."
     spread = _listed(0, 1, 37, 1000, 8191, 32769, 131071, LAST_POSITION)
+    partly = {"linear-2.5": F16, "llama3.2": F16, "yarn-gpt-oss": BF16, "yarn-other-betas": F32}
     for n, (name, (width, theta, scaling)) in enumerate(SCALINGS.items()):
         angles = {"theta": theta, "scaling": scaling}
         layer = Layer(name, hazard, F32, 1, 8, (1, 1), width, angles=angles, positions=spread)
         yield layer
-        yield replace(layer, dtype=DTYPES[n % 2], mode=MODES[n % 3 == 0], layout=LAYOUTS[n % 3])
-        if name in ("linear-2.5", "llama3.2", "yarn-gpt-oss", "yarn-deepseek"):
+        yield replace(layer, dtype=BF16, mode=MODES[n % 2], layout=LAYOUTS[n % 3])
+        if dtype := partly.get(name):
             narrow = "Scaling follows rotary_dim, and leaves the copied elements alone."
             angles = angles | {"rotary_dim": width}
-            yield replace(layer, hazard=narrow, width=2 * width, angles=angles)
+            yield replace(layer, hazard=narrow, dtype=dtype, width=2 * width, angles=angles)
 
 
 def rope_drafts() -> Iterator[Draft]:

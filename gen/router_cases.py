@@ -207,8 +207,8 @@ def drafts() -> Iterator[Draft]:
         yield draft(f"deepseek-v3/{name}", hazard, DEEPSEEK_V3, 11, F32, edit)
     for name in "few-values", "shifted", "spread", "non-finite-rows":
         hazard, edit = KINDS[name]
-        for model in "sigmoid", "llama4", "ernie-4.5":
-            yield draft(f"{model}/{name}", hazard, MODELS[model], 11, F32, edit)
+        for model, dtype in ("sigmoid", BF16), ("llama4", F32), ("ernie-4.5", F32):
+            yield draft(f"{model}/{name}", hazard, MODELS[model], 11, dtype, edit)
     for name, router in MODELS.items():
         yield from (draft(name, "A combination of options.", router, 13, t) for t in (F32, BF16))
     yield from _tails()
@@ -257,4 +257,4 @@ def _groups() -> Iterator[Draft]:
         ("tied-groups", "Groups tie: the smallest indices win.", (0.25, 0.25), _tied_groups),
     ):
         router = replace(DEEPSEEK_V3, bias=bias)
-        yield draft(f"deepseek-v3/{name}", hazard, router, 13, F32, edit)
+        yield from (draft(f"deepseek-v3/{name}", hazard, router, 13, t, edit) for t in (F32, BF16))

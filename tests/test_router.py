@@ -1,0 +1,179 @@
+import itertools
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import cases
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from kernelgate.gen import router
+from kernelgate.gen.operation import call
+from kernelgate.gen.router_cases import REQUIRED_KINDS
+from kernelgate.kernels.cpu.router import router as cpu_router
+
+PEER = Path(__file__).parent.parent / "peers" / "torch_router.py"
+
+
+def rule_for(logits, k, profile="ordered", **options):
+    case = {"logits": np.array(logits, np.float32, ndmin=2), "k": k, **options}
+    (rule,) = call(router.expect, case, profile).rules
+    return rule
+
+
+def judge(rule, ids, weights=None):
+    """By default with the weights that belong to the ids."""
+    ids = np.array(ids, np.int32, ndmin=2)
+    if weights is None:
+        weights = rule.weight_bounds(ids % rule.key.shape[1])[0]
+    with np.errstate(all="ignore"):
+        return rule.judge({"ids": ids, "weights": np.array(weights, np.float32, ndmin=2)})
+
+
+def test_the_reference_on_a_worked_example():
+    # Scores are 1/2, 1/2 | 3/4, 1/10 | 1/4, 1/4. The bias lifts the last group over the second.
+    logits = np.log([[1, 1, 3, 1 / 9, 1 / 3, 1 / 3]])
+    bias = np.array([0, 0, 0, 0, 0, 0.4])
+    got = router.reference(logits, 3, bias, "sigmoid", scale=2.5, groups=3, top_groups=2)
+    assert got["ids"].tolist() == [[5, 0, 1]]
+    np.testing.assert_allclose(got["weights"], [[0.5, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("ids", "ordered", "unordered"),
+    [
+        ([3, 1], None, None),
+        ([1, 3], "wrong order at ids[0,0]: got 1, but 3 has a larger key", None),
+        ([3, 2], "wrong choice at ids[0,1]: got 2, but 1 ties with it", None),
+        ([3, 0], "got 0, but 1 has a larger key", "got 0, but 1 has a larger key"),
+        ([3, 3], "repeated id at ids[0,1]", "repeated id"),
+        ([3, -1], "got -1, want 0 to 3", "out of range"),
+        ([4, 1], "got 4, want 0 to 3", "out of range"),
+    ],
+)
+def test_the_rule_says_what_is_wrong_with_ids(ids, ordered, unordered):
+    for profile, words in ("ordered", ordered), ("unordered", unordered):
+        finding = judge(rule_for([0, 1, 1, 2], 2, profile), ids)
+        assert finding.passed == (words is None)
+        assert (words or "") in str(finding)
+
+
+def test_only_keys_that_float32_cannot_tell_apart_may_swap():
+    assert judge(rule_for([2, 2 + 2**-22], 1), [0]).passed
+    assert not judge(rule_for([2, 2 + 2**-18], 1), [0]).passed
+    assert judge(rule_for([0, -100, -90], 2), [0, 1]).passed  # both under 2^-126
+    assert not judge(rule_for([0, -100, -100], 2), [0, 2]).passed
+
+
+def test_weights_stay_paired_with_their_ids():
+    rule = rule_for(np.log([1, 3, 0.5]), 2, "unordered")
+    assert judge(rule, [0, 1], [0.25, 0.75]).passed
+    assert "for id 0" in str(swapped := judge(rule, [0, 1], [0.75, 0.25]))
+    assert not swapped.passed
+    assert not judge(rule, [0, 1], [0.25, np.nan]).passed
+
+
+def test_a_nan_row_needs_only_distinct_ids():
+    rule = rule_for([[0, np.nan, 1], [0, 2, 1]], 2)
+    weights = [[np.nan, 7], rule.weight_bounds(np.array([[0, 1], [1, 2]]))[0][1]]
+    assert judge(rule, [[2, 0], [1, 2]], weights).passed
+    assert not judge(rule, [[0, 0], [1, 2]], weights).passed
+    assert not judge(rule, [[2, 0], [1, 0]], weights).passed
+
+
+def test_vanishing_sigmoid_scores_need_only_finite_weights():
+    rule = rule_for([-20, -30], 2, scoring="sigmoid")
+    assert judge(rule, [0, 1], [0, 0]).passed
+    assert "want any finite weight" in str(judge(rule, [0, 1], [np.nan, 0]))
+
+
+@given(arrays(int, 8, elements=st.integers(0, 3), fill=st.nothing()), st.integers(1, 4))
+def test_unordered_admits_exactly_the_choices_that_some_tie_break_gives(bias, top_groups):
+    keys, legitimate = bias.reshape(4, 2), set()
+    for kept in itertools.combinations(range(4), top_groups):
+        if sorted(keys[list(kept)].sum(1)) == sorted(keys.sum(1))[-top_groups:]:
+            experts = [2 * group + i for group in kept for i in (0, 1)]
+            best = sorted(bias[experts])[-2:]
+            choices = itertools.combinations(experts, 2)
+            legitimate |= {ids for ids in choices if sorted(bias[list(ids)]) == best}
+    options = {"bias": bias.astype(np.float32), "groups": 4, "top_groups": top_groups}
+    rule = rule_for([0] * 8, 2, "unordered", scoring="sigmoid", **options)
+    admitted = {ids for ids in itertools.combinations(range(8), 2) if judge(rule, ids).passed}
+    assert admitted == legitimate
+
+
+@given(arrays(int, 8, elements=st.integers(0, 3), fill=st.nothing()), st.integers(1, 4))
+def test_ordered_admits_one_answer_where_ties_are_exact(logits, top_groups):
+    options = {"groups": 4, "top_groups": top_groups}
+    rule = rule_for(logits, 2, **options)
+    admitted = [list(ids) for ids in itertools.permutations(range(8), 2) if judge(rule, ids).passed]
+    assert admitted == router.reference(logits[None], 2, **options)["ids"].tolist()
+
+
+@settings(max_examples=150)
+@given(
+    arrays(np.float32, (3, 12), elements=st.floats(-120, 120, width=32)),
+    st.none() | arrays(np.float32, 12, elements=st.floats(-2, 2, width=32, allow_subnormal=False)),
+    st.integers(1, 4),
+    st.sampled_from(["softmax", "sigmoid"]),
+    st.booleans(),
+    st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
+)
+def test_float32_passes_on_any_input(logits, bias, k, scoring, renormalize, grouping):
+    options = {"bias": bias, "scoring": scoring, "renormalize": renormalize, "scale": 2.5}
+    options["groups"], options["top_groups"] = grouping
+    ids, weights = np.empty((3, k), np.int32), np.empty((3, k), np.float32)
+    cpu_router(logits, ids, weights, k=k, **options)
+    assert (finding := judge(rule_for(logits, k, **options), ids, weights)).passed, finding
+
+
+@pytest.mark.parametrize("kind", REQUIRED_KINDS)
+def test_required_cases_hold_weights_within_1e_5(kind):
+    for case in cases(f"router/*/{kind}/t64-e512-k10"):
+        (rule,) = case.rules["ordered"]
+        want, bound = rule.weight_bounds(router.reference(case.inputs["logits"], 10)["ids"])
+        assert (bound < 1e-5 * want).all()
+        np.testing.assert_allclose(want.sum(axis=1), 1)
+
+
+def test_a_case_reaches_the_clamp_exactly_where_the_proof_says_that_one_can():
+    reached = []
+    for case in cases("router/*/clamp/*"):
+        weights = router.reference(**case.inputs, **case.params)["weights"]
+        reached.append(weights.sum(axis=1).min() < 0.999)
+        assert ("unreachable" not in case.notes[0]) == reached[-1]
+    assert reached == [False, True, True]
+
+
+def test_show_and_run_print_the_proof(gate, vectors):
+    path = vectors("router/*/twelve-way-tie/*")
+    proof = "the sum is at least 10/512 >= 2^-14, so the clamp is unreachable"
+    assert proof in gate("show", path).out
+    assert gate("run", path, "--impl", "cpu").out.count(proof) == 1
+
+
+@pytest.mark.parametrize(("profile", "verdict"), [("ordered", "fail"), ("unordered", "pass")])
+def test_a_router_whose_ties_go_to_the_largest_index(gate, vectors, impl, profile, verdict):
+    kernel = impl(f"""
+        @kernelgate.kernel("router", profile="{profile}")
+        def router(logits, ids, weights, *, k):
+            x = logits.astype(np.float32)
+            ids[:] = np.argsort(x, kind="stable")[:, ::-1][:, :k]
+            weights[:] = np.exp(np.take_along_axis(x, ids, 1))
+            weights /= weights.sum(axis=1, keepdims=True)
+    """)
+    ran = gate("run", vectors("router/*/twelve-way-tie/*"), "--impl", kernel)
+    assert ran.verdicts == [verdict] * 2
+    assert ran.status == (verdict == "fail")
+    assert ("the smallest index wins" in ran.out) == (verdict == "fail")
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
+def test_pytorch_passes_apart_from_the_clamp(gate, family):
+    known = PEER.with_suffix(".known-failures")
+    ran = gate("run", family("router"), "--impl", PEER, "--known-failures", known)
+    assert ran.status == 0, ran.out + ran.err
+    assert ran.verdicts.count("fail") == 2
+    assert ran.verdicts.count("pass") >= 200
