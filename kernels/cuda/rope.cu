@@ -11,22 +11,29 @@
 // compile-check: rope<BFloat16, 8>
 // compile-check: rope<float, 1>
 // compile-check: rope_apply<Half, 2>
-#include "rows.cuh"
+#include "packed.cuh"
 
 constexpr int THREADS = 128;
 constexpr int HEADS = 4;
 
-struct Strides { i64 sequence, token, head; };  // in elements
+// Strides are in elements, and multiples of N. An output may be its input.
+template <class T> struct Tensor {
+  T* data;
+  i64 sequence_stride, token_stride, head_stride;
 
-struct Geometry {
-  Strides q, k;
+  INLINE void seek(u32 sequence, u32 token, u32 column) {
+    data += sequence * sequence_stride + token * token_stride + column;
+  }
+  INLINE T* head(u32 index) const { return data + index * head_stride; }
+};
+
+template <class T> struct Rotation {
+  Tensor<T> q, k, q_out, k_out;
   u32 sequences, tokens, q_heads, k_heads;
   u32 width, pairs;  // width / 2 and pairs are multiples of N
   u32 teams;         // team t has heads t, t + teams, ..., counting q's and then k's
   u32 interleaved;
 };
-
-template <class T> struct Tensors { const T *q, *k; T *q_out, *k_out; };
 
 struct CosSin { float cos, sin; };
 
@@ -42,47 +49,44 @@ template <int N, class T> INLINE Packed<T, N> load_packed(const T* from) {
 
 // angles(sequence, token, pair, out) gives the CosSin of (N + 1) / 2 pairs from `pair` on.
 template <class T, int N, class Angles>
-INLINE void rotate(const Geometry& g, const Tensors<T>& tensors, Angles angles) {
-  const u32 chunks = g.width / (2 * N);
+INLINE void rotate(Rotation<T> r, Angles angles) {
+  const u32 chunks = r.width / (2 * N);
   u32 rest = blockIdx.x * THREADS + threadIdx.x;
   const u32 start = rest % chunks * N;
   rest /= chunks;
-  const u32 team = rest % g.teams;
-  rest /= g.teams;
-  const u32 token = rest % g.tokens, sequence = rest / g.tokens;
+  const u32 team = rest % r.teams;
+  rest /= r.teams;
+  const u32 token = rest % r.tokens, sequence = rest / r.tokens;
 
   // Threads past the last pair copy the rest of the head, which they also split in two.
-  const bool turns = start < g.pairs, adjacent = g.interleaved && N > 1;
-  u32 first = turns ? start : g.pairs + start, gap = turns ? g.pairs : g.width / 2 - g.pairs;
-  if (N == 1 && g.interleaved) first = 2 * start, gap = 1;
-  const i64 in_q = sequence * g.q.sequence + token * g.q.token + first;
-  const i64 in_k = sequence * g.k.sequence + token * g.k.token + first;
+  const bool turns = start < r.pairs, adjacent = r.interleaved && N > 1;
+  u32 first = turns ? start : r.pairs + start, gap = turns ? r.pairs : r.width / 2 - r.pairs;
+  if (N == 1 && r.interleaved) first = 2 * start, gap = 1;
+  r.q.seek(sequence, token, first), r.q_out.seek(sequence, token, first);
+  r.k.seek(sequence, token, first), r.k_out.seek(sequence, token, first);
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (sequence >= g.sequences) return;
+  if (sequence >= r.sequences) return;
 
   Packed<T, N> given[HEADS][2];
-  T* targets[HEADS];
 #pragma unroll
   for (int h = 0; h < HEADS; ++h) {
-    const u32 head = team + h * g.teams;
-    const bool is_q = head < g.q_heads;
-    const i64 at = is_q ? in_q + head * g.q.head : in_k + (head - g.q_heads) * g.k.head;
-    const T* source = (is_q ? tensors.q : tensors.k) + at;
-    targets[h] = (is_q ? tensors.q_out : tensors.k_out) + at;
-    if (head < g.q_heads + g.k_heads)
+    const u32 head = team + h * r.teams;
+    const T* source = head < r.q_heads ? r.q.head(head) : r.k.head(head - r.q_heads);
+    if (head < r.q_heads + r.k_heads)
       given[h][0] = load_packed<N>(source), given[h][1] = load_packed<N>(source + gap);
   }
   CosSin by[N];
   if (turns) {
     angles(sequence, token, adjacent ? start / 2 : start, by);
     if constexpr (N > 1)
-      angles(sequence, token, adjacent ? (g.pairs + start) / 2 : start + N / 2, by + N / 2);
+      angles(sequence, token, adjacent ? (r.pairs + start) / 2 : start + N / 2, by + N / 2);
   }
 
 #pragma unroll
   for (int h = 0; h < HEADS; ++h) {
-    if (team + h * g.teams >= g.q_heads + g.k_heads) break;
+    const u32 head = team + h * r.teams;
+    if (head >= r.q_heads + r.k_heads) break;
     Vector<float, N> both[] = {unpack(given[h][0]), unpack(given[h][1])};
     auto value = [&](int i) -> float& { return both[i / N].at[i % N]; };
     if (turns && adjacent) {
@@ -92,8 +96,9 @@ INLINE void rotate(const Geometry& g, const Tensors<T>& tensors, Angles angles) 
 #pragma unroll
       for (int i = 0; i < N; ++i) turn(value(i), value(N + i), by[i]);
     }
-    *reinterpret_cast<Packed<T, N>*>(targets[h]) = pack<T>(both[0]);
-    *reinterpret_cast<Packed<T, N>*>(targets[h] + gap) = pack<T>(both[1]);
+    T* target = head < r.q_heads ? r.q_out.head(head) : r.k_out.head(head - r.q_heads);
+    *reinterpret_cast<Packed<T, N>*>(target) = pack<T>(both[0]);
+    *reinterpret_cast<Packed<T, N>*>(target + gap) = pack<T>(both[1]);
   }
 }
 
@@ -101,12 +106,11 @@ INLINE void rotate(const Geometry& g, const Tensors<T>& tensors, Angles angles) 
 // An integer product drops whole turns exactly, so the fast sine only sees angles within ±π.
 template <class T, int N>
 __global__ void __launch_bounds__(THREADS)
-rope(Geometry g, const T* q, const T* k, T* q_out, T* k_out, const int* positions, const u64* rates,
-     float gain) {
+rope(Rotation<T> r, const int* positions, const u64* rates, float gain) {
   constexpr int COUNT = (N + 1) / 2;
   constexpr float RADIANS_PER_STEP = 6.283185307179586 / 4294967296.0;
-  rotate<T, N>(g, {q, k, q_out, k_out}, [&](u32 sequence, u32 token, u32 pair, CosSin* out) {
-    const i64 position = positions[sequence * g.tokens + token];
+  rotate<T, N>(r, [&](u32 sequence, u32 token, u32 pair, CosSin* out) {
+    const i64 position = positions[sequence * r.tokens + token];
     const auto rate = load_vector<COUNT>(rates + pair);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
@@ -119,10 +123,10 @@ rope(Geometry g, const T* q, const T* k, T* q_out, T* k_out, const int* position
 // cos and sin [tokens, width], of which the first half is read.
 template <class T, int N>
 __global__ void __launch_bounds__(THREADS)
-rope_apply(Geometry g, const T* q, const T* k, T* q_out, T* k_out, const T* cos, const T* sin) {
+rope_apply(Rotation<T> r, const T* cos, const T* sin) {
   constexpr int COUNT = (N + 1) / 2;
-  rotate<T, N>(g, {q, k, q_out, k_out}, [&](u32, u32 token, u32 pair, CosSin* out) {
-    const i64 at = i64(token) * g.width + pair;
+  rotate<T, N>(r, [&](u32, u32 token, u32 pair, CosSin* out) {
+    const i64 at = i64(token) * r.width + pair;
     const auto c = unpack(load_packed<COUNT>(cos + at)), s = unpack(load_packed<COUNT>(sin + at));
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) out[i] = {c.at[i], s.at[i]};

@@ -2,6 +2,8 @@
 
 import math
 import struct
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import cupy
@@ -16,31 +18,38 @@ _THREADS = 128
 _MOST_HEADS = 4  # for one thread
 _VECTOR_BYTES = 16
 _BUSY_THREADS = 512  # on each multiprocessor; with fewer, latency counts and not bandwidth
+_STRIDED = "q", "k", "q_out", "k_out"
+_IN_PLACE = {"q_out": "q", "k_out": "k"}
 
 
 def _launch(
-    op: str, mode: str, layout: str, rotary_dim: int, q: cupy.ndarray, k: cupy.ndarray, *rest: Any
+    op: str, tensors: Sequence[cupy.ndarray], mode: str, layout: str, rotary_dim: int, *angles: Any
 ) -> None:
+    """tensors: q, k, q_out and k_out."""
+    q, k = tensors[:2]
     sequences, tokens, q_heads, width = (q.shape[layout.index(axis)] for axis in "BSND")
     k_heads, pairs = k.shape[layout.index("N")], rotary_dim // 2
     if width % 2:
         raise kernelgate.Unsupported("heads of odd width")
-    vector = math.gcd(_VECTOR_BYTES // q.itemsize, width // 2, pairs)
+    strides = [[x.strides[layout.index(axis)] // x.itemsize for axis in "BSN"] for x in tensors]
+    vector = math.gcd(_VECTOR_BYTES // q.itemsize, width // 2, pairs, *chain(*strides))
+
     team_threads, heads = sequences * tokens * width // (2 * vector), q_heads + k_heads
     heads_each = ceil_div(team_threads * heads, _BUSY_THREADS * gpu().multiprocessors)
     teams = ceil_div(heads, min(heads_each, _MOST_HEADS))
     if team_threads * teams > 2**32 - _THREADS:
         raise kernelgate.Unsupported("more than 2^32 threads")
-    geometry = struct.pack(
-        "6q8I",
-        *(x.strides[layout.index(axis)] // x.itemsize for x in (q, k) for axis in "BSN"),
+
+    rotation = struct.pack(
+        "16q8I",
+        *chain(*((x.data.ptr, *steps) for x, steps in zip(tensors, strides, strict=True))),
         *(sequences, tokens, q_heads, k_heads, width, pairs, teams, mode == "interleaved"),
     )
     name, grid = (
         f"{op}<{TYPE_NAMES[q.dtype.name]}, {vector}>",
         ceil_div(team_threads * teams, _THREADS),
     )
-    launch("rope.cu", name, grid, _THREADS, np.void(geometry), q, k, *rest, overlap=True)
+    launch("rope.cu", name, grid, _THREADS, np.void(rotation), *angles, overlap=True)
 
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]
@@ -50,7 +59,7 @@ def _rates(theta: float, rotary_dim: int, scaling: tuple[tuple[str, Any], ...]) 
     return cupy.asarray(np.ldexp(turns % 1, 64).astype(np.uint64), blocking=True)
 
 
-@kernelgate.kernel("rope", arrays="cupy")
+@kernelgate.kernel("rope", arrays="cupy", strided=_STRIDED, in_place=_IN_PLACE)
 def rope(
     q: cupy.ndarray,
     k: cupy.ndarray,
@@ -67,10 +76,10 @@ def rope(
     rotary_dim = rotary_dim or q.shape[-1]
     rates = _rates(theta, rotary_dim, tuple((scaling or {}).items()))
     angles = positions, rates, attention_factor(scaling)
-    _launch("rope", mode, layout, rotary_dim, q, k, q_out, k_out, *angles)
+    _launch("rope", (q, k, q_out, k_out), mode, layout, rotary_dim, *angles)
 
 
-@kernelgate.kernel("rope_apply", arrays="cupy")
+@kernelgate.kernel("rope_apply", arrays="cupy", strided=_STRIDED, in_place=_IN_PLACE)
 def rope_apply(
     q: cupy.ndarray,
     k: cupy.ndarray,
@@ -82,4 +91,4 @@ def rope_apply(
     mode: str = "half",
     layout: str = "BSND",
 ) -> None:
-    _launch("rope_apply", mode, layout, q.shape[-1], q, k, q_out, k_out, cos, sin)
+    _launch("rope_apply", (q, k, q_out, k_out), mode, layout, q.shape[-1], cos, sin)

@@ -1,7 +1,7 @@
 // Mixture-of-experts routing in one launch, a warp to a token.
 //
-// A lane streams its share of the experts and keeps its best three on a short list. The warp then
-// takes the best head of those lists k times. A lane seldom supplies three winners; when one does,
+// A lane streams its share of the experts and keeps its best four on a short list. The warp then
+// takes the best head of those lists k times. A lane seldom supplies four winners; when one does,
 // the lists are refilled from the experts after the last winner. So no row has to fit in registers
 // or shared memory, and one kernel serves any number of experts and any k.
 //
@@ -45,16 +45,18 @@ INLINE Rank warp_best(Rank rank) {
 }
 
 struct ShortList {
-  static constexpr int LENGTH = 3;
-  Rank first = 0, second = 0, third = 0;
+  static constexpr int LENGTH = 4;
+  Rank at[LENGTH] = {};  // descending
 
   INLINE void offer(Rank rank) {
-    bool over_first = rank > first, over_second = rank > second;
-    third = over_second ? second : max(rank, third);
-    second = over_first ? first : over_second ? rank : second;
-    first = over_first ? rank : first;
+#pragma unroll
+    for (int i = LENGTH - 1; i > 0; --i) at[i] = rank > at[i - 1] ? at[i - 1] : max(rank, at[i]);
+    at[0] = max(rank, at[0]);
   }
-  INLINE void pop() { first = second, second = third, third = 0; }
+  INLINE void pop() {
+#pragma unroll
+    for (int i = 0; i < LENGTH; ++i) at[i] = i + 1 < LENGTH ? at[i + 1] : 0;
+  }
 };
 
 // A lane's experts, all in one group: start, start + step, ... before end.
@@ -77,7 +79,7 @@ struct Share {
 
 // Whether this lane's group is among the best, by the sum of each group's two largest keys.
 INLINE bool in_top_group(const ShortList& list, u32 group, const Routing& r) {
-  Rank first = list.first, second = list.second;
+  Rank first = list.at[0], second = list.at[1];
   for (u32 step = 1; step < r.group_lanes; step *= 2) {
     Rank other_first = __shfl_xor_sync(ALL_LANES, first, step);
     second = max(min(first, other_first), max(second, __shfl_xor_sync(ALL_LANES, second, step)));
@@ -136,8 +138,8 @@ route(Routing r, const T* logits, const float* bias, int* ids, float* weights) {
       list = {}, share.end = 0;
     int supplied = 0;
     do {
-      winner = warp_best(list.first);
-      if (winner == list.first) list.pop(), ++supplied;
+      winner = warp_best(list.at[0]);
+      if (winner == list.at[0]) list.pop(), ++supplied;
       if (slot % 32 == lane) ids[slot] = index_of(winner);
       if (slot == lane) own = winner;
     } while (++slot < r.k && !__any_sync(ALL_LANES, supplied == ShortList::LENGTH));
@@ -152,5 +154,6 @@ route(Routing r, const T* logits, const float* bias, int* ids, float* weights) {
   const float factor = r.renormalize ? __fdividef(r.scale, fmaxf(warp_sum(sum), r.floor)) : r.scale;
   if (lane < r.k) weights[lane] = own_score * factor;
 #pragma unroll 1
-  for (u32 slot = lane + 32; slot < r.k; slot += 32) weights[slot] = score(logit(ids[slot])) * factor;
+  for (u32 slot = lane + 32; slot < r.k; slot += 32)
+    weights[slot] = score(logit(ids[slot])) * factor;
 }
