@@ -6,13 +6,13 @@
 apart, a way to write blocks, and a way to misread them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelgate import ggml
+from kernelgate import Unsupported, ggml
 from kernelgate.dtypes import BF16, F16, F32, F64, U8, bits_of, cast, rounded
 
 Stage = Callable[..., np.ndarray]
@@ -174,6 +174,21 @@ def unpack(q: np.ndarray, qtype: str, layout: Format | None = None) -> Unpacked:
 
 
 Misreading = Callable[[Format], Format]
+
+
+def only_for(qtypes: Sequence[str], compute: Stage) -> Stage:
+    """A model that does not apply to the other types."""
+
+    def restricted(*, qtype: str, **inputs: np.ndarray) -> np.ndarray:
+        if qtype not in qtypes:
+            raise Unsupported(f"does not apply to {qtype}")
+        return compute(**inputs, qtype=qtype)
+
+    return restricted
+
+
+def misread_values(misread: Misreading, q: np.ndarray, qtype: str) -> np.ndarray:
+    return unpack(q, qtype, misread(FORMATS[qtype])).values
 
 
 def _moved(name: str, move: Stage) -> Misreading:

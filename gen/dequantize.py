@@ -9,16 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from kernelgate import Unsupported, ggml
+from kernelgate import ggml
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, U8, rounded
 from kernelgate.gen.block_formats import (
     FORMATS,
     MISREADINGS,
     NARROWINGS,
-    Misreading,
     Stage,
     Unpacked,
+    misread_values,
+    only_for,
     unpack,
     write_scale,
     write_sums,
@@ -137,22 +138,7 @@ def drafts() -> Iterator[Draft]:
 
 def _from_terms(combine: Stage, qtypes: Sequence[str] = tuple(FORMATS)) -> Stage:
     """A decoder that makes its values from each group's step, codes and minimum."""
-
-    def compute(q: np.ndarray, *, qtype: str) -> np.ndarray:
-        if qtype not in qtypes:
-            raise Unsupported(f"does not apply to {qtype}")
-        return combine(unpack(q, qtype)).reshape(len(q), -1)
-
-    return compute
-
-
-def _misreading(qtypes: Sequence[str], misread: Misreading) -> Stage:
-    def compute(q: np.ndarray, *, qtype: str) -> np.ndarray:
-        if qtype not in qtypes:
-            raise Unsupported(f"does not apply to {qtype}")
-        return unpack(q, qtype, misread(FORMATS[qtype])).values
-
-    return compute
+    return only_for(qtypes, lambda q, qtype: combine(unpack(q, qtype)).reshape(len(q), -1))
 
 
 def _then(finish: Stage) -> Stage:
@@ -179,7 +165,10 @@ VARIANTS = (
 )
 
 MISTAKES = (
-    *(Model(name, _misreading(*how)) for name, how in (MISREADINGS | NARROWINGS).items()),
+    *(
+        Model(name, only_for(qtypes, partial(misread_values, misread)))
+        for name, (qtypes, misread) in (MISREADINGS | NARROWINGS).items()
+    ),
     Model("nothing is decoded: the values are zeros", _then(np.zeros_like)),
     Model("values pass through f16", _then(lambda y: rounded(y, F16))),
     Model("values pass through bf16", _then(lambda y: rounded(y, BF16))),

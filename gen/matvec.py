@@ -13,7 +13,6 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from kernelgate import Unsupported
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded, ulp
 from kernelgate.gen.block_formats import (
@@ -23,6 +22,8 @@ from kernelgate.gen.block_formats import (
     Misreading,
     Stage,
     Unpacked,
+    misread_values,
+    only_for,
     unpack,
 )
 from kernelgate.gen.bounds import SIGMAS, U16, U32, UBF16, bounded
@@ -158,22 +159,30 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     return np.sqrt(variance), drift
 
 
+def _holds(dtype: np.dtype, rows: np.ndarray) -> np.ndarray:
+    return (rounded(rows, dtype) == rows).all(axis=1)
+
+
 def _is_exact(w: Weights, x: np.ndarray, profile: str) -> np.ndarray:
     """Where the profile's roundings change nothing, and no order of summation needs a 25th bit."""
-    columns = (x == np.rint(x)).all(axis=1) & (_per_block(np.maximum, abs(x), 32) == 127).all(1)
+    peaks = _per_block(np.maximum, np.abs(x), 32)
+    # Integers up to 256 fit bf16. Only a peak of 127 gives an 8-bit quantizer a step of 1.
+    kept = peaks <= 256 if profile == "f16" else peaks == 127
+    columns = (x == np.rint(x)).all(axis=1) & kept.all(axis=1)
     if not columns.any():
         return np.zeros((len(x), len(w.values)), bool)
     u = w.unpacked
     factors = np.hstack([u.steps, u.minimums])[..., 0]
-    fraction, exponent = np.frexp(factors)
+    fraction, exponent = np.frexp(factors)  # a row's unit is the lowest bit of any of its factors
     digits = np.ldexp(fraction, 53).astype(np.int64)
     unit = np.where(digits, np.ldexp(digits & -digits, exponent - 53), np.inf).min(axis=1)
     fits = product(np.abs(x), np.abs(w.scaled) + np.abs(w.minimum)) < 2**24 * unit
 
-    narrowed = {"f32": [], "q8": [factors], "f16": [factors, w.values]}[profile]
-    for values in narrowed:
-        for dtype in (F16, BF16) if profile == "f16" else (F16,):
-            fits &= (rounded(values, dtype) == values).all(axis=1)
+    if profile == "q8":
+        fits &= _holds(F16, factors)
+    if profile == "f16":
+        stages = np.hstack([factors, (u.steps * u.codes).reshape(w.values.shape), w.values])
+        fits &= _holds(F16, stages) & _holds(BF16, stages)
     return fits & columns[:, None]
 
 
@@ -283,12 +292,7 @@ def _decoded_in(dtype: np.dtype) -> Stage:
 
 
 def _misreading(qtypes: Sequence[str], misread: Misreading) -> Stage:
-    def decode(w: np.ndarray, qtype: str) -> np.ndarray:
-        if qtype not in qtypes:
-            raise Unsupported(f"does not apply to {qtype}")
-        return unpack(w, qtype, misread(FORMATS[qtype])).values
-
-    return decode
+    return only_for(qtypes, partial(reference, decode=partial(misread_values, misread)))
 
 
 def _summed_in(dtype: np.dtype) -> Stage:
@@ -340,8 +344,8 @@ VARIANTS = (
 )
 
 MISTAKES = (
-    *(_model(name, decode=_misreading(*how)) for name, how in MISREADINGS.items()),
-    *(_model(name, "f32", decode=_misreading(*how)) for name, how in NARROWINGS.items()),
+    *(Model(name, _misreading(*how)) for name, how in MISREADINGS.items()),
+    *(Model(name, _misreading(*how), ["f32"]) for name, how in NARROWINGS.items()),
     _model("both operands are rounded to tf32", "f32", on_x=_tf32, on_w=_tf32),
     _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(_parts(x, _to(BF16), 2))),
     _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(_parts(x, _to(F16), 2))),

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from kernelgate import ggml
-from kernelgate.dtypes import F32, cast
+from kernelgate.dtypes import BF16, F32, cast, rounded
 from kernelgate.gen.block_formats import FORMATS, Field, blocks_of, write_scale
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Arrays, Draft
@@ -104,11 +104,15 @@ def _normal(draw: Draws, shape: Shape2) -> np.ndarray:
     return draw.normal("x", shape)
 
 
-def _small_integers(draw: Draws, shape: Shape2) -> np.ndarray:
-    """One ±127 in each 32 and the rest within ±3: any 8-bit quantizer keeps them as they are."""
+def _small_integers(draw: Draws, shape: Shape2, peak: int = 127) -> np.ndarray:
+    """One ±peak in each 32 and the rest within ±3. At 127, an 8-bit quantizer changes none."""
     x = draw.integers("x", shape, -3, 3).reshape(-1, 32)
-    x[np.arange(len(x)), draw.integers("peak", len(x), 0, 31)] = 127 * draw.signs("sign", len(x))
+    x[np.arange(len(x)), draw.integers("peak", len(x), 0, 31)] = peak * draw.signs("sign", len(x))
     return x.reshape(shape)
+
+
+def _just_under_bf16(draw: Draws, shape: Shape2) -> np.ndarray:
+    return rounded(_normal(draw, shape), BF16) * (1 - 2.0**-13)
 
 
 def _full_scale(draw: Draws, shape: Shape2) -> np.ndarray:
@@ -168,6 +172,12 @@ KINDS = {
     "exact-codes": Kind("Exact sums: every bit of every code.", _exact_codes, _small_integers),
     "exact-scales": Kind("Exact sums: every bit of each scale.", _exact_scales, _small_integers),
     "exact-bytes": Kind("Exact sums of weights too wide for 16 bits.", _exact, _small_integers),
+    "nine-bit-x": Kind(
+        "Activations that 16-bit floats hold exactly, and int8 does not.",
+        _exact_codes,
+        partial(_small_integers, peak=190),
+    ),
+    "just-under": Kind("Truncating x to bf16 loses a whole ulp.", columns=_just_under_bf16),
     "one-hot": Kind("One product a sum: every bit of x and of a weight shows.", columns=_one_hot),
     "saturated": Kind("The largest products overflow 16-bit sums.", _saturated, _full_scale),
     "constant": Kind("Equal terms: a narrow sum stalls, a float32 drifts.", _saturated, _constant),
@@ -238,8 +248,10 @@ def _small_drafts(qtype: str) -> Iterator[Draft]:
         yield draft("exact-codes", qtype, 35, 512, n)
     if block == 256:
         for n in 1, 20:
-            yield draft("exact-scales", qtype, 35, 512, n)
+            yield draft("exact-scales", qtype, 35, 256, n)
         yield draft("exact-bytes", qtype, 35, 256, 6)
+    for n in 1, 40:
+        yield draft("nine-bit-x", qtype, 9, 256, n)
     for n in 1, 7, 40, 256:
         yield draft("one-hot", qtype, 19, 256, n)
 
@@ -266,6 +278,7 @@ def drafts() -> Iterator[Draft]:
                 yield draft(name, qtype, 17, 768, n)
         for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":
             yield draft(name, qtype, 17, 256, 67)
+        yield draft("just-under", qtype, 61, 4096, 3)
         yield draft("constant", qtype, 8, 4096, 3)
     for qtype, n in ("q4_K", 2), ("q8_0", 9):
         for rows in 15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 255, 256, 257:
@@ -279,6 +292,8 @@ def drafts() -> Iterator[Draft]:
         for n in 1, 24, 300:
             yield draft("exact-codes", qtype, 2051, 4096, n)
             yield draft("one-hot", qtype, 2051, 4096, n)
+    for qtype in "q4_0", "q3_K", "q5_K", "q6_K", "mxfp4":
+        yield draft("exact-codes", qtype, 2051, 4096, 9)
     for qtype, rows, cols, widths in _LAYERS:
         for n in widths:
             yield draft("model", qtype, rows, cols, n)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate import Unsupported, ggml
+from kernelgate import ggml
 from kernelgate.case import Signature
 from kernelgate.dtypes import F16, F64, U8, rounded
 from kernelgate.gen.block_formats import (
@@ -23,6 +23,7 @@ from kernelgate.gen.block_formats import (
     Field,
     Format,
     Stage,
+    only_for,
     write_scale,
     write_sums,
 )
@@ -159,22 +160,12 @@ def yardstick(x: np.ndarray, qtype: str, profile: str) -> np.ndarray:
     return reference(x, qtype=qtype, requantize=False)
 
 
-# libggml's overall error over the search yardstick's: the most, over the cases' distributions, that was
-# measured with ggml 0.12.0. docs/quant.md has the figure for each distribution.
-LIBGGML = {
-    "q2_K": 1.012,
-    "q3_K": 1.068,
-    "q4_K": 0.996,
-    "q5_K": 1.004,
-    "q6_K": 1,
-    "q8_K": 1,
-    "q8_0": 1,
-}
-# Plain quantizers differ more among themselves: in how they round scales, and in the codes they use.
+# The most, over the cases' distributions, by which the error of ggml 0.12.0 was measured to exceed
+# the search yardstick's. In the other types it does not. docs/quant.md has every figure.
+LIBGGML = {"q2_K": 1.016, "q3_K": 1.069, "q5_K": 1.004}
+# Plain quantizers differ more among themselves: in rounding scales, and in the codes they use.
 MARGINS = {"search": 1.03, "minmax": 1.15}
-CLIPPING = (
-    2  # a value may be clipped by a whole step, as when the peak takes the most negative code
-)
+CLIPPING = 2  # a value may lose a whole step, as when the peak takes the most negative code
 
 
 def _error_model(groups: np.ndarray, layout: Format) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -218,7 +209,7 @@ def expect(x: np.ndarray, *, qtype: str, profile: str) -> Expected:
     errors = (ggml.decode(q, qtype) - x.astype(F64)).reshape(len(limits), -1)
     allowed = overall_error(errors, limits[:, 0]) * MARGINS[profile]
     if profile == "search":
-        allowed *= LIBGGML[qtype]
+        allowed *= LIBGGML.get(qtype, 1)
     overall = float(np.sqrt(allowed**2 + chance)) or 1.0  # x may be all zeros
     rule = Packed("q", qtype, x, limits, overall)
     return Expected({"q": q}, [rule], {"q": ("row", "byte")}, {"x": 0, "q": 0})
@@ -248,25 +239,20 @@ def _away_from_zero(values: np.ndarray) -> np.ndarray:
 
 
 def _model(name: str, qtypes: Sequence[str] = QTYPES, only: str = "", **stages: Any) -> Model:
-    def compute(x: np.ndarray, *, qtype: str) -> np.ndarray:
-        if qtype not in qtypes:
-            raise Unsupported(f"does not apply to {qtype}")
-        return reference(x, qtype=qtype, **{"fit": search} | stages)
-
+    compute = only_for(qtypes, partial(reference, **{"fit": search} | stages))
     return Model(name, compute, [only] if only else None)
 
 
 def _edited(name: str, edit: Callable[..., None], qtypes: Sequence[str] = QTYPES) -> Model:
     """A searching quantizer, whose blocks are then edited in place."""
-    quantize = _model(name, qtypes).compute
 
     def compute(x: np.ndarray, *, qtype: str) -> np.ndarray:
-        q = quantize(x, qtype=qtype)
+        q = reference(x, qtype=qtype, fit=search)
         values, size = ggml.block_shape(qtype)
         edit(q.reshape(-1, size), FORMATS[qtype], x.reshape(-1, values))
         return q
 
-    return Model(name, compute)
+    return Model(name, only_for(qtypes, compute))
 
 
 def _mispacked(name: str, misreading: str) -> Model:
@@ -274,10 +260,9 @@ def _mispacked(name: str, misreading: str) -> Model:
     qtypes, misread = MISREADINGS[misreading]
 
     def compute(x: np.ndarray, *, qtype: str) -> np.ndarray:
-        layout = misread(FORMATS[qtype]) if qtype in qtypes else None
-        return _model(name, qtypes, layout=layout).compute(x, qtype=qtype)
+        return reference(x, qtype=qtype, fit=search, layout=misread(FORMATS[qtype]))
 
-    return Model(name, compute)
+    return Model(name, only_for(qtypes, compute))
 
 
 def _nan_where(is_hit: Stage) -> Callable[..., None]:

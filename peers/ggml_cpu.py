@@ -20,7 +20,7 @@ if not (FOLDER / "libggml-cpu.so").exists():
 # Symbols are also looked up in what it links to, which is libggml-base.
 LIBRARY = CDLL(str(FOLDER / "libggml-cpu.so"))
 LIBRARY.ggml_cpu_init()
-THREADS = len(os.sched_getaffinity(0))
+THREADS = os.cpu_count() or 1
 
 
 class InitParams(Structure):
