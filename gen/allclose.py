@@ -10,7 +10,8 @@ from kernelgate.case import Case
 from kernelgate.dtypes import BF16, F16, F32, F64, cast
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Operation, call
-from kernelgate.rules import Finding
+from kernelgate.reader import Entry
+from kernelgate.rules import Finding, Packed
 from kernelgate.rules.rule import worst_index
 from kernelgate.tiled import Tiled
 
@@ -37,13 +38,18 @@ class Allclose:
         return Finding(self.output, float(used[index]), "the tolerance", index, detail)
 
 
+def has_allclose(entry: Entry) -> bool:
+    """Two correct quantizers give different bytes, so nobody compares those."""
+    return all(rule["kind"] != Packed.kind for rule in entry.record["rules"][entry.profiles[0]])
+
+
 def with_allclose(operation: Operation, case: Case) -> Case:
-    """The case with its shapes, parameters and integer inputs, but normal floating-point ones."""
+    """The case with its own shapes, parameters, weights and positions, but normal activations."""
     draw = Draws(0, case.id)
     tiles = {
         name: Tiled(cast(draw.normal(name, tiled.tile.shape), tiled.tile.dtype), tiled.shape)
         for name, tiled in case.tiles.items()
-        if tiled.tile.dtype in (F32, F16, BF16)
+        if name in case.batch and tiled.tile.dtype in (F32, F16, BF16)
     }
     case = replace(case, tiles={**case.tiles, **tiles})
     arguments = {name: tiled.tile for name, tiled in case.tiles.items()} | dict(case.params)

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
-from kernelgate.gen.allclose import with_allclose
+from kernelgate.gen.allclose import has_allclose, with_allclose
 from kernelgate.gen.operation import Model, Operation
 from kernelgate.gen.trials import findings, in_profile, operation_of, outputs_of, stored_elements
-from kernelgate.reader import VectorFile
+from kernelgate.reader import Entry, VectorFile
 from kernelgate.terminal import count, progress, say
 
 LARGE = 1 << 16  # stored elements; on a larger case, only mistakes that are still uncaught run
@@ -44,8 +44,7 @@ class Trial:
 @dataclass(frozen=True)
 class _Job:
     path: Path
-    index: int  # of the case in its file
-    op: str
+    entry: Entry
     is_large: bool
     allclose: bool
     skipped: frozenset[Subject] = frozenset()
@@ -58,11 +57,14 @@ def audit(paths: Sequence[Path], allclose: bool) -> int:
     for path in vector_files(paths):
         with VectorFile(path) as vectors:
             vectors.verify()
-            operations |= {op: _operation(vectors, op) for op in vectors.signatures}
+            entries = [entry for entry in vectors.entries if not allclose or has_allclose(entry)]
+            operations |= {entry.op: _operation(vectors, entry.op) for entry in entries}
             jobs += [
-                _Job(path, index, entry.op, stored_elements(vectors, entry) > LARGE, allclose)
-                for index, entry in enumerate(vectors.entries)
+                _Job(path, entry, stored_elements(vectors, entry) > LARGE, allclose)
+                for entry in entries
             ]
+    if not jobs:
+        raise GateError("--allclose has nothing to compare: packed outputs differ in their bytes")
     trials: dict[Subject, list[Trial]] = {
         subject: []
         for operation in operations.values()
@@ -122,7 +124,7 @@ _open = cache(VectorFile)  # in each process of the pool, for its lifetime
 
 def _try_case(job: _Job) -> list[Trial]:
     vectors = _open(job.path)
-    case, operation = vectors.read(vectors.entries[job.index]), _operation(vectors, job.op)
+    case, operation = vectors.read(job.entry), _operation(vectors, job.entry.op)
     if job.allclose:
         case = with_allclose(operation, case)
     trials = []

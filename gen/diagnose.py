@@ -1,7 +1,7 @@
 """Names the known mistake that a kernel's wrong outputs look like.
 
 A wrong name is worse than none. So a mistake is named only if it predicts the errors themselves,
-on most of the failing cases that it would break, and no other mistake does as well.
+on nearly all the failing cases that it would break, and no other mistake does as well.
 """
 
 import time
@@ -18,6 +18,7 @@ _FAILING_SECONDS = 2.0  # of processor time; a case that is not examined by then
 _PASSING_SECONDS = 1.0
 _SMALL = 1 << 15  # elements
 _CLEARLY = 2  # times a limit: no kernel's own noise hides such an error
+_ODDS = 4  # cases that a mistake must explain, for each one that it mispredicts
 _NO_FIT = Fit(close=False, left=1, matters=False, is_blank=False)
 
 Fits = dict[str, Fit]  # on one case, by the name of each mistake that was tried
@@ -115,10 +116,10 @@ def _passing(
 def _is_borne_out(name: str, table: Mapping[str, Fits], claimed: Collection[str]) -> bool:
     """Whether the cases that the mistake explains outweigh those that it mispredicts."""
     explained = [fits[name] for fits in table.values() if name in _best(fits)]
-    others = [fits.get(name) for case_id, fits in table.items() if case_id not in claimed]
-    if all(one.is_blank for one in explained):
-        return len(explained) > 4 * len(others)
-    return len(explained) > sum(one is None or one.matters for one in others)
+    # Where another mistake fits, the kernel may take another path.
+    puzzles = [fits[name] for i, fits in table.items() if i not in claimed and not _best(fits)]
+    is_blank = all(one.is_blank for one in explained)
+    return len(explained) > sum(_ODDS if is_blank or one.matters else 1 for one in puzzles)
 
 
 def _is_uniform(outputs: Arrays) -> bool:

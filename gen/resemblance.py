@@ -50,9 +50,12 @@ def fit(rules: Sequence[Rule], got: Arrays, guess: Arrays) -> Fit:
     views = [(every.residual, every.error)]
     if wrong.any():
         views.append((every.residual[wrong], every.error[wrong]))
+    left = min(float(np.sqrt((r @ r + 1e-300) / (e @ e + 1e-300))) for r, e in views)
+    if left <= _EXPLAINED and all(rule.judge(guess).passed for rule in rules):
+        left = 1  # what passes cannot be why the case fails
     return Fit(
         close=all(np.mean(np.minimum(residual, _FAR) ** 2) <= 1 for residual, _ in views),
-        left=min(float(np.sqrt((r @ r + 1e-300) / (e @ e + 1e-300))) for r, e in views),
+        left=left,
         matters=bool(every.guess_wrong.any()),
         is_blank=_is_blank(every.guess[every.guess_wrong]),
     )

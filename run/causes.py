@@ -21,6 +21,7 @@ Diagnose = Callable[
 ]
 
 _MOST_IDS = 3
+# Indices, values, and counts with their nouns: what differs between two reports of one fault.
 _NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan\b|inf\b)( \w+)?")
 
 
@@ -49,13 +50,12 @@ def find_causes(
 
     # Cases that were not examined join the commonest cause, and its remarks say so.
     commonest = max(dict.fromkeys(names.values()), key=list(names.values()).count, default=None)
-    groups: dict[tuple[str, str | None], list[Finished]] = {}
+    groups: dict[tuple[str | None, ...], list[Finished]] = {}
     for one in failed:
         result = results[one.result.id]
-        if one.wrong:
-            key = "values", names.get(result.id, commonest)
-        else:
-            key = result.verdict, _NUMBERS.sub("", result.lines[0])
+        name = names.get(result.id, commonest) if one.wrong else None
+        words = () if name else one.asides[:1] if one.wrong else result.lines[:1]
+        key = result.verdict, name, *(_NUMBERS.sub("", line) for line in words)
         groups.setdefault(key, []).append(replace(one, result=result))
     return list(results.values()), [_cause(group, passed) for group in groups.values()]
 
@@ -74,12 +74,11 @@ def _remarks(
     smallest: Result, group: Sequence[Finished], passed: Sequence[Finished]
 ) -> Iterator[str]:
     if others := [one.result for one in group if one.result is not smallest]:
-        ids = ", ".join(
-            [other.id for other in others[:_MOST_IDS]] + ["..."] * (len(others) > _MOST_IDS)
-        )
-        yield f"and {count(len(others), 'more case')}: {ids}"
+        ids = ", ".join(other.id for other in others[:_MOST_IDS])
+        rest = ", ... (--json lists all)" * (len(others) > _MOST_IDS)
+        yield f"{count(len(group), 'case')} fail like this; the others: {ids}{rest}"
         if smallest.looks_like and (unseen := sum(not other.looks_like for other in others)):
-            yield f"{unseen:,} of them too large to compare with that mistake in the time"
+            yield f"{unseen:,} of them were not compared with that mistake, to save time"
     failing, passing = (
         [traits_of(one.task.vectors, one.task.entry) for one in side] for side in (group, passed)
     )

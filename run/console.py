@@ -53,9 +53,11 @@ def summary_lines(
         yield "--strict: skipped cases fail the run"
     known = Counter(result.known_failure for result in results if result.status == "known")
     yield from (f"{count(number, 'known failure')}: {why}" for why, number in known.items())
-    for result in results:
-        if result.known_failure and result.verdict == "pass":
-            yield f"now passes, though listed as a known failure: {result.id}"
+    still_failing = {result.id for result in results if result.status == "known"}
+    mended = (r.id for r in results if r.known_failure and r.verdict == "pass")
+    for case_id in dict.fromkeys(mended):
+        if case_id not in still_failing:  # with another kernel for its operation
+            yield f"now passes, though listed as a known failure: {case_id}"
 
     tally = counts(results)
     parts = [f"{tally['pass']} passed", f"{tally['fail']} failed"]

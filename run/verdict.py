@@ -1,12 +1,13 @@
 """Takes one case through the worker and the rules, to its result."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.run.messages import Job, Outcome, Outputs, Timing
+from kernelgate.run.messages import Job, Outcome, Timing
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
@@ -19,9 +20,8 @@ class Finished:
     task: Task
     result: Result
     timing: Timing | None = None
-    wrong: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # the first tile of outputs that broke a rule
+    wrong: dict[str, np.ndarray] = field(default_factory=dict)  # one tile each, if a rule broke
+    asides: Sequence[str] = ()  # what the guards say of those outputs
 
 
 def run_task(worker: Worker, options: Options, task: Task, *, timed: bool = False) -> Finished:
@@ -53,23 +53,25 @@ def run_task(worker: Worker, options: Options, task: Task, *, timed: bool = Fals
     )
     outcome = worker.run(job)
     result = replace(result, guards=outcome.guards, guards_not_run=outcome.guards_not_run)
-    result, wrong = _decide(result, case, outcome)
-    result = replace(result, seconds=time.perf_counter() - start)
-    tiles = {name: wrong[name].tile[corner(case.outputs[name].tile)].copy() for name in wrong}
-    return Finished(task, result, outcome.timing, tiles)
+    finished = _decide(task, result, case, outcome)
+    return replace(finished, result=replace(finished.result, seconds=time.perf_counter() - start))
 
 
-def _decide(result: Result, case: Case, outcome: Outcome) -> tuple[Result, Outputs]:
-    """Wrong values come first; then what a guard saw. Also gives the wrong outputs, if any."""
-    if not outcome.outputs:
-        return replace(result, verdict=outcome.verdict or "error", lines=outcome.lines), {}
+def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finished:
+    """Wrong values come first; then what a guard saw."""
     judgements = [case.judge_tiled(outputs, result.profile) for outputs in outcome.outputs]
-    result = replace(result, used=max(judgement.used for judgement in judgements))
+    result = replace(result, used=max((judgement.used for judgement in judgements), default=None))
     for launch, judgement in enumerate(judgements):
         if not judgement:
             later = [f"right at first, but not {outcome.circumstances[launch]}"] if launch else []
-            lines = [*judgement.lines, *later, *outcome.lines]
-            return replace(result, verdict="fail", lines=lines), outcome.outputs[launch]
-    if outcome.verdict:
-        return replace(result, verdict=outcome.verdict, lines=outcome.lines), {}
-    return replace(result, verdict="pass"), {}
+            asides = [*later, *outcome.lines]
+            result = replace(result, verdict="fail", lines=[*judgement.lines, *asides])
+            wrong = {
+                name: tiled.tile[corner(case.outputs[name].tile)].copy()
+                for name, tiled in outcome.outputs[launch].items()
+            }
+            return Finished(task, result, wrong=wrong, asides=asides)
+    if outcome.verdict or not judgements:
+        result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
+        return Finished(task, result)
+    return Finished(task, replace(result, verdict="pass"), outcome.timing)
