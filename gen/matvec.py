@@ -10,6 +10,7 @@ A column (a row of x) that holds NaN or infinity is unspecified, and changes no 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -319,7 +320,7 @@ def _wrapping(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
     return (groups * step[:, None]).sum(axis=2)
 
 
-def _model(name: str, *profiles: str, **stages: Stage) -> Model:
+def _model(name: str, *profiles: str, **stages: Any) -> Model:
     return Model(name, partial(reference, **stages), profiles or None)
 
 

@@ -239,8 +239,8 @@ def _away_from_zero(values: np.ndarray) -> np.ndarray:
 
 
 def _model(name: str, qtypes: Sequence[str] = QTYPES, only: str = "", **stages: Any) -> Model:
-    compute = only_for(qtypes, partial(reference, **{"fit": search} | stages))
-    return Model(name, compute, [only] if only else None)
+    stages.setdefault("fit", search)
+    return Model(name, only_for(qtypes, partial(reference, **stages)), [only] if only else None)
 
 
 def _edited(name: str, edit: Callable[..., None], qtypes: Sequence[str] = QTYPES) -> Model:
