@@ -1,0 +1,68 @@
+"""Chooses how the trellis layer's product is tiled and dealt out. See act_schedule.cuh."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kernelgate.kernels.cuda.launch import Gpu, ceil_div
+
+BLOCK = 128
+
+# Microseconds on an H200. Only their ratios matter.
+_DECODE_CHUNK = 0.56
+_MULTIPLY_TOKEN = 0.0017  # in one chunk
+_WRITE_TOKEN = 0.009
+_GATHER_TOKEN = 0.008
+_FINISH = 1.0
+_FINISH_TOKEN = 0.00006  # in one slot
+_TWO_BLOCKS = 1.75  # how much longer two blocks on a multiprocessor take than one
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: int  # to a tile
+    workers: int
+    whole_tiles: int
+    split_tiles: int = 0
+    share: int = 0  # chunks of split tiles to a worker
+    cluster: int = 1  # workers that add up a split tile among themselves
+
+    @property
+    def slots(self) -> int:
+        return self.workers + self.split_tiles if self.split_tiles and self.cluster == 1 else 0
+
+
+def candidates(gpu: Gpu, rows: int, chunks: int, blocks: int) -> Iterator[Plan]:
+    is_hopper = gpu.arch == 90
+    heights = [8, 16, 32, 64, 128, 256] if is_hopper else [8, 16, 32, 64]
+    for tokens in (height for height in heights if height < 2 * rows or height == 8):
+        tiles = ceil_div(rows, tokens) * blocks
+        for per_multiprocessor in (1, 2) if tokens <= 32 or not is_hopper else (1,):
+            most = gpu.multiprocessors * per_multiprocessor
+            yield Plan(tokens, min(most, tiles), tiles)
+            split = tiles % most
+            share = ceil_div(split * chunks, most)
+            if 0 < share < chunks:
+                workers = most if tiles > most else ceil_div(split * chunks, share)
+                yield Plan(tokens, workers, tiles - split, split, share)
+        for cluster in (2, 4, 8) if is_hopper else ():
+            # A cluster must fit in one group of multiprocessors, so large ones cannot use them all.
+            usable = gpu.multiprocessors * (1 if cluster == 2 else 0.75)
+            if chunks % cluster == 0 and tiles * cluster <= usable:
+                yield Plan(tokens, tiles * cluster, 0, tiles, chunks // cluster, cluster)
+
+
+def _microseconds(plan: Plan, gpu: Gpu, chunks: int) -> float:
+    rounds = ceil_div(plan.whole_tiles, plan.workers)
+    chunk = _DECODE_CHUNK + _MULTIPLY_TOKEN * plan.tokens
+    sharing = _TWO_BLOCKS if plan.workers > gpu.multiprocessors else 1
+    busy = (rounds * chunks + plan.share) * chunk * sharing
+    written = (rounds + bool(plan.split_tiles)) * _WRITE_TOKEN * plan.tokens
+    finish = _FINISH + _FINISH_TOKEN * plan.tokens * plan.slots if plan.slots else 0
+    return busy + written + finish + _GATHER_TOKEN * plan.tokens * (plan.cluster > 1)
+
+
+@lru_cache(maxsize=1024)
+def choose(gpu: Gpu, rows: int, chunks: int, blocks: int) -> Plan:
+    plans = candidates(gpu, rows, chunks, blocks)
+    return min(plans, key=lambda plan: _microseconds(plan, gpu, chunks))

@@ -1,0 +1,62 @@
+// Hopper's copy engine, and the barriers in shared memory that it completes on.
+#pragma once
+#include "common.cuh"
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes) : "memory");
+  }
+
+  // Returns when the phase of this parity is over; on a new barrier, at once for parity 1.
+  INLINE void wait(int parity) {
+    asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+                 " @!over bra AGAIN; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+// Between initialising barriers and the barrier after which others use them.
+INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// True in one lane of a converged warp.
+INLINE bool is_elected_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+INLINE void bulk_copy(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
+// From this block's shared memory to `to` in the cluster's block `rank`, completing on its `done`.
+// The threads that wrote the source must first call publish_to_copy_engine(), then meet.
+INLINE void bulk_send(int rank, void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %1, %0;"
+               " mapa.shared::cluster.u32 done, %4, %0;"
+               " cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+               " [to], [%2], %3, [done]; }" ::"r"(rank), "r"(shared_address(to)),
+               "r"(shared_address(from)), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
+INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The halves of a barrier over the cluster. It orders no memory, which would take a fence across
+// the whole GPU.
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
