@@ -1,24 +1,23 @@
-// compile-check: rmsnorm<BFloat16, 8, 4>
-// compile-check: rmsnorm<Half, 1, 16>
-// compile-check: rmsnorm<float, 4, 4>
+// compile-check: rmsnorm<BFloat16, 8, 4, 16>
+// compile-check: rmsnorm<Half, 1, 16, 32>
+// compile-check: rmsnorm<float, 4, 2, 4>
 #include "rows.cuh"
 
-// x, residual, y, residual_out: [rows, width]; the two residuals may be null. weight: [width].
-// A thread holds N vectors of V elements. It is the rounded x + residual that is normalised.
-template <class T, int V, int N>
+// V, N and G are Share's. The two residuals may be null; if not, the rounded sum is normalised.
+// A thread writes only elements that it has read, so outputs may take their inputs' place.
+template <class T, int V, int N, int G>
 __global__ void __launch_bounds__(1024)
-    rmsnorm(Split split, float* scratch, const T* x, const T* residual, const T* weight, T* y,
-            T* residual_out, float eps, float weight_offset) {
-  Share<T, V> share(split);
+    rmsnorm(Split split, float* scratch, Rows<T> x, Rows<T> residual, Rows<T> weight, Rows<T> y,
+            Rows<T> residual_out, float eps, float weight_offset) {
+  Share<T, V, N, G> share(split);
   begin_rows<float>(split);
 
   Packed<T, V> values[N], weights[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = share.load(x + share.start, i);
-  if (residual) {
+  share.load(values, x);
+  share.load(weights, weight);
+  if (residual.data) {
     Packed<T, V> addends[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) addends[i] = share.load(residual + share.start, i);
+    share.load(addends, residual);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Vector<float, V> sum = unpack(values[i]);
@@ -27,8 +26,6 @@ __global__ void __launch_bounds__(1024)
       values[i] = pack<T>(sum);
     }
   }
-#pragma unroll
-  for (int i = 0; i < N; ++i) weights[i] = share.load(weight + share.column, i);
 
   float squares = 0;
 #pragma unroll
@@ -42,12 +39,11 @@ __global__ void __launch_bounds__(1024)
     return;
 
   float rstd = rsqrtf(__fdividef(squares, split.width) + eps);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
+  share.store(y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);
 #pragma unroll
     for (int j = 0; j < V; ++j) out.at[j] *= rstd * (weight_offset + unpack(weights[i]).at[j]);
-    share.store(y + share.start, i, pack<T>(out));
-    if (residual) share.store(residual_out + share.start, i, values[i]);
-  }
+    return pack<T>(out);
+  });
+  if (residual.data) share.store(residual_out, [&](int i) { return values[i]; });
 }

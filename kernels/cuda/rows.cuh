@@ -1,13 +1,9 @@
 // What RMSNorm and softmax share: a row is read once into registers, reduced, and written.
 //
-// A row belongs to a few lanes of a warp, to a block, or to gridDim.y blocks. Its T threads take
-// vectors in turn, N each at most:
-//
-//   | thread 0 | thread 1 | ... | thread T-1 | thread 0 | thread 1 | ...
-//
-// The split depends on the width alone, so a row's bits do not depend on its batch.
+// A row belongs to some lanes of a warp, to a block, or to gridDim.y blocks. The split depends on
+// the width and the alignment alone, so a row's bits do not depend on its batch.
 #pragma once
-#include "common.cuh"
+#include "packed.cuh"
 
 // How the blocks of one row learn each other's partial results.
 enum class Exchange {
@@ -18,74 +14,59 @@ enum class Exchange {
 };
 
 struct Split {
-  int rows, width;
+  u32 rows;
+  int width;
   int lanes;  // a row's threads in one block: a power of two up to 32, or the whole block
   Exchange exchange;
 };
 
-// V elements as they lie in memory. 16-bit ones stay in pairs, or each would take a register.
-template <class T, int V> struct Packed {
-  static constexpr bool PAIRED = sizeof(T) == 2 && V > 1;
-  template <bool, class = void> struct Unit { using type = T; };
-  template <class Void> struct Unit<true, Void> { using type = u32; };
-  Vector<typename Unit<PAIRED>::type, PAIRED ? V / 2 : V> units;
+// [rows, width], with `pitch` elements from one row to the next. A pitch of 0 repeats one row.
+template <class T> struct Rows {
+  T* data;
+  i64 pitch;
 };
 
-INLINE u32 pack_pair(Half, float low, float high) { return pack_half2(low, high); }
-INLINE u32 pack_pair(BFloat16, float low, float high) { return pack_bfloat2(low, high); }
-INLINE float high_of_pair(Half, u32 pair) { return to_float(Half{u16(pair >> 16)}); }
-INLINE float high_of_pair(BFloat16, u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-
-template <class T, int V> INLINE Vector<float, V> unpack(Packed<T, V> packed) {
-  Vector<float, V> floats;
-#pragma unroll
-  for (int j = 0; j < V; ++j) {
-    if constexpr (Packed<T, V>::PAIRED) {
-      u32 pair = packed.units.at[j / 2];
-      floats.at[j] = j % 2 ? high_of_pair(T{}, pair) : to_float(T{u16(pair)});
-    } else {
-      floats.at[j] = to_float(packed.units.at[j]);
-    }
-  }
-  return floats;
-}
-
-template <class T, int V> INLINE Packed<T, V> pack(Vector<float, V> floats) {
-  Packed<T, V> packed;
-#pragma unroll
-  for (int j = 0; j < V; ++j) {
-    if constexpr (!Packed<T, V>::PAIRED) packed.units.at[j] = from_float<T>(floats.at[j]);
-    else if (j % 2) packed.units.at[j / 2] = pack_pair(T{}, floats.at[j - 1], floats.at[j]);
-  }
-  return packed;
-}
-
-// One thread's vectors of its row. V divides the width.
-template <class T, int V> struct Share {
-  i64 start;   // where the first lies in a [rows, width] tensor
-  int column;  // ... and in a row
-  int stride, remaining;
+// One thread's N vectors of V elements. Each group of G threads takes a stretch of the row, in
+// turns, so accesses coalesce and their offsets are constants. With G = 4 and N = 2:
+//
+//   thread  | 0 1 2 3 0 1 2 3 | 4 5 6 7 4 5 6 7 | ...
+template <class T, int V, int N, int G> struct Share {
+  u32 row;
+  int column;     // of the first vector
+  int remaining;  // elements from there to the row's end, a multiple of V
 
   INLINE explicit Share(Split split) {
-    u32 lanes = split.lanes, row = blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes;
-    column = (blockIdx.y * lanes + threadIdx.x % lanes) * V;
-    start = i64(row) * split.width + column;
-    stride = gridDim.y * lanes * V;
+    u32 lanes = split.lanes, thread = blockIdx.y * lanes + threadIdx.x % lanes;
+    row = blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes;
+    column = (thread / G * G * N + thread % G) * V;
     remaining = row < split.rows ? split.width - column : 0;  // spare lanes still join shuffles
   }
 
-  // Vector i, given the address of vector 0. Past the row's end, it is all `padding`.
-  INLINE Packed<T, V> load(const T* first, int i, float padding = 0) const {
-    Vector<float, V> floats;
+  // Past the row's end, every element is `padding`.
+  INLINE void load(Packed<T, V> (&vectors)[N], Rows<T> from, float padding = 0) const {
+    Vector<float, V> paddings;
+    for (float& element : paddings.at) element = padding;
+    const Packed<T, V>* first = first_in(from);
 #pragma unroll
-    for (int j = 0; j < V; ++j) floats.at[j] = padding;
-    Packed<T, V> vector = pack<T>(floats);
-    if (i * stride < remaining) vector = *reinterpret_cast<const Packed<T, V>*>(first + i * stride);
-    return vector;
+    for (int i = 0; i < N; ++i) {
+      vectors[i] = pack<T>(paddings);
+      if (i * G * V < remaining) vectors[i] = first[i * G];
+    }
   }
 
-  INLINE void store(T* first, int i, Packed<T, V> vector) const {
-    if (i * stride < remaining) *reinterpret_cast<Packed<T, V>*>(first + i * stride) = vector;
+  // vector(i) gives the ith.
+  template <class Vectors> INLINE void store(Rows<T> to, Vectors vector) const {
+    Packed<T, V>* first = first_in(to);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i * G * V < remaining) first[i * G] = vector(i);
+  }
+
+  INLINE Packed<T, V>* first_in(Rows<T> tensor) const {
+    T* first = tensor.data + row * tensor.pitch + column;
+    asm("" : "+l"(first));  // or the compiler works the address out again at every access
+    __builtin_assume(__isGlobal(first));
+    return reinterpret_cast<Packed<T, V>*>(first);
   }
 };
 
@@ -115,7 +96,8 @@ template <class Partial> struct Mailbox {
       asm volatile("mbarrier.init.shared.b64 [%0], 1;"
                    "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    "fence.mbarrier_init.release.cluster;"
-                   :: "r"(shared_address(&barrier)), "r"(u32(gridDim.y * sizeof(Partial))) : "memory");
+                   :: "r"(shared_address(&barrier)), "r"(u32(gridDim.y * sizeof(Partial)))
+                   : "memory");
     asm volatile("barrier.cluster.arrive.relaxed;");
   }
 
@@ -139,7 +121,8 @@ template <class Partial> struct Mailbox {
 
   static INLINE u32 in_block(u32 block, const void* own) {
     u32 address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address) : "r"(shared_address(own)), "r"(block));
     return address;
   }
 };
@@ -175,8 +158,11 @@ INLINE bool reduce_row(Partial& partial, Split split, Partial* scratch, Merge me
   if (split.exchange == Exchange::COLLECT) {
     scratch += i64(blockIdx.x) * blocks;
     partial = Partial{};
-    for (int i = lane - 1; i - lane + 1 < blocks; i += 31)  // lane 0 carries the total so far
-      partial = merge(lane == 0 ? partial : i < blocks ? scratch[i] : Partial{}, 32);
+#pragma unroll 1
+    for (int first = 0; first < blocks; first += 31) {  // the last lane carries the total so far
+      if (lane < 31) partial = first + lane < blocks ? scratch[first + lane] : Partial{};
+      partial = merge(partial, 32);
+    }
     return true;
   }
   if (warps > 1) {

@@ -1,23 +1,20 @@
 """RMSNorm and softmax. rows.cuh describes how a row is split among threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
 
 import cupy
 import numpy as np
 
 import kernelgate
 from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
+from kernelgate.kernels.cuda.type_names import TYPE_NAMES
 
-_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}
 _VECTOR_BYTES = 16
-_PARTIAL_BYTES = 8
 _WARP = 32
-_FEWEST_LANES = 2  # a whole 32-byte sector for each access
-_NARROW_BLOCK = 128  # the threads of a block that holds several rows
-_WIDE_BLOCK = 512  # past this a row is spread over blocks, so that several fit a multiprocessor
-_SPREAD_BLOCK = 256
+_SMALL_BLOCK = 128
+_MEDIUM_BLOCK = 256
 _LARGEST_BLOCK = 1024
 _LARGEST_CLUSTER = 8
 
@@ -30,67 +27,92 @@ class _Exchange(IntEnum):
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Share:
     vector: int  # elements in one access
     held: int  # vectors that one thread holds
+    group: int  # threads that take a stretch of the row in turns
+
+    def threads(self, width: int) -> int:
+        return self.group * ceil_div(width, self.vector * self.held * self.group)
+
+
+@dataclass(frozen=True)
+class _Split:
     lanes: int  # a row's threads in one block
-    blocks: int  # a row's blocks
-    exchanges: tuple[_Exchange, ...]  # one for each launch
+    blocks: int = 1  # a row's blocks
+    exchanges: tuple[_Exchange, ...] = (_Exchange.NONE,)  # one for each launch
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _share(tensors: Sequence[cupy.ndarray], vectors_held: int, scalars_held: int) -> _Share:
+    """Vectors if every row starts and ends on one. In a narrow row, a thread holds less."""
+    width, size = tensors[0].shape[1], tensors[0].itemsize
+    edges = [width * size, *(t.data.ptr | _pitch(t) * size for t in tensors)]
+    if any(edge % _VECTOR_BYTES for edge in edges):
+        return _Share(1, 8, 8) if width <= 8 * _WARP else _Share(1, scalars_held, _WARP)
+    vector = _VECTOR_BYTES // size
+    return _Share(vector, 2, 4) if width <= 2 * vector * _WARP else _Share(vector, vectors_held, 16)
 
 
-def _plan(x: cupy.ndarray, vectors_held: int, scalars_held: int) -> _Plan:
-    """Rows that do not all start on a vector's boundary are read an element at a time."""
-    width, vector, held = x.shape[1], _VECTOR_BYTES // x.itemsize, vectors_held
-    if width % vector:
-        vector, held = 1, scalars_held
-    threads = ceil_div(width, vector * held)
+def _split(threads: int) -> _Split:
     if threads <= _WARP:
-        return _Plan(vector, held, max(_power_of_two(threads), _FEWEST_LANES), 1, (_Exchange.NONE,))
-
+        return _Split(1 << (threads - 1).bit_length())
+    # A cluster's small blocks are quicker than one large block, for one row and for many.
     has_clusters = gpu().arch >= 90
-    blocks = ceil_div(threads, _SPREAD_BLOCK)
-    exchanges: tuple[_Exchange, ...] = (_Exchange.PUBLISH, _Exchange.COLLECT)
-    if threads <= (_WIDE_BLOCK if has_clusters else _LARGEST_BLOCK):
+    exchanges: tuple[_Exchange, ...]
+    if threads <= (_MEDIUM_BLOCK if has_clusters else _LARGEST_BLOCK):
         blocks, exchanges = 1, (_Exchange.NONE,)
     elif has_clusters and threads <= _LARGEST_CLUSTER * _LARGEST_BLOCK:
-        blocks, exchanges = min(_power_of_two(blocks), _LARGEST_CLUSTER), (_Exchange.CLUSTER,)
-    return _Plan(vector, held, _WARP * ceil_div(threads, _WARP * blocks), blocks, exchanges)
+        blocks = min(ceil_div(threads, _SMALL_BLOCK), _LARGEST_CLUSTER)
+        exchanges = (_Exchange.CLUSTER,)
+    else:
+        blocks = ceil_div(threads, _MEDIUM_BLOCK)
+        exchanges = _Exchange.PUBLISH, _Exchange.COLLECT
+    return _Split(_WARP * ceil_div(threads, _WARP * blocks), blocks, exchanges)
 
 
-def _scratch_bytes(x: cupy.ndarray, plan: _Plan) -> int:
-    return _PARTIAL_BYTES * (len(x) * plan.blocks if _Exchange.PUBLISH in plan.exchanges else 1)
+def _scratch_bytes(x: cupy.ndarray) -> int:
+    """Eight for each block of a row that takes two launches; each has over 2,048 elements."""
+    return 8 * max(len(x) * (x.shape[1] // 2048), 1)
 
 
-def _launch(op: str, plan: _Plan, scratch: cupy.ndarray, x: cupy.ndarray, *arguments: Any) -> None:
-    name = f"{op}<{_TYPES[x.dtype.name]}, {plan.vector}, {plan.held}>"
-    threads = _NARROW_BLOCK if plan.lanes <= _WARP else plan.lanes
-    grid = ceil_div(len(x), threads // plan.lanes), plan.blocks
-    for exchange in plan.exchanges:
-        split = np.void(np.array([*x.shape, plan.lanes, exchange], np.int32).tobytes())
-        cluster = (1, plan.blocks, 1) if exchange == _Exchange.CLUSTER else None
-        launch(
-            f"{op}.cu", name, grid, threads, split, scratch, x, *arguments,
-            cluster=cluster, overlap=True,
-        )  # fmt: skip
+def _pitch(tensor: cupy.ndarray) -> int:
+    return tensor.strides[0] // tensor.itemsize if tensor.ndim == 2 else 0
 
 
-def _rmsnorm_plan(x: cupy.ndarray) -> _Plan:
-    return _plan(x, vectors_held=4, scalars_held=16)  # and as many weights
+def _rows(tensor: cupy.ndarray | None) -> np.void:
+    fields = (0, 0) if tensor is None else (tensor.data.ptr, _pitch(tensor))
+    return np.void(np.array(fields, np.int64).tobytes())
 
 
-def _softmax_plan(x: cupy.ndarray) -> _Plan:
-    return _plan(x, vectors_held=2 * x.itemsize, scalars_held=32)  # 32 floats either way
+def _launch(
+    op: str,
+    scratch: cupy.ndarray,
+    tensors: Sequence[cupy.ndarray | None],
+    parameters: Sequence[float],
+    vectors_held: int,
+    scalars_held: int,
+) -> None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    (rows, width), share = present[0].shape, _share(present, vectors_held, scalars_held)
+    split = _split(share.threads(width))
+    name = f"{op}<{TYPE_NAMES[present[0].dtype.name]}, {share.vector}, {share.held}, {share.group}>"
+    threads = _SMALL_BLOCK if split.lanes <= _WARP else split.lanes
+    grid = ceil_div(rows, threads // split.lanes), split.blocks
+    arguments = scratch, *map(_rows, tensors), *map(float, parameters)
+    for exchange in split.exchanges:
+        layout = np.void(np.array([rows, width, split.lanes, exchange], np.uint32).tobytes())
+        cluster = (1, split.blocks, 1) if exchange == _Exchange.CLUSTER else None
+        launch(f"{op}.cu", name, grid, threads, layout, *arguments, cluster=cluster, overlap=True)
 
 
 @kernelgate.kernel(
     "rmsnorm",
     arrays="cupy",
     batch_invariant=True,
-    scratch=lambda x: _scratch_bytes(x, _rmsnorm_plan(x)),
+    strided=True,
+    unaligned=True,
+    in_place={"y": "x", "residual_out": "residual"},
+    scratch=_scratch_bytes,
 )
 def rmsnorm(
     x: cupy.ndarray,
@@ -103,15 +125,20 @@ def rmsnorm(
     eps: float,
     weight_offset: float = 0.0,
 ) -> None:
-    arguments = residual, weight, y, residual_out, float(eps), float(weight_offset)
-    _launch("rmsnorm", _rmsnorm_plan(x), scratch, x, *arguments)
+    tensors = x, residual, weight, y, residual_out
+    # Sixteen registers of x, and as many of weights.
+    _launch("rmsnorm", scratch, tensors, (eps, weight_offset), vectors_held=4, scalars_held=16)
 
 
 @kernelgate.kernel(
     "softmax",
     arrays="cupy",
     batch_invariant=True,
-    scratch=lambda x: _scratch_bytes(x, _softmax_plan(x)),
+    strided=True,
+    unaligned=True,
+    in_place={"y": "x"},
+    scratch=_scratch_bytes,
 )
 def softmax(x: cupy.ndarray, y: cupy.ndarray, scratch: cupy.ndarray, *, scale: float = 1.0) -> None:
-    _launch("softmax", _softmax_plan(x), scratch, x, y, float(scale))
+    # Thirty-two registers of exponentials.
+    _launch("softmax", scratch, (x, y), (scale,), vectors_held=2 * x.itemsize, scalars_held=32)

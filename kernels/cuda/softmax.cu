@@ -1,6 +1,6 @@
-// compile-check: softmax<float, 4, 8>
-// compile-check: softmax<Half, 8, 4>
-// compile-check: softmax<BFloat16, 1, 32>
+// compile-check: softmax<float, 4, 8, 16>
+// compile-check: softmax<Half, 8, 2, 4>
+// compile-check: softmax<BFloat16, 1, 32, 32>
 #include "rows.cuh"
 
 // Peaks start here and not at -inf, so that a stretch of masks never computes -inf - -inf.
@@ -18,19 +18,20 @@ INLINE float fast_exp2(float power) {
   return result;
 }
 
-// x, y: [rows, width]. A thread holds N vectors of V elements.
-// Each warp exponentiates against its own peak and rescales when it stores, so the row needs one
-// exchange and one exponential an element.
-template <class T, int V, int N>
-__global__ void __launch_bounds__(1024)
-    softmax(Split split, Mass* scratch, const T* x, T* y, float scale) {
-  Share<T, V> share(split);
-  auto relative = [=](float logit, float peak) { return fast_exp2((logit - peak) * (scale * LOG2_E)); };
+// V, N and G are Share's. Each warp exponentiates against its own peak and rescales when it stores,
+// so a row needs one exchange, and one exponential an element.
+// With 48 registers, two blocks of a vocabulary's cluster fit one multiprocessor.
+template <class T, int V, int N, int G>
+__global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
+    softmax(Split split, Mass* scratch, Rows<T> x, Rows<T> y, float scale) {
+  Share<T, V, N, G> share(split);
+  auto relative = [factor = scale * LOG2_E](float logit, float peak) {
+    return fast_exp2((logit - peak) * factor);
+  };
   begin_rows<Mass>(split);
 
   Packed<T, V> logits[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) logits[i] = share.load(x + share.start, i, __uint_as_float(0xff800000));
+  share.load(logits, x, __uint_as_float(0xff800000));  // -inf
 
   float peak = LOWEST;
 #pragma unroll
@@ -55,9 +56,8 @@ __global__ void __launch_bounds__(1024)
   if (!reduce_row(row, split, scratch, merge)) return;
 
   float factor = __fdividef(relative(peak, row.peak), row.sum);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
+  share.store(y, [&](int i) {
     for (float& term : terms[i].at) term *= factor;
-    share.store(y + share.start, i, pack<T>(terms[i]));
-  }
+    return pack<T>(terms[i]);
+  });
 }
