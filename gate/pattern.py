@@ -85,22 +85,25 @@ def _tile(hits: Sequence[np.ndarray]) -> str:
     return f" (one {sides[0]}x{sides[1]} tile)" if len(sides) == 2 else ""
 
 
-@np.errstate(all="ignore")
 def _values(got: np.ndarray, want: np.ndarray) -> Iterator[str]:
     if got.size < 2:
         return
+    step = 1 + got.size // _MOST_VALUES
     if not got.any():
         yield "they are all zeros"
     elif np.isnan(got).all():
         yield "they are all NaN"
     elif np.isinf(got).all():
         yield "they are all infinite"
-    else:
-        step = 1 + got.size // _MOST_VALUES
-        got, want = got[::step].astype(F64), want[::step].astype(F64)
-        gain = np.median(got / want)
-        # By element, so that large values cannot speak for the small ones.
-        fits = np.abs(got - gain * want) <= np.abs(want) * min(abs(gain - 1) / 2, abs(gain) / 16)
-        if len(np.unique(want)) >= _FEWEST_VALUES and fits.mean() > 0.9:
-            digits = 3 + max(0, -int(np.log10(abs(gain - 1) + 1e-9)))
-            yield f"a constant gain: they are {gain:.{digits}g} times the expected values"
+    elif gain := _gain(got[::step].astype(F64), want[::step].astype(F64)):
+        digits = 3 + max(0, -int(np.log10(abs(gain - 1))))
+        yield f"a constant gain: they are {gain:.{digits}g} times the expected values"
+
+
+@np.errstate(all="ignore")
+def _gain(got: np.ndarray, want: np.ndarray) -> float | None:
+    """By element, so that large values cannot speak for the small ones."""
+    ratios = np.nan_to_num(got / want, nan=np.inf, posinf=np.inf)
+    gain = float(np.median(ratios))
+    fits = np.abs(ratios - gain) < min(abs(gain - 1) / 2, abs(gain) / 16)
+    return gain if len(np.unique(want)) >= _FEWEST_VALUES and fits.mean() > 0.9 else None
