@@ -14,13 +14,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgate.dtypes import I32, U8
+from kernelgate.dtypes import U8
 from kernelgate.run.arrays import Library
 from kernelgate.run.arrays import numpy as host_library
 from kernelgate.run.compare import first_difference
 from kernelgate.run.fences import round_up
 from kernelgate.terminal import count
-from kernelgate.tiled import Layout, Shape, Tiled, corner, repeat_into, repeats
+from kernelgate.tiled import Layout, Shape, Tiled, corner, repeat_into
 
 NAN_POISON = 0xFF  # NaN in every float type
 FINITE_POISON = 0x7B  # large but finite in every float type, because fmaxf hides NaN
@@ -46,15 +46,16 @@ class Placement:
     alignment: int = ALIGNMENT
 
 
-def _in_units(shape: Shape, dtype: np.dtype, unit: int = 1) -> Shape:
-    return (*shape[:-1], shape[-1] * dtype.itemsize // unit)
+def _in_bytes(shape: Shape, dtype: np.dtype) -> Shape:
+    return (*shape[:-1], shape[-1] * dtype.itemsize)
 
 
 def fetch(library: Library, data: Any, layout: Layout) -> Tiled:
-    """Copy a tensor's bytes or words to the host: only the first tile, if the rest repeats it."""
-    tile = _in_units(layout.tile, layout.dtype, data.itemsize)
-    stored = data[corner(tile)] if repeats(data, tile) else data
-    return Tiled(library.download(stored).view(layout.dtype), layout.shape)
+    """Copy a tensor's bytes to the host: only the first tile, if the rest repeats it."""
+    if layout.tile != layout.shape:
+        tile = _in_bytes(layout.tile, layout.dtype)
+        data = data[corner(tile)] if library.repeats(data, tile) else data
+    return Tiled(library.download(data).view(layout.dtype), layout.shape)
 
 
 class Buffer:
@@ -62,7 +63,7 @@ class Buffer:
 
     def __init__(self, library: Library, name: str, layout: Layout, placement: Placement) -> None:
         self._library, self._name, self._layout = library, name, layout
-        self._shape = self._padded = _in_units(layout.shape, layout.dtype)
+        self._shape = self._padded = _in_bytes(layout.shape, layout.dtype)
         if placement.gap and len(self._shape) > 1:
             first, *inner, row = self._shape
             self._padded = (first, *(size + 1 for size in inner), row + placement.gap)
@@ -100,9 +101,7 @@ class Buffer:
             library.upload(buffer._memory, image)
         else:
             library.fill(buffer._memory, NAN_POISON)
-            library.upload(uploaded := library.empty(tile.size).reshape(tile.shape), tile)
-            words = buffer.words()
-            repeat_into(words, library.typed(uploaded, I32) if words.itemsize > 1 else uploaded)
+            buffer._repeat(tile)
         return buffer
 
     def _borrow_pages(self, length: int) -> Any:
@@ -118,23 +117,27 @@ class Buffer:
     def _data(self, memory: Any) -> Any:
         return memory[self._inside].reshape(self._padded)[corner(self._shape)]
 
-    def words(self) -> Any:
-        """The tensor as 32-bit words, which are quicker to copy and compare, or else as bytes."""
-        data, tile = self._data(self._memory), _in_units(self._layout.tile, self._layout.dtype)
-        sizes = self._inside.start, self._shape[-1], self._padded[-1], tile[-1]
-        return data if any(size % 4 for size in sizes) else self._library.typed(data, I32)
+    @property
+    def data(self) -> Any:
+        """The tensor's bytes, along its last axis."""
+        return self._data(self._memory)
+
+    def _repeat(self, tile: np.ndarray) -> None:
+        uploaded = self._library.empty(tile.size).reshape(tile.shape)
+        self._library.upload(uploaded, tile)
+        self._library.repeat_into(self.data, uploaded)
 
     def poison(self, byte: int) -> None:
         if self._padded == self._shape:
             self._library.fill(self.bytes, byte)
         else:
-            self._data(self._memory)[:] = byte
+            self._repeat(np.full((1,) * len(self._shape), byte, U8))
 
     def read(self) -> Tiled:
         """The tensor, on the host. Raises Fault if anything round it was written."""
         if not self._in_one_copy:
             self.check_canaries()
-            return fetch(self._library, self.words(), self._layout)
+            return fetch(self._library, self.data, self._layout)
         image = self._library.download(self._memory)
         self._check_canaries(host_library, image)
         return fetch(host_library, self._data(image), self._layout)
@@ -158,5 +161,6 @@ class Buffer:
         if self._padded != self._shape:
             padded = memory[self._inside].reshape(self._padded)
             for axis, size in enumerate(self._shape[1:], 1):
-                if (padded[(*corner(self._shape[:axis]), slice(size, None))] != self._canary).any():
+                gaps = padded[(*corner(self._shape[:axis]), slice(size, None))]
+                if (library.download(gaps) != self._canary).any():
                     raise Fault(f"wrote into the gaps between the rows of {self._name}")

@@ -7,7 +7,7 @@ import numpy as np
 from kernelgate.dtypes import F64, bits_of
 from kernelgate.rules.rule import worst_index
 from kernelgate.run.messages import Outputs
-from kernelgate.tiled import Tiled
+from kernelgate.tiled import Tiled, corner
 
 
 def aligned(a: Tiled, b: Tiled) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +31,7 @@ def first_difference(
         return None
     unequal = differing(before, after)
     if ignored is not None:
-        unequal &= ~Tiled(ignored, unequal.shape).whole()
+        unequal &= ~Tiled(ignored[corner(unequal.shape)], unequal.shape).whole()
     if not unequal.any():
         return None
     index = worst_index(unequal)

@@ -24,17 +24,27 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
 
-def _bind(
-    function: Callable[..., Any], arguments: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> dict[str, Any]:
+def bound(function: Callable[..., Any], arguments: Mapping[str, Any], job: Job) -> partial[Any]:
+    """The function, with those of the arguments that it names."""
     named = parameters(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
     demanded = {
         name: default
-        for name, default in defaults.items()
+        for name, default in job.defaults.items()
         if name in named and named[name].default is inspect.Parameter.empty
     }
-    return demanded | {name: v for name, v in arguments.items() if takes_any or name in named}
+    taken = {name: value for name, value in arguments.items() if takes_any or name in named}
+    return partial(function, **demanded | taken)
+
+
+def returned(kernel: Kernel, job: Job) -> list[str]:
+    """The outputs that the kernel does not take as arguments."""
+    return [name for name in job.outputs if name not in parameters(kernel.function)]
+
+
+def scratch_buffer(library: Library, size: int, placement: Placement) -> Buffer:
+    placement = replace(placement, alignment=FULL_ALIGNMENT)  # as cuBLAS wants of a workspace
+    return Buffer.blank(library, SCRATCH, Layout(U8, (size,), (size,)), placement)
 
 
 class Weights:
@@ -50,12 +60,12 @@ class Weights:
         self.arguments |= {name: buffer.array for name, buffer in self.buffers.items()}
         self.prepared: Mapping[str, Any] = {}
         if kernel.prepare:
-            named = _bind(kernel.prepare, self.arguments, job.defaults)
+            prepare = bound(kernel.prepare, self.arguments, job)
             library.synchronize()
-            self.prepared = kernel.prepare(**named)
+            self.prepared = prepare()
             library.synchronize()
             self.arguments |= self.prepared
-            for name in named.keys() & self.buffers.keys():  # it may repack them in place
+            for name in prepare.keywords.keys() & self.buffers:  # it may repack them in place
                 self.buffers[name].content = self.buffers[name].read()
 
     def check_unchanged(self) -> None:
@@ -87,7 +97,7 @@ class Launch:
             if name in placements and name not in weights.prepared
         }
         self.inputs = {n: Buffer.holding(library, n, c, placed[n]) for n, c in contents.items()}
-        self.returned = [name for name in job.outputs if name not in parameters(kernel.function)]
+        self.returned = returned(kernel, job)
         self.outputs = {
             name: Buffer.blank(library, name, layout, placed[name])
             for name, layout in job.outputs.items()
@@ -98,16 +108,13 @@ class Launch:
         self._arguments |= {name: buffer.array for name, buffer in self._overwritten.items()}
         self._scratch = None
         if kernel.scratch:
-            named = _bind(kernel.scratch, weights.arguments | self._arguments, job.defaults)
-            size = (int(kernel.scratch(**named)),)
-            placement = replace(placed[SCRATCH], alignment=FULL_ALIGNMENT)
-            self._scratch = Buffer.blank(library, SCRATCH, Layout(U8, size, size), placement)
+            size = int(bound(kernel.scratch, weights.arguments | self._arguments, job)())
+            self._scratch = scratch_buffer(library, size, placed[SCRATCH])
             self._arguments[SCRATCH] = self._scratch.array
 
     def caller(self, weights: Weights | None = None) -> Callable[[], Any]:
         arguments = (weights or self._weights).arguments | self._arguments
-        function = self._kernel.function
-        return partial(function, **_bind(function, arguments, self._job.defaults))
+        return bound(self._kernel.function, arguments, self._job)
 
     def poison(self, byte: int, *, scratch: bool = True) -> None:
         for buffer in self.outputs.values():
@@ -135,11 +142,11 @@ class Launch:
         return outputs | {name: b.read() for name, b in (self.outputs | self._overwritten).items()}
 
     def collect_on_device(self, result: Any) -> dict[str, Any]:
-        """The outputs as bytes or words, where they lie."""
-        returned = self._finish(result)
+        """The outputs' bytes, where they lie."""
+        outputs = self._finish(result)
         for buffer in self.outputs.values():
             buffer.check_canaries()
-        return returned | {name: buffer.words() for name, buffer in self.outputs.items()}
+        return outputs | {name: buffer.data for name, buffer in self.outputs.items()}
 
     def check_inputs(self) -> None:
         for buffer in self.inputs.values():

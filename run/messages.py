@@ -33,7 +33,7 @@ class Job:
     batch: Mapping[str, int]
     timed: bool = False
     stress: bool = False
-    locate: bool = False  # after a crash at the unmapped pages: try them one at a time
+    locate: bool = False  # after a crash at a vague Stage: take its parts one at a time
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Stage:
 
     circumstances: str = ""  # such as "in a batch of 33"; none for a job's first launch
     diagnosis: str = ""  # what a crash here means
-    at_fences: bool = False  # after a crash here, `Job.locate` can tell more
+    vague: bool = False  # after a crash here, `Job.locate` can tell more
 
     def explain(self, outcome: Outcome) -> Outcome:
         diagnosis = self.diagnosis if outcome.verdict == "crash" else ""

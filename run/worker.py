@@ -54,7 +54,7 @@ class Worker:
 
     def run(self, job: Job) -> Outcome:
         outcome = self._attempt(job)
-        if outcome.verdict == "crash" and self._channel.stage.at_fences:
+        if outcome.verdict == "crash" and self._channel.stage.vague:
             located = self._attempt(replace(job, locate=True))
             return located if located.verdict == "crash" else outcome
         return outcome

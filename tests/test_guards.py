@@ -1,11 +1,13 @@
 """The guards that need no GPU. Most tests run the worker's side in this process."""
 
 import itertools
+import math
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
 import pytest
-from guarded import rmsnorm_case, told, write_case
+from guarded import IMPLS, rmsnorm_case, told, write_case
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
@@ -13,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 import kernelgate
 from kernelgate.decorator import DECLARED
 from kernelgate.dtypes import DTYPES
-from kernelgate.run.arrays import Unavailable
+from kernelgate.run.arrays import Unavailable, open_library
 from kernelgate.run.arrays import numpy as host
 from kernelgate.run.buffers import Buffer, Fault, Placement
 from kernelgate.run.guards import memory
@@ -265,6 +267,24 @@ def test_bits_that_depend_on_the_batch(width):
     assert f"in a batch of {width} " in said
 
 
+def test_a_returned_output_is_held_to_batch_invariance_too():
+    def kernel(x, weight):
+        then(lambda x, w, y: len(x) == 9 and nudge(y))(x, weight, y := np.empty_like(x))
+        return y
+
+    assert complaint(run(norm, batch_invariant=True)) is None
+    assert "in a batch of 9 " in complaint(run(kernel, batch_invariant=True))
+
+
+def test_a_fault_that_needs_the_scratch_of_another_width_fails():
+    def kernel(x, weight, y, scratch):
+        y[:] = 0 if (len(x), scratch[0]) == (9, 8) else norm(x, weight)
+        scratch[0] = len(x) % 256
+
+    said = complaint(run(kernel, scratch=lambda: 1, batch_invariant=True))
+    assert "in batches of many widths" in said
+
+
 def test_a_write_past_the_end_at_another_width():
     kernel = then(lambda x, w, y: len(x) == 7 and beyond(y, y.size).fill(0))
     assert "past the end of y | in a batch of 7" in complaint(run(kernel, batch_invariant=True))
@@ -367,6 +387,16 @@ def test_a_batch_axis_need_not_be_the_first():
     assert outcome.lines[1].startswith("from row 8,000 on")
 
 
+@pytest.mark.parametrize("arch", ["75", "120"])
+def test_the_guards_own_kernels_and_the_planted_ones_compile(arch):
+    from test_cuda_compiles import compile_errors
+
+    own = files("kernelgate.run.arrays").joinpath("cupy.cu").read_text()
+    assert compile_errors(own, [], arch) is None
+    instances = ["whole_rows<Fault::none>", "split_rows<Fault::none>"]
+    assert compile_errors((IMPLS / "planted.cu").read_text(), instances, arch) is None
+
+
 def test_pytorch_gets_the_same_guards():
     torch = pytest.importorskip("torch")
 
@@ -379,24 +409,29 @@ def test_pytorch_gets_the_same_guards():
     assert "modified" in complaint(run(lambda x, weight: x.zero_(), arrays="torch"))
 
 
+@pytest.mark.parametrize("arrays", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 @given(
-    tile=st.lists(st.integers(1, 5), min_size=1, max_size=3),
-    more=st.sampled_from([0, 3, 70_000]),
-    dtype=st.sampled_from([DTYPES[name] for name in ("u8", "bf16", "f32")]),
+    tile=st.lists(st.sampled_from([1, 2, 3, 4, 16]), min_size=1, max_size=4),
+    more=st.sampled_from([0, 3, 140_000]),
+    axis=st.integers(0, 3),
+    dtype=st.sampled_from([DTYPES[name] for name in ("u8", "f16", "f32")]),
     fenced=st.booleans(),
     gap=st.sampled_from([0, 16, 20]),
     unaligned=st.booleans(),
 )
-def test_a_buffer_holds_its_tensor_in_any_placement(tile, more, dtype, fenced, gap, unaligned):
-    values = np.arange(np.prod(tile)).reshape(tile).astype(dtype)
-    content = Tiled(values, (tile[0] + more, *tile[1:]))
+def test_a_buffer_holds_its_tensor_in_any_placement(
+    arrays, tile, more, axis, dtype, fenced, gap, unaligned
+):
+    library, shape = open_library(arrays), list(tile)
+    shape[axis % len(tile)] += -(-more * tile[axis % len(tile)] // math.prod(tile))
+    content = Tiled((np.arange(math.prod(tile)) % 199).reshape(tile).astype(dtype), tuple(shape))
     placement = Placement(fenced, gap, dtype.itemsize * unaligned)
-    buffer = Buffer.holding(host, "x", content, placement)
-    assert buffer.array.ctypes.data % 16 == placement.offset
-    assert np.array_equal(buffer.array, content.whole())
+    buffer = Buffer.holding(library, "x", content, placement)
+    start = buffer.array.ctypes.data if arrays == "numpy" else buffer.array.data.ptr
+    assert start % 16 == placement.offset
+    assert not fenced or -(start + buffer.bytes.size) % 4096 < 16
+    assert library.download(buffer.data).tobytes() == content.whole().tobytes()
     buffer.check_unchanged()
-    if fenced:
-        assert -(buffer.bytes.ctypes.data + buffer.bytes.size) % 4096 < 16
-    buffer.array[(-1,) * len(tile)] = 200
+    library.fill(buffer.data[(-1,) * (len(tile) - 1)][-1:], 200)
     with pytest.raises(Fault, match="modified its input"):
         buffer.check_unchanged()

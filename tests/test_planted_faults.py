@@ -57,6 +57,8 @@ PLANTED = {
         "narrow_blocks_from_5_rows": VARIES + r"([5-9]|1\d) ",
         "narrow_blocks_from_256_rows": VARIES + "256 ",
         "order_by_row": VARIES,
+        "stores_spare_row_at_7": "^fail: wrote 4,004 bytes past the end of y.*in a batch of 7 ",
+        "wild_pointer_at_7": "^crash: .*illegal memory access.*in a batch of 7 ",
     }),
     "strided": (1000, [], {"strided": True}, {
         "dense_x": WRONG + ".*gaps between the rows of x",
@@ -74,6 +76,7 @@ PLANTED = {
     "late-inputs": (1001, ["--stress"], {}, {
         "default_stream": LATE,
         "own_stream": LATE,
+        "never_joins": LATE,
         "clears_on_default_stream": LATE,
     }),
     "graph-replay": (1001, ["--stress"], {}, {

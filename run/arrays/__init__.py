@@ -1,7 +1,7 @@
 """Array libraries, one module each, imported on demand in the worker.
 
 The runner keeps every tensor as bytes in the kernel's own library, so that guards are written
-once, with the slicing and comparison that all of them share.
+once, with the slicing that all of them share.
 """
 
 import importlib
@@ -40,8 +40,14 @@ class Library(Protocol):
     def upload(self, array: Any, host: np.ndarray) -> None:
         """Copy into a contiguous uint8 array of the same shape."""
 
+    def repeat_into(self, array: Any, tile: Any) -> None:
+        """As in `tiled`, for uint8 arrays whose last axis is contiguous."""
+
+    def repeats(self, bits: Any, tile: Shape) -> bool:
+        """As in `tiled`, for such an array."""
+
     def download(self, array: Any) -> np.ndarray:
-        """A contiguous host copy of an integer array."""
+        """A contiguous host copy of such an array."""
 
     def typed(self, data: Any, dtype: np.dtype) -> Any:
         """View bytes as the type that kernels get for `dtype`."""

@@ -1,7 +1,10 @@
 """CuPy arrays on a CUDA GPU. CuPy has no fp8 arrays, so those are uint8."""
 
+import itertools
+import math
 from collections.abc import Callable
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,7 @@ import numpy as np
 from kernelgate.dtypes import E4M3, U8, label
 from kernelgate.errors import GateError
 from kernelgate.run.fences import GpuPages
-from kernelgate.tiled import Shape
+from kernelgate.tiled import Shape, corner
 
 _WITHOUT_GPU = "`--impl cpu` runs without one"
 
@@ -22,10 +25,8 @@ except ModuleNotFoundError as error:
 
 ON_GPU = True
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
-_STALL = """
-extern "C" __global__ void stall(long long cycles) {
-  for (long long start = clock64(); clock64() - start < cycles;) {}
-}"""
+_MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
+_WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192
 
 
 def device() -> str:
@@ -54,8 +55,46 @@ def upload(array: cupy.ndarray, host: np.ndarray) -> None:
     array.set(host)
 
 
+@cache
+def _kernel(name: str) -> cupy.RawKernel:
+    return cupy.RawKernel(files(__package__).joinpath("cupy.cu").read_text("utf-8"), name)
+
+
+def _repeat(array: cupy.ndarray, tile: cupy.ndarray, unequal: cupy.ndarray | np.intp) -> None:
+    """Launch `repeat` of cupy.cu, with the widest word that the addresses allow."""
+    axes = [*zip(array.shape, tile.shape, array.strides, tile.strides, strict=True)]
+    size, period, _, _ = axes.pop()
+    strides = (stride for axis in axes if axis[0] > 1 for stride in axis[2:])
+    common = math.gcd(array.data.ptr, tile.data.ptr, size, period, *strides)
+    word = next(word for word in (16, 4, 1) if common % word == 0)
+    axes.append((size // word, period // word, word, word))
+    pair = [array.data.ptr, tile.data.ptr, word, len(axes), *itertools.chain(*axes)]
+    pair += [0] * 4 * (_MOST_AXES - len(axes))
+    segments = array.size // size * math.ceil(size / word / _SEGMENT)
+    blocks = min(math.ceil(segments / _WARPS_A_BLOCK), _MOST_BLOCKS)
+    arguments = (
+        np.array(pair, np.int64).view([("pair", np.int64, len(pair))]),
+        np.int64(segments),
+        unequal,
+    )
+    _kernel("repeat")((blocks,), (32 * _WARPS_A_BLOCK,), arguments)
+
+
+def repeat_into(array: cupy.ndarray, tile: cupy.ndarray) -> None:
+    _repeat(array, tile, np.intp(0))
+
+
+def repeats(bits: cupy.ndarray, tile: Shape) -> bool:
+    unequal = cupy.zeros(1, np.int32)
+    _repeat(bits, bits[corner(tile)], unequal)
+    return not unequal.get()[0]
+
+
 def download(array: cupy.ndarray) -> np.ndarray:
-    return array.get()
+    if array.flags.c_contiguous:
+        return array.get()
+    repeat_into(dense := cupy.empty(array.shape, U8), array)
+    return dense.get()
 
 
 def _stand_in(dtype: np.dtype) -> np.dtype:
@@ -94,13 +133,8 @@ def side_stream() -> cupy.cuda.Stream:
     return cupy.cuda.Stream(non_blocking=True)
 
 
-@cache
-def _stall() -> cupy.RawKernel:
-    return cupy.RawKernel(_STALL, "stall")
-
-
 def stall(cycles: int) -> None:
-    _stall()((1,), (1,), (np.int64(cycles),))
+    _kernel("stall")((1,), (1,), (np.int64(cycles),))
 
 
 def captured(calls: Callable[[], object]) -> Callable[[], None] | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate import tiled
 from kernelgate.dtypes import label
 from kernelgate.run.fences import host_pages
 from kernelgate.tiled import Shape
@@ -14,6 +15,8 @@ from kernelgate.tiled import Shape
 ON_GPU = False
 OutOfMemory: type[Exception] = MemoryError
 _ALIGNMENT = 256  # as on a GPU
+
+repeat_into, repeats = tiled.repeat_into, tiled.repeats
 
 
 def device() -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelgate import tiled
 from kernelgate.dtypes import DTYPES
 from kernelgate.run.arrays import numpy as host_library
 from kernelgate.run.fences import GpuPages, host_pages
@@ -18,6 +19,8 @@ ON_GPU = torch.cuda.is_available()
 OutOfMemory = torch.cuda.OutOfMemoryError
 _DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 _LABELS = {getattr(torch, dtype.name): name for name, dtype in DTYPES.items()}
+
+repeat_into, repeats = tiled.repeat_into, tiled.repeats
 
 
 def device() -> str:

@@ -1,44 +1,44 @@
 """The batch-invariance guard: a row's bits must not depend on the rows launched with it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from kernelgate.errors import Unsupported
 from kernelgate.run.arrays import Unavailable
-from kernelgate.run.buffers import NAN_POISON, Fault
+from kernelgate.run.buffers import ALIGNMENT, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
 from kernelgate.run.compare import first_change
+from kernelgate.run.fences import round_up
 from kernelgate.run.guards.trial import Trial
-from kernelgate.run.launch import Launch
+from kernelgate.run.launch import SCRATCH, Launch, bound, returned, scratch_buffer
 from kernelgate.run.messages import Job, Outputs, Stage
 from kernelgate.tiled import Layout, Shape, Tiled
 
 _EVERY_WIDTH_TO = 17
 _AROUND_POWERS = [(1 << power) + step for power in range(5, 10) for step in (-1, 0, 1)]
 _MOST_ROWS_ALONE = 8
-_SMALL_BYTES = 1 << 18  # a case this small is also tried in batches wider than its own
+_SMALL_BYTES = 1 << 18  # a case this small is also tried in batches wider than its own,
+_WIDER_BYTES = 1 << 24  # up to this size
+_TOGETHER = Stage("in batches of many widths, one after another", vague=True)
 
 
 def check_batch_invariance(trial: Trial) -> None:
     if not trial.kernel.promises.batch_invariant:
         return
     with trial.guard("batch-invariance"):
-        size, period = batch_size(trial.job)
-        is_small = sum(tiled.nbytes for tiled in trial.job.inputs.values()) <= _SMALL_BYTES
-        tried = False
-        for start, width in _batches(size, period, is_small):
-            with suppress(Unsupported):  # a kernel need not take every width
-                trial.begin(Stage(f"in a batch of {width} that starts with row {start}"))
-                launch = rebatched(trial, start, width)
-                launch.poison(NAN_POISON)
-                check_same_bits(
-                    trial, _select(trial.job, trial.outputs[0], start, width), launch.run()
-                )
-                tried |= width != size
-        if not tried:
-            raise Unavailable("the kernel takes no other batch size")
+        job, batches = trial.job, _batches(trial.job)
+        can_slice = not any(job.batch.values()) and not returned(trial.kernel, job)
+        try:
+            (_launch_slices if can_slice and not job.locate else _launch_apart)(trial, batches)
+        except Unsupported:
+            _launch_apart(trial, batches)
+        except Fault:
+            if trial.stage is _TOGETHER:
+                _launch_apart(trial, batches)  # says more, if it meets the fault too
+                trial.stage = _TOGETHER
+            raise
         trial.weights.check_unchanged()
 
 
@@ -56,33 +56,115 @@ def batch_size(job: Job) -> tuple[int, int]:
     return layout.shape[job.batch[name]], layout.tile[job.batch[name]]
 
 
-def rebatched(trial: Trial, start: int, width: int) -> Launch:
-    """A launch of the job's rows from `start` on, wrapping round to fill the width."""
-    job, (_, period) = trial.job, batch_size(trial.job)
+def rebatched(trial: Trial, rows: Sequence[int], width: int) -> Launch:
+    """A launch of these rows of the job, repeated to fill the width."""
+    job = trial.job
     outputs = {
         name: Layout(
             layout.dtype,
             _resized(layout.shape, job.batch[name], width),
-            _resized(layout.tile, job.batch[name], min(width, period)),
+            _resized(layout.tile, job.batch[name], len(rows)),
         )
         for name, layout in job.outputs.items()
     }
-    job = replace(job, inputs=_select(job, job.inputs, start, width), outputs=outputs)
+    job = replace(job, inputs=_select(job, job.inputs, rows, width), outputs=outputs)
     return Launch(trial.kernel, trial.library, job, trial.weights)
 
 
-def _batches(size: int, period: int, is_small: bool) -> Iterator[tuple[int, int]]:
-    """The first row and width of each batch to try."""
-    for row in np.linspace(0, period - 1, min(period, _MOST_ROWS_ALONE)):
-        yield int(row), 1
-    wider = [width for width in _AROUND_POWERS if is_small or width <= size + 1]
-    for width in sorted({*range(2, _EVERY_WIDTH_TO + 1), *wider, size}):
-        yield (width + 1) % period, width
+def _widths(job: Job) -> list[int]:
+    size, period = batch_size(job)
+    widest = size + 1
+    if sum(tiled.nbytes for tiled in job.inputs.values()) <= _SMALL_BYTES:
+        batch_bytes = sum(job.inputs[name].nbytes for name in job.inputs if name in job.batch)
+        widest = max(widest, _WIDER_BYTES * size // batch_bytes)
+    wider = [width for width in _AROUND_POWERS if width <= widest]
+    several = {*range(2, _EVERY_WIDTH_TO + 1), *wider, size} - {1}
+    return [1] * min(period, _MOST_ROWS_ALONE) + sorted(several)
 
 
-def _select(job: Job, tensors: Outputs, start: int, width: int) -> Outputs:
+def _batches(job: Job) -> list[range]:
+    """The batches to try, as aligned slices of one long batch that repeats the job's rows."""
+    size, _ = batch_size(job)
+    tensors: dict[str, Tiled | Layout] = {**job.inputs, **job.outputs}
+    step = ALIGNMENT // math.gcd(ALIGNMENT, *(tensors[name].nbytes // size for name in job.batch))
+    batches, start = [], 0
+    for width in _widths(job):
+        batches.append(range(start, start + width))
+        start = round_up(start + width + 1, step)  # a spare row shows stray writes
+    return batches
+
+
+def _rows(job: Job, batch: range) -> list[int]:
+    """One period of a slice's rows. It is odd, so that aligned slices start with different rows."""
     _, period = batch_size(job)
-    rows = np.arange(start, start + min(width, period)) % period
+    return [index % (period | 1) % period for index in batch[: period | 1]]
+
+
+def _launch_apart(trial: Trial, batches: Sequence[range]) -> None:
+    """Each batch in buffers of its own."""
+    tried = set()
+    for batch in batches:
+        rows, width = _rows(trial.job, batch), len(batch)
+        with suppress(Unsupported):  # a kernel need not take every width
+            trial.begin(Stage(f"in a batch of {width} that starts with row {rows[0]}"))
+            launch = rebatched(trial, rows, width)
+            launch.poison(NAN_POISON)
+            check_same_bits(trial, _select(trial.job, trial.outputs[0], rows, width), launch.run())
+            launch.check_inputs()
+            tried.add(width)
+    if tried <= {batch_size(trial.job)[0]}:
+        raise Unavailable("the kernel takes no other batch size")
+
+
+def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
+    """All batches in the long one, which spares the device a round trip for each.
+
+    The long outputs start out right, but for the slices, and must end up right all through.
+    """
+    job, library, length = trial.job, trial.library, batches[-1].stop + 1
+    long = _select(job, {**job.inputs, **trial.outputs[0]}, _rows(job, range(length)), length)
+    buffers = {name: Buffer.holding(library, name, t, Placement()) for name, t in long.items()}
+    for name in job.outputs:
+        data = buffers[name].data
+        for batch in batches:
+            library.fill(data[batch.start : batch.stop], NAN_POISON)
+    calls = [
+        trial.weights.arguments | {n: b.array[batch.start : batch.stop] for n, b in buffers.items()}
+        for batch in batches
+    ]
+    scratch = _share_scratch(trial, calls)
+
+    trial.begin(_TOGETHER)
+    library.synchronize()
+    for batch, arguments in zip(batches, calls, strict=True):
+        trial.stage = Stage(f"in a batch of {len(batch)}")
+        if not library.ON_GPU:  # on one, a crash may come to light only at a later call
+            trial.announce(trial.stage)
+        bound(trial.kernel.function, arguments, job)()
+    trial.stage = _TOGETHER
+    library.synchronize()
+    got = {name: buffers[name].read() for name in job.outputs}
+    check_same_bits(trial, {name: long[name] for name in got}, got)
+    for name in buffers.keys() - job.outputs.keys():
+        buffers[name].check_unchanged()
+    if scratch:
+        scratch.check_canaries()
+
+
+def _share_scratch(trial: Trial, calls: list[dict[str, Any]]) -> Buffer | None:
+    """Give each call the end of one dirty buffer, next to its canaries."""
+    if not trial.kernel.scratch:
+        return None
+    sizes = [int(bound(trial.kernel.scratch, arguments, trial.job)()) for arguments in calls]
+    scratch = scratch_buffer(trial.library, max(sizes), Placement())
+    scratch.poison(NAN_POISON)
+    for size, arguments in zip(sizes, calls, strict=True):
+        start = (max(sizes) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT
+        arguments[SCRATCH] = scratch.array[start : start + size]
+    return scratch
+
+
+def _select(job: Job, tensors: Outputs, rows: Sequence[int], width: int) -> Outputs:
     return {
         name: Tiled(tiled.tile.take(rows, axis, mode="wrap"), _resized(tiled.shape, axis, width))
         for name, tiled in tensors.items()

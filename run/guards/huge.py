@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from kernelgate.run.arrays import Unavailable, on_gpu
+from kernelgate.run.arrays import Library, Unavailable, on_gpu
 from kernelgate.run.buffers import NAN_POISON
 from kernelgate.run.fences import round_up
 from kernelgate.run.guards.batches import batch_size, check_same_bits, rebatched
@@ -64,7 +64,7 @@ def check_huge_batches(trial: Trial) -> None:
 def _kind(job: Job, widest: str, row_elements: int) -> Hashable:
     """What kernels dispatch on: types, options, and the length of a row to a factor of 8."""
     types = [(name, tiled.tile.dtype) for name, tiled in job.inputs.items()]
-    choices = [item for item in job.params.items() if isinstance(item[1], str | bool)]
+    choices = [item for item in job.params.items() if isinstance(item[1], str | int)]
     return job.kernel, *types, *choices, widest, row_elements.bit_length() // 3
 
 
@@ -73,13 +73,14 @@ def _launch_repeated(trial: Trial, rows: int) -> None:
     rows = round_up(rows, size)
     batch = f"a batch of {rows:,} that repeats the case's {size:,}"
     trial.begin(Stage(f"in {batch}"))
-    launch = rebatched(trial, 0, rows)
+    launch = rebatched(trial, range(size), rows)
     launch.poison(NAN_POISON)
     outputs = {
         name: data.reshape(math.prod(data.shape[: trial.job.batch[name]]), rows // size, -1)
         for name, data in launch.collect_on_device(launch.call()).items()
     }
-    for repeat in sorted({0, *(r for data in outputs.values() for r in _most_unlike_first(data))}):
+    suspects = (r for data in outputs.values() for r in _most_unlike_first(trial.library, data))
+    for repeat in sorted({0, *suspects}):
         trial.stage = Stage(f"from row {repeat * size:,} on, in {batch}")
         sample = _download(trial, outputs, repeat)
         trial.keep(sample)
@@ -87,13 +88,15 @@ def _launch_repeated(trial: Trial, rows: int) -> None:
             check_same_bits(trial, trial.outputs[0], sample)
 
 
-def _most_unlike_first(data: Any) -> Iterator[int]:
+def _most_unlike_first(library: Library, data: Any) -> Iterator[int]:
     """In each part of [outer axes, repeats, rest], the repeat that differs most from the first.
 
     A right kernel's repeats may differ in their last bits, so the rules must judge these.
     """
-    repeats = data.shape[1]
-    parts = max(_FEWEST_PARTS, math.prod(data.shape) * data.itemsize // _PART_BYTES)
+    outer, repeats, rest = data.shape
+    if library.repeats(data, (outer, 1, rest)):
+        return
+    parts = max(_FEWEST_PARTS, outer * repeats * rest // _PART_BYTES)
     step = math.ceil(repeats / parts)
     for start in range(0, repeats, step):
         unlike = data[:, start : start + step] != data[:, :1]

@@ -20,7 +20,7 @@ _MOST_KEPT_BYTES = 1 << 26  # of a kernel that gives other bits each time, for t
 _FENCED = Placement(fenced=True)
 _SECOND = Stage("on the second launch")
 _SECOND_AT_FENCES = Stage(
-    "on the second launch, where each buffer ends at an unmapped page", at_fences=True
+    "on the second launch, where each buffer ends at an unmapped page", vague=True
 )
 
 

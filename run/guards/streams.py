@@ -42,7 +42,7 @@ def _launch_late(trial: Trial, gpu: GpuLibrary, seconds: float) -> bool:
         result = launch.caller()()
         in_time = time.perf_counter() - start < seconds
         # Work that the stream does not wait for then finds its inputs gone.
-        for buffer in launch.inputs.values() if not launch.returned else ():
+        for buffer in launch.inputs.values():
             gpu.fill(buffer.bytes, 0)
     trial.keep(launch.collect(result))
     return in_time

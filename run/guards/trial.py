@@ -54,9 +54,8 @@ class Trial:
 
     def keep(self, outputs: Outputs) -> None:
         """Have the parent judge these outputs, unless it gets the same bits anyway."""
-        if all(
-            first_change(kept, outputs, {}) for kept in self.outputs[:1] + self.outputs[1:][-1:]
-        ):
+        first_and_last = self.outputs[:1] + self.outputs[1:][-1:]
+        if all(first_change(kept, outputs, {}) for kept in first_and_last):
             self.outputs.append(outputs)
             self.circumstances.append(self.stage.circumstances)
 

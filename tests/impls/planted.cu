@@ -4,12 +4,13 @@ enum class Fault {
   none,
   skips_tail, skips_last_row, accumulates, keeps_maximum,
   stores_whole_vectors, stores_before_start, stores_spare_row, stores_spare_partial,
-  masks_tail_by_zero, masks_head_by_zero, prefetches_next_row, prefetches_weight, peeks_past_scratch,
+  masks_tail_by_zero, masks_head_by_zero, prefetches_next_row, prefetches_weight,
+  peeks_past_scratch,
   normalizes_x_too, folds_scale_into_weight,
   no_barrier, sums_with_atomics, rarely_no_barrier,
   adds_to_partials, never_resets_counter, counts_epochs,
   waits_for_itself, wild_pointer, misaligned_load,
-  order_by_row,
+  order_by_row, stores_spare_row_at_7, wild_pointer_at_7, never_joins,
   dense_x, stride_of_x_for_y, clears_padding, vectors_always, vectors_if_x_aligned, parks_in_y,
   int_index, unsigned_byte_offset, rows_in_grid_y, shares_slots_past_8192,
 };
@@ -63,10 +64,13 @@ __global__ void whole_rows(Arguments a) {
   float* x = row_of<F>(a.x, row, F == Fault::dense_x ? n : a.x_stride);
   float* y = row_of<F>(a.y, row, F == Fault::stride_of_x_for_y ? a.x_stride : a.y_stride);
   bool last = row == a.rows - 1;
+  bool spare_row =
+      F == Fault::stores_spare_row || (F == Fault::stores_spare_row_at_7 && a.rows == 7);
 
   if (F == Fault::skips_last_row && last) return;
   if (F == Fault::waits_for_itself) while (sink == 0) {}
-  if (F == Fault::wild_pointer) x += 1ll << 40;
+  if (F == Fault::never_joins) dawdle(1000000);
+  if (F == Fault::wild_pointer || (F == Fault::wild_pointer_at_7 && a.rows == 7)) x += 1ll << 40;
   if (F == Fault::misaligned_load) sink = *(double*)(a.x + 1 + 2 * first);
   if (F == Fault::prefetches_next_row) sink = x[a.x_stride + first];
   if (F == Fault::prefetches_weight) sink = a.weight[n + first];
@@ -99,7 +103,7 @@ __global__ void whole_rows(Arguments a) {
     y[i] = value;
     if (F == Fault::normalizes_x_too) x[i] *= scale;
     if (F == Fault::folds_scale_into_weight && last) a.weight[i] *= scale;
-    if (F == Fault::stores_spare_row && last) y[a.y_stride + i] = value;
+    if (spare_row && last) y[a.y_stride + i] = value;
   }
   if (F == Fault::stores_whole_vectors && last && n + first < padded) y[n + first] = 0;
   if (F == Fault::stores_before_start && row == 0) y[-1] = 0;

@@ -55,9 +55,9 @@ def whole_rows(fault):
             x = x.copy()
         if fault == "default_stream":
             stream = cupy.cuda.Stream.null
-        if fault in ("own_stream", "right_on_own_stream"):
+        if fault in ("own_stream", "never_joins", "right_on_own_stream"):
             stream = own_stream()
-        if fault == "right_on_own_stream":
+        if fault in ("never_joins", "right_on_own_stream"):
             stream.wait_event(cupy.cuda.get_current_stream().record())
         if fault == "stages_x_outside_graph":
             if not stream.is_capturing():
