@@ -21,6 +21,7 @@ from kernelgate.terminal import count, progress, say
 
 LARGE = 1 << 16  # stored elements; on a larger case, only mistakes that are still uncaught run
 _MOST_PROCESSES = 8
+_CASES_A_PROCESS = 32  # fewer do not repay its start
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _subjects(operation: Operation, profile: str) -> dict[Subject, Model]:
 
 def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Trial]]) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the processes fill the cores already
-    processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+    processes = min(os.cpu_count() or 1, _MOST_PROCESSES, 1 + len(jobs) // _CASES_A_PROCESS)
     with (
         multiprocessing.get_context("spawn").Pool(
             processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)

@@ -12,7 +12,7 @@ from kernelgate.case import Case
 from kernelgate.gen.operation import Arrays, Model
 from kernelgate.gen.resemblance import Fit, fit
 from kernelgate.gen.trials import findings, in_profile, operation_of, outputs_of, stored_elements
-from kernelgate.reader import VectorFile
+from kernelgate.reader import Entry, VectorFile
 
 _FAILING_SECONDS = 2.0  # of processor time; a case that is not examined by then gets no name
 _PASSING_SECONDS = 1.0
@@ -27,7 +27,7 @@ Fits = dict[str, Fit]  # on one case, by the name of each mistake that was tried
 def diagnose(
     vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], passed: Collection[str]
 ) -> dict[str, str | None]:
-    """A mistake's name, or None, for each case that there was time to examine.
+    """A mistake's name, or None, for each case that could be examined in the time.
 
     `wrong` holds one kernel's outputs, one tile of each, by case id.
     """
@@ -35,14 +35,15 @@ def diagnose(
     if not (operation := operation_of(vectors.signatures[op])):
         return {}
     mistakes = {model.name: model for model in in_profile(operation.mistakes, profile)}
-    table = dict(_examine(_cases(vectors, wrong), profile, wrong, mistakes))
+    table = dict(_examine(vectors, profile, wrong, mistakes))
     names: dict[str, str | None] = dict.fromkeys(table)
     unclaimed, deadline = dict(table), time.thread_time() + _PASSING_SECONDS
+    witnesses = [entry for entry in _in_order(vectors, passed) if not _is_tiled(entry)]
     while suspects := _likeliest(unclaimed.values()):
         claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).close]
         models = [mistakes[name] for name in suspects]
         if len(models) > 1:
-            models = _passing(models, _cases(vectors, passed), profile, deadline)
+            models = _passing(models, map(vectors.read, witnesses), profile, deadline)
         is_named = len(models) == 1 and _is_borne_out(models[0].name, table, claimed)
         if is_named and (passed or not all(_is_uniform(wrong[i]) for i in claimed)):
             names |= dict.fromkeys(claimed, models[0].name)
@@ -50,33 +51,43 @@ def diagnose(
     return names
 
 
-def _cases(vectors: VectorFile, ids: Collection[str]) -> Iterator[Case]:
+def _is_tiled(entry: Entry) -> bool:
+    """A kernel sees the whole of such a case, and a model only a tile, with other edges."""
+    return any(spec["tile"] != spec["shape"] for spec in entry.record["outputs"].values())
+
+
+def _in_order(vectors: VectorFile, ids: Collection[str]) -> list[Entry]:
     """Cheap cases first, but shuffled: on the very smallest, many mistakes are alike."""
-    order = {
-        entry.id: (max(stored_elements(vectors, entry), _SMALL), zlib.crc32(entry.id.encode()))
-        for entry in vectors.entries
-        if entry.id in ids
-    }
-    chosen = (entry for entry in vectors.entries if entry.id in order)
-    return map(vectors.read, sorted(chosen, key=lambda entry: order[entry.id]))
+    return sorted(
+        (entry for entry in vectors.entries if entry.id in ids),
+        key=lambda entry: (
+            _is_tiled(entry),
+            max(stored_elements(vectors, entry), _SMALL),
+            zlib.crc32(entry.id.encode()),
+        ),
+    )
 
 
 def _examine(
-    cases: Iterable[Case], profile: str, wrong: Mapping[str, Arrays], mistakes: Mapping[str, Model]
+    vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], mistakes: Mapping[str, Model]
 ) -> Iterator[tuple[str, Fits]]:
-    """Try the mistakes that did best on earlier cases, and the rest only if none of them does."""
+    """Try the mistakes that did best on earlier cases, and the rest only if none of them does.
+
+    A tiled case may confirm a mistake, but it cannot speak against one.
+    """
     deadline, leaders = time.thread_time() + _FAILING_SECONDS, set[str]()
-    for case in cases:
-        fits: Fits = {}
+    for entry in _in_order(vectors, wrong):
+        case, fits = vectors.read(entry), Fits()
         for name in sorted(mistakes, key=lambda name: name not in leaders):
-            if len(fits) == len(leaders) and _best(fits):
+            if leaders and fits.keys() == leaders and (_best(fits) or _is_tiled(entry)):
                 break
             if time.thread_time() > deadline:
                 return
             guess = outputs_of(mistakes[name], case, profile)
             fits[name] = fit(case.rules[profile], wrong[case.id], guess) if guess else _NO_FIT
         leaders.update(_best(fits))
-        yield case.id, fits
+        if _best(fits) or not _is_tiled(entry):
+            yield case.id, fits
 
 
 def _best(fits: Fits) -> list[str]:

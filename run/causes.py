@@ -78,7 +78,7 @@ def _remarks(
         rest = ", ... (--json lists all)" * (len(others) > _MOST_IDS)
         yield f"{count(len(group), 'case')} fail like this; the others: {ids}{rest}"
         if smallest.looks_like and (unseen := sum(not other.looks_like for other in others)):
-            yield f"{unseen:,} of them were not compared with that mistake, to save time"
+            yield f"{unseen:,} of them were too large to compare with that mistake"
     failing, passing = (
         [traits_of(one.task.vectors, one.task.entry) for one in side] for side in (group, passed)
     )
