@@ -14,7 +14,7 @@ def check_layouts(trial: Trial) -> None:
     promises = trial.kernel.promises
     if not (promises.strided or promises.unaligned or promises.in_place):
         return
-    layouts = _layouts(trial)
+    trial.stage, layouts = Stage(), _layouts(trial)
     # Each tensor's gap is its own, so that one's stride cannot stand in for another's.
     strided = [n for n in _promised(trial, promises.strided) if len(layouts[n].shape) > 1]
     gaps = {name: ALIGNMENT * number for number, name in enumerate(strided, 1)}

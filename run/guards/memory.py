@@ -71,9 +71,8 @@ def _locate(trial: Trial, launch: Launch, names: list[str]) -> None:
     for name in names:
         # A write would have changed the canaries, unless it jumped over them.
         verb = "read" if name in trial.job.inputs else "read or wrote"
-        trial.begin(
-            Stage(f"when {name} ends at an unmapped page", f"{verb} past the end of {name}")
-        )
+        diagnosis = f"{verb} past the end of {name}"
+        trial.begin(Stage(f"when {name} ends at an unmapped page", diagnosis))
         alone = trial.launch({name: _FENCED})
         alone.poison(FINITE_POISON)
         alone.run()
@@ -107,13 +106,8 @@ def _repeat_often(trial: Trial, launch: Launch, unwritten: dict[str, np.ndarray]
     with trial.guard(f"repeat-{_STRESS_LAUNCHES}"):
         for number in range(3 + bool(trial.kernel.scratch), _STRESS_LAUNCHES + 1):
             trial.begin(Stage(f"on launch {number}"))
-            # The poison of one of the first two launches, so that unwritten elements are no news.
             launch.poison(FINITE_POISON, scratch=number % 2 == 1)
             _compare(trial, launch.run(), unwritten)
-            if (
-                sum(t.tile.nbytes for kept in trial.outputs[2:] for t in kept.values())
-                > _MOST_KEPT_BYTES
-            ):
-                raise Unavailable(
-                    "its outputs differ each time, and are too large to judge them all"
-                )
+            kept = (tiled for outputs in trial.outputs[2:] for tiled in outputs.values())
+            if sum(tiled.tile.nbytes for tiled in kept) > _MOST_KEPT_BYTES:
+                raise Unavailable("its outputs differ each time, and are too large to judge all")
