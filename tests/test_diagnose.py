@@ -170,7 +170,7 @@ SPOILS = {
 }
 
 
-@pytest.mark.parametrize("op", ["rmsnorm", "rope_apply", "dequantize"])
+@pytest.mark.parametrize("op", ["rmsnorm", "rope_apply", "matvec"])
 @pytest.mark.parametrize("how", SPOILS)
 def test_an_unknown_fault_gets_no_name(names_given, op, how):
     profile = operations()[op].signature.profiles[0]
