@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelgate.dtypes import E4M3, U8, label
+from kernelgate.error_map import error_map
 from kernelgate.errors import GateError, Mismatch
 from kernelgate.judge import Judgement, misfit, worst_finding
 from kernelgate.pattern import describe
@@ -95,4 +96,5 @@ class Case:
             for other in self.profiles
             if other != profile and worst_finding(self.rules[other], self.outputs, outputs).passed
         ]
-        return Judgement(worst.used, (str(worst), *pattern, *met[:1]))
+        picture = error_map(name, self.outputs[name].shape, self.axes[name], worst.wrong)
+        return Judgement(worst.used, (str(worst), *pattern, *met[:1]), picture)

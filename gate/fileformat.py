@@ -1,6 +1,8 @@
 """The constants that the vector file's reader and writer share. See docs/format.md."""
 
 import hashlib
+import json
+from typing import Any
 
 import numpy as np
 
@@ -21,3 +23,7 @@ def storage_type(dtype: np.dtype) -> np.dtype:
 
 def digest(array: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -40,3 +40,11 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise GateError(f"{path}: cannot write it: {cause}") from error
+
+
+def write_report(path: Path, option: str, text: str) -> None:
+    """Never over an input, as in `gate run --json vectors/*.h5` or `gate report --html *.json`."""
+    if path.suffix in {".h5", ".py", ".json"} - {f".{option.lstrip('-')}"}:
+        raise GateError(f"{path}: {option} would overwrite it; name a file of its own")
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kernelgate.dtypes import bits_of, label
+from kernelgate.error_map import ErrorMap
 from kernelgate.rules import Finding, Rule
 from kernelgate.tiled import Layout, Shape, Tiled, corner, repeats
 
@@ -17,6 +18,7 @@ class Judgement:
 
     used: float
     lines: tuple[str, ...] = ()  # what is wrong, the headline first
+    error_map: ErrorMap | None = field(default=None, repr=False)
 
     def __bool__(self) -> bool:
         return self.used <= 1

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -55,6 +56,23 @@ class VectorFile:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def inputs_sha256(self) -> str:
+        """Equal on every machine, as it leaves out the expected values, whose last bits vary."""
+        operations = {op: asdict(signature) for op, signature in self.signatures.items()}
+        cases = {
+            entry.id: [self.input_specs(entry), entry.record["params"], entry.profiles]
+            for entry in self.entries
+        }
+        return fileformat.json_digest([operations, cases])
+
+    def input_specs(self, entry: Entry) -> dict[str, Mapping[str, Any]]:
+        """Each input's type, shapes and digest, without its name in the file."""
+        return {
+            name: self.manifest["tensors"][spec["tensor"]] | {"repeated": spec["shape"]}
+            for name, spec in entry.record["inputs"].items()
+        }
 
     def verify(self) -> None:
         """Check every tensor against its digest."""

@@ -1,0 +1,118 @@
+"""The result document: all that a run found, and on what. docs/reports.md describes its keys."""
+
+import hashlib
+import json
+import platform
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import h5py
+import ml_dtypes
+import numpy as np
+
+from kernelgate import __version__
+from kernelgate.errors import GateError
+from kernelgate.fileformat import json_digest
+from kernelgate.reader import VectorFile
+from kernelgate.run.options import Options
+from kernelgate.run.plan import Task
+from kernelgate.run.results import Result, counts
+from kernelgate.run.shards import shard_of
+
+
+@dataclass(frozen=True)
+class Document:
+    kernelgate: str
+    complete: bool  # every case of this shard has its verdict
+    shard: Sequence[int]  # I and N
+    time: str
+    host: str
+    versions: Mapping[str, str]  # on the side that judges; a case's `device` has the kernel's side
+    impl: str
+    settings: Mapping[str, bool]
+    vectors: Sequence[Mapping[str, str]]
+    run: Mapping[str, str]  # digests of what the shards of one run have in common
+    cases: Sequence[Result]
+    name: str = field(default="this run", compare=False)  # the file that it was read from
+
+    def text(self) -> str:
+        record = {key: getattr(self, key) for key in _KEYS if key != "cases"}
+        record |= {"counts": counts(self.cases), "cases": [case.record() for case in self.cases]}
+        record["sha256"] = _checksum(record)
+        return json.dumps(record, indent=1, allow_nan=False) + "\n"
+
+
+_KEYS = [key.name for key in fields(Document) if key.name != "name"]
+
+
+def describe_run(options: Options, planned: Sequence[Task], results: Sequence[Result]) -> Document:
+    """`planned` has the tasks of all shards, and is empty before the run has begun."""
+    files = list(dict.fromkeys(task.vectors for task in planned))
+    settings = {"stress": options.stress, "strict": options.strict}
+    kernels = {(task.entry.op, task.kernel.name, task.profile) for task in planned}
+    shared = {
+        "version": __version__,
+        "vectors": sorted((file.inputs_sha256, file.manifest["generator"]) for file in files),
+        "kernels": [_source(options.impl), sorted(kernels)],
+        "cases": Counter(task.entry.id for task in planned),
+        "settings": settings,
+    }
+    return Document(
+        kernelgate=__version__,
+        complete=bool(planned) and len(results) == len(shard_of(planned, options.shard)),
+        shard=options.shard,
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        host=platform.node(),
+        versions={"python": platform.python_version()}
+        | {library.__name__: library.__version__ for library in (np, ml_dtypes, h5py)},
+        impl=options.impl,
+        settings=settings,
+        vectors=[_describe_file(file) for file in files],
+        run={key: json_digest(value) for key, value in shared.items()},
+        cases=results,
+    )
+
+
+def _describe_file(vectors: VectorFile) -> dict[str, str]:
+    return {
+        "file": str(vectors.path),
+        "generator": vectors.manifest["generator"],
+        "manifest_sha256": vectors.sha256,
+        "inputs_sha256": vectors.inputs_sha256,
+    }
+
+
+def _source(impl: str) -> str:
+    """A file is known by its contents, since each host may keep it somewhere else."""
+    try:
+        return hashlib.sha256(Path(impl).read_bytes()).hexdigest()
+    except OSError:
+        return impl
+
+
+def read_document(path: Path) -> Document:
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise GateError(f"{path}: cannot read it: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise GateError(f"{path}: damaged, or not JSON: {error}") from error
+    if not isinstance(record, dict) or not {"kernelgate", "run", "sha256"} <= record.keys():
+        raise GateError(f"{path}: not a result of `gate run --json`")
+    if record.pop("sha256") != _checksum(record):
+        raise GateError(f"{path}: damaged or edited: it does not match its SHA-256")
+    try:
+        record["cases"] = [Result(**case) for case in record["cases"]]
+        return Document(**{key: record[key] for key in _KEYS}, name=str(path))
+    except (KeyError, TypeError) as error:
+        cause = f"kernelgate {__version__} cannot read a result of {record['kernelgate']}"
+        raise GateError(f"{path}: {cause}") from error
+
+
+def _checksum(record: Mapping[str, Any]) -> str:
+    """Of the values, so that a formatter may change white space, order, and 1.0 to 1."""
+    return json_digest(json.loads(json.dumps(record), parse_int=float))
