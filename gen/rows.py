@@ -16,7 +16,7 @@ AXES = ("row", "column")
 CHAIN = 16384  # the most float32 additions in series that the bounds allow for
 
 Stage = Callable[..., np.ndarray]
-Stages = dict[str, Stage]
+Stages = dict[str, Any]  # the stages that replace a reference's own, by name
 Interval = tuple[np.ndarray, np.ndarray]
 
 
