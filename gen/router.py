@@ -22,7 +22,7 @@ from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, I32, cast, rounded
 from kernelgate.gen.bounds import FLUSHED, U32
 from kernelgate.gen.operation import Arrays, Expected, Model, Operation
-from kernelgate.gen.router_cases import drafts
+from kernelgate.gen.router_cases import at_shape, drafts
 from kernelgate.rules import TopK
 
 CLAMP = 2.0**-14
@@ -173,7 +173,7 @@ def expect(
 ) -> Expected:
     exact = reference(logits, k, bias, scoring, renormalize, scale, groups, top_groups)
     x = logits.astype(F64)
-    score = {"softmax": softmax, "sigmoid": sigmoid}[scoring](x)
+    score = sigmoid(x) if scoring == "sigmoid" else softmax(x)
     specified = ~np.isnan(score).any(axis=1)
     x[~specified], score[~specified] = 0, 0
     own, shared = _score_errors(x, score, scoring)
@@ -433,4 +433,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

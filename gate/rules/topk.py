@@ -90,7 +90,7 @@ class TopK:
         passed_over = self._outranks(np.arange(count)[None], ids)
         passed_over[each_row, ids] = False
         spoiled = passed_over.reshape(rows, groups, -1).any(axis=2)
-        barred = (covers & spoiled[:, :, None]).any(axis=1)
+        barred = (covers & np.expand_dims(spoiled, 2)).any(axis=1)
         impossible = (barred & needs[:, -1]).any(axis=1) | ((~barred).sum(axis=1) < self.top_groups)
         if not impossible.any():
             return None

@@ -11,7 +11,7 @@
 // compile-check: rope<BFloat16, 8>
 // compile-check: rope<float, 1>
 // compile-check: rope_apply<Half, 2>
-#include "rows.cuh"
+#include "packed.cuh"
 
 constexpr int THREADS = 128;
 constexpr int HEADS = 4;
