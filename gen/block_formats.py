@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from kernelgate import Unsupported, ggml
 from kernelgate.dtypes import BF16, F16, F32, F64, U8, bits_of, cast, rounded
+from kernelgate.gen.geometry import require
 
 Stage = Callable[..., np.ndarray]
 
@@ -134,6 +135,14 @@ FORMATS = {
 
 def blocks_of(q: np.ndarray, qtype: str) -> np.ndarray:
     return q.reshape(-1, ggml.block_shape(qtype)[1])
+
+
+def types_that_fit(qtypes: Sequence[str], cols: int) -> list[str]:
+    """Those whose blocks fill a row of `cols` values. There must be one."""
+    blocks = {qtype: ggml.block_shape(qtype)[0] for qtype in qtypes}
+    fitting = [qtype for qtype, block in blocks.items() if cols % block == 0]
+    require(fitting, f"a row of {cols} is no multiple of a block of {min(blocks.values())}")
+    return fitting
 
 
 def write_scale(field: Field, blocks: np.ndarray, values: np.ndarray) -> None:

@@ -3,15 +3,20 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import kernelgate.gen
 from kernelgate.case import Case
 from kernelgate.errors import GateError
+from kernelgate.fileformat import MAX_REPEATED_BYTES
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Draft, Expected, Operation, call
+from kernelgate.gen.sources.source import Source
 from kernelgate.judge import worst_finding
+from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Layout, Tiled
 from kernelgate.writer import write_vectors
@@ -36,6 +41,11 @@ def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
         name: Layout(array.dtype, draft.repeated.get(name, array.shape), array.shape)
         for name, array in first.outputs.items()
     }
+    tiles = {name: Tiled(a, draft.repeated.get(name, a.shape)) for name, a in inputs.items()}
+    for name, tensor in (tiles | layouts).items():
+        if tensor.nbytes > MAX_REPEATED_BYTES:
+            limit = f"the limit of {MAX_REPEATED_BYTES:,}"
+            raise GateError(f"{draft.id}: {name} would take {tensor.nbytes:,} bytes, past {limit}")
     for profile, demands in expected.items():
         outputs = {name: Tiled(a, layouts[name].shape) for name, a in demands.outputs.items()}
         if not (worst := worst_finding(demands.rules, layouts, outputs)).passed:
@@ -45,7 +55,7 @@ def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
         signature=operation.signature,
         hazard=draft.hazard,
         params=draft.params,
-        tiles={name: Tiled(a, draft.repeated.get(name, a.shape)) for name, a in inputs.items()},
+        tiles=tiles,
         outputs=layouts,
         axes=first.axes,
         batch={name: axis for name, axis in first.batch.items() if name in inputs | layouts},
@@ -55,17 +65,52 @@ def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
     )
 
 
-def generate(families: Sequence[str], folder: Path, seed: int) -> None:
+def members(families: Sequence[str]) -> dict[str, list[Operation]]:
+    """The operations of each of these families, or of all."""
     known = sorted({operation.family for operation in operations().values()})
     if unknown := [family for family in families if family not in known]:
         raise GateError(f"no family is called {unknown[0]!r}; there are {', '.join(known)}")
-    for family in dict.fromkeys(families or known):
-        members = [operation for operation in operations().values() if operation.family == family]
-        drafts = [(operation, draft) for operation in members for draft in operation.drafts()]
-        path = folder / f"{family}.h5"
+    return {
+        family: [operation for operation in operations().values() if operation.family == family]
+        for family in families or known
+    }
+
+
+def generate(
+    families: Sequence[str], folder: Path, seed: int, source: Source | None = None
+) -> None:
+    """Write the default cases, or a source's."""
+    origin = {"seed": seed, **(source.origin if source else {})}
+    files = {}
+    for family, its_operations in members(families).items():
+        drafts = [
+            (operation, draft)
+            for operation in its_operations
+            for draft in (source.drafts_of(operation) if source else operation.drafts())
+        ]
+        if drafts:
+            files[folder / f"{family}.h5"] = drafts
+        elif families:
+            raise GateError(f"the model has nothing to test in family {family}")
+    earlier = {path: _origin_of(path) for path in files}
+    for path, old in earlier.items():
+        # The default cases catch far more, so a gate that lost them would pass wrong kernels.
+        if source and old.keys() == {"seed"}:
+            raise GateError(f"{path} holds the default cases; keep them, with -o ANOTHER_FOLDER")
+    for path, drafts in files.items():
         with progress(str(path), len(drafts)) as step:
-            written = write_vectors(path, _cases(drafts, seed, step), {"seed": seed})
+            written = write_vectors(path, _cases(drafts, seed, step), origin)
         say(f"{path}: {count(written, 'case')}, {path.stat().st_size / 1e6:.1f} MB")
+        if lost := [f"{k} {v}" for k, v in earlier[path].items() if origin.get(k) != v]:
+            say(f"  it replaces vectors of {', '.join(lost)}")
+
+
+def _origin_of(path: Path) -> dict[str, Any]:
+    """Empty if no readable vector file is there."""
+    if path.is_file():
+        with suppress(GateError), VectorFile(path) as vectors:
+            return vectors.manifest["origin"]
+    return {}
 
 
 def _cases(

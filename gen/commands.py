@@ -6,17 +6,38 @@ from pathlib import Path
 import click
 
 from kernelgate.commands import PATH, paths_argument
+from kernelgate.errors import GateError
 
 
 @click.command()
 @click.argument("families", nargs=-1, metavar="[FAMILY]...")
 @click.option("-o", "folder", type=PATH, default="vectors", show_default=True, help="Where to.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, metavar="N")
-def gen(families: tuple[str, ...], folder: Path, seed: int) -> None:
-    """Write vector files: FAMILY.h5 for each family, or for all."""
+@click.option(
+    "--shape",
+    "specs",
+    multiple=True,
+    metavar="SPEC",
+    help="One family's hazards at a shape, such as 7x769,dtype=bf16. May be repeated.",
+)
+@click.option("--hf-config", type=PATH, help="router, rmsnorm, softmax and rope for a config.json.")
+@click.option("--gguf", type=PATH, help="matvec and dequantize on a GGUF file's tensors.")
+@click.option("--safetensors", type=PATH, help="act on an Escha or EXL3 checkpoint's layers.")
+def gen(
+    families: tuple[str, ...], folder: Path, seed: int, specs: tuple[str, ...], **files: Path | None
+) -> None:
+    """Write vector files: FAMILY.h5 for each family, or for all; from a model, for those it has."""
     from kernelgate.gen.build import generate
+    from kernelgate.gen.sources import from_config, from_gguf, from_safetensors, from_shape
 
-    generate(families, folder, seed)
+    if bool(specs) + sum(path is not None for path in files.values()) > 1:
+        raise GateError("give only one of --shape, --hf-config, --gguf and --safetensors")
+    source = from_shape.read(families, specs) if specs else None
+    readers = {"hf_config": from_config, "gguf": from_gguf, "safetensors": from_safetensors}
+    for option, path in files.items():
+        if path is not None:
+            source = readers[option].read(path)
+    generate(families, folder, seed, source)
 
 
 @click.command()

@@ -5,8 +5,11 @@ follows, so neither the order of the factors nor a fused multiply-add can change
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from typing import Annotated
 
+import click
 import numpy as np
 
 from kernelgate import ggml
@@ -20,12 +23,14 @@ from kernelgate.gen.block_formats import (
     Unpacked,
     misread_values,
     only_for,
+    types_that_fit,
     unpack,
     write_scale,
     write_sums,
 )
 from kernelgate.gen.bounds import FLUSHED
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, Width
 from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
 from kernelgate.rules import Exact
 
@@ -88,6 +93,15 @@ def _filled(draw: Draws, qtype: str) -> Arrays:
     return {"q": blocks}
 
 
+_EXTREMES = {
+    "edge-scales": ("Zero, subnormal, negative and the largest block scales.", _edge_scales),
+    "filled": (
+        "Blocks filled with one byte: every field at its least and greatest at once.",
+        _filled,
+    ),
+}
+
+
 def _every_pattern(draw: Draws, qtype: str) -> Arrays:
     patterns = np.arange(1 << 16, dtype="<u2")
     if qtype == "bf16":
@@ -125,15 +139,34 @@ def drafts() -> Iterator[Draft]:
             hazard = "So many codes that each entry of the grid and of the sign table is used."
             yield _draft(qtype, "grid/128x2048", hazard, _random, rows=128, blocks=8)
         if qtype in FORMATS:
-            hazard = "Zero, subnormal, negative and the largest block scales."
-            yield _draft(qtype, "edge-scales", hazard, _edge_scales)
-            hazard = "Blocks filled with one byte: every field at its least and greatest at once."
-            yield _draft(qtype, "filled", hazard, _filled)
+            yield from (_draft(qtype, name, *kind) for name, kind in _EXTREMES.items())
     for qtype in "f16", "bf16":
         hazard = "Every bit pattern, infinities and NaNs among them."
         yield _draft(qtype, "every-pattern", hazard, _every_pattern)
     for qtype in "q4_0", "q8_0", "q3_K", "q4_K", "q6_K":
         yield model_draft(qtype, 4096, 14336)
+
+
+@dataclass(frozen=True)
+class QuantGeometry:
+    rows: Count
+    cols: Width
+    _: KW_ONLY
+    qtype: Annotated[str | None, click.Choice(QTYPES, case_sensitive=False)] = None
+
+
+def _laid_out(draw: Draws, blocks: Callable[..., Arrays], qtype: str, g: QuantGeometry) -> Arrays:
+    values, size = ggml.block_shape(qtype)
+    return {"q": np.resize(blocks(draw, qtype)["q"], (min(g.rows, 7), g.cols // values * size))}
+
+
+def at_shape(g: QuantGeometry) -> Iterator[Draft]:
+    for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
+        yield (model := model_draft(qtype, g.rows, g.cols))
+        for name, (hazard, blocks) in _EXTREMES.items() if qtype in FORMATS else ():
+            draft = _draft(qtype, f"{name}/{g.rows}x{g.cols}", hazard, blocks)
+            inputs = partial(_laid_out, blocks=blocks, qtype=qtype, g=g)
+            yield replace(draft, inputs=inputs, repeated=model.repeated)
 
 
 def _from_terms(combine: Stage, qtypes: Sequence[str] = tuple(FORMATS)) -> Stage:
@@ -183,4 +216,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

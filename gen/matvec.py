@@ -28,7 +28,7 @@ from kernelgate.gen.block_formats import (
     unpack,
 )
 from kernelgate.gen.bounds import SIGMAS, U16, U32, UBF16, bounded
-from kernelgate.gen.matvec_cases import drafts
+from kernelgate.gen.matvec_cases import at_shape, drafts
 from kernelgate.gen.operation import Expected, Model, Operation
 from kernelgate.gen.roundings import truncated
 from kernelgate.rules import Exact, Rule
@@ -388,4 +388,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

@@ -1,15 +1,18 @@
 """The inputs and cases of matvec."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import Annotated
 
+import click
 import numpy as np
 
 from kernelgate import ggml
 from kernelgate.dtypes import BF16, F32, cast, rounded
-from kernelgate.gen.block_formats import FORMATS, Field, blocks_of, write_scale
+from kernelgate.gen.block_formats import FORMATS, Field, blocks_of, types_that_fit, write_scale
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, Width
 from kernelgate.gen.operation import Arrays, Draft
 
 QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"))
@@ -208,10 +211,14 @@ def _inputs(draw: Draws, kind: Kind, qtype: str, rows: int, cols: int, n: int) -
     return {"w": w, "x": cast(x, F32)}
 
 
-def draft(name: str, qtype: str, rows: int, cols: int, n: int) -> Draft:
+def stored(rows: int, cols: int, n: int) -> Shape2:
     """A big case stores 37 rows of w and 11 columns, and repeats them."""
-    big = rows * cols > 1 << 18 or n * cols > 1 << 18
-    kept_rows, kept_n = (min(rows, 37), min(n, 11)) if big else (rows, n)
+    big = max(rows * cols, n * cols, n * rows) > 1 << 18
+    return (min(rows, 37), min(n, 11)) if big else (rows, n)
+
+
+def draft(name: str, qtype: str, rows: int, cols: int, n: int) -> Draft:
+    kept_rows, kept_n = stored(rows, cols, n)
     values, size = (1, 1) if qtype == "f32" else ggml.block_shape(qtype)
     return Draft(
         f"matvec/{qtype}/{name}/{rows}x{cols}-n{n}",
@@ -297,3 +304,24 @@ def drafts() -> Iterator[Draft]:
     for qtype, rows, cols, widths in _LAYERS:
         for n in widths:
             yield draft("model", qtype, rows, cols, n)
+
+
+@dataclass(frozen=True)
+class MatvecGeometry:
+    rows: Count
+    cols: Width
+    _: KW_ONLY
+    n: Count = 4  # the fewest that hold every kind of column
+    qtype: Annotated[str | None, click.Choice(QTYPES, case_sensitive=False)] = None
+
+
+def at_shape(g: MatvecGeometry) -> Iterator[Draft]:
+    for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
+        unfit = {"batch", "odd-rows", "large"}  # their hazard is their shape
+        if g.cols % 32:
+            unfit |= {"exact-codes", "nine-bit-x"}
+        if ggml.block_shape(qtype)[0] != 256:
+            unfit |= {"exact-scales", "exact-bytes"}
+        if g.cols <= 256:
+            unfit.add("silent-peak")
+        yield from (draft(name, qtype, g.rows, g.cols, g.n) for name in KINDS if name not in unfit)

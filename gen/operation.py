@@ -60,6 +60,13 @@ class Operation:
     drafts: Callable[[], Iterable[Draft]]
     variants: Sequence[Model]
     mistakes: Sequence[Model]
+    # Its hazards at one shape. The annotation of its parameter says which geometry it takes.
+    at_shape: Callable[[Any], Iterable[Draft]] | None = None
+
+    @property
+    def geometry(self) -> Any:
+        parameters = inspect.signature(self.at_shape).parameters if self.at_shape else {}
+        return next((parameter.annotation for parameter in parameters.values()), None)
 
 
 def call(function: Callable[..., Any], arguments: Mapping[str, Any], profile: str) -> Any:

@@ -29,7 +29,7 @@ from kernelgate.gen.block_formats import (
 )
 from kernelgate.gen.bounds import FLUSHED, SIGMAS, U16, U32
 from kernelgate.gen.operation import Expected, Model, Operation
-from kernelgate.gen.quantize_cases import QTYPES, drafts
+from kernelgate.gen.quantize_cases import QTYPES, at_shape, drafts
 from kernelgate.rules import Packed
 from kernelgate.rules.elementwise import per_bound
 from kernelgate.rules.packed import overall_error
@@ -344,4 +344,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

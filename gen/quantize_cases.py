@@ -7,6 +7,7 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.dtypes import F32, cast
+from kernelgate.gen.dequantize import QuantGeometry
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Arrays, Draft
 
@@ -99,3 +100,11 @@ def drafts() -> Iterator[Draft]:
         for rows, blocks in (1, 1), (3, 7), (37, 3):
             yield draft(qtype, "normal", rows, blocks * ggml.block_shape(qtype)[0], hazard)
         yield draft(qtype, "normal", 1031, 2048, "Many waves of blocks.")
+
+
+def at_shape(g: QuantGeometry) -> Iterator[Draft]:
+    unfit = ("block-sizes", "outliers", "degenerate") if g.cols % 256 else ()
+    for qtype in QTYPES:
+        if g.qtype in (None, qtype) and g.cols % ggml.block_shape(qtype)[0] == 0:
+            names = (name for name in DISTRIBUTIONS if name not in unfit)
+            yield from (draft(qtype, name, g.rows, g.cols) for name in names)

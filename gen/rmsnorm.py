@@ -21,7 +21,7 @@ from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
 from kernelgate.errors import Unsupported
 from kernelgate.gen.bounds import U32, bounded
 from kernelgate.gen.operation import Arrays, Expected, Model, Operation
-from kernelgate.gen.rmsnorm_cases import drafts
+from kernelgate.gen.rmsnorm_cases import at_shape, drafts
 from kernelgate.gen.roundings import ties_away, truncated
 from kernelgate.gen.rows import (
     AXES,
@@ -303,4 +303,5 @@ OPERATION = Operation(
         Model("the weight is applied before the norm", _weight_before_the_norm),
         Model("the residual is added after the norm", _residual_after_the_norm),
     ],
+    at_shape,
 )

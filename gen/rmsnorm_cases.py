@@ -1,16 +1,19 @@
 """The cases of rmsnorm."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import cycle
+from typing import Annotated
 
+import click
 import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32, cast
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
-from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases
+from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def _near_zero_weights(t: _Tensors) -> None:
     t.weight[:] /= 4
     t.weight[::2] = np.abs(t.weight[::2]) / 4 + 0.35
     t.weight[::2] *= 2.0**-10 if t.dtype == F16 else 2.0**-7
-    t.weight[1] = -1
+    t.weight[1:2] = -1
 
 
 def _fine_weights(t: _Tensors) -> None:
@@ -160,3 +163,31 @@ def drafts() -> Iterator[Draft]:
     kind = _Kind("A model's shape, in decoding and in prefill.")
     for size in Size(BF16, 1, 4096), Size(BF16, 8192, 4096, period=7):
         yield replace(_draft("model", kind, size), flops=4 * size.rows * size.n)
+
+
+@dataclass(frozen=True)
+class NormGeometry:
+    rows: Count
+    n: Width
+    _: KW_ONLY
+    dtype: FloatType = None
+    eps: Annotated[float, click.FloatRange(1e-30, 1)] = 1e-5
+    weight_offset: Annotated[float, click.FloatRange(-2, 2)] = 0.0
+
+
+def at_shape(g: NormGeometry) -> Iterator[Draft]:
+    params = {"eps": g.eps} | ({"weight_offset": g.weight_offset} if g.weight_offset else {})
+    kinds = {
+        "model": _Kind("Ordinary values."),
+        "tails": _Kind("The ends of a row hold much of its sum.", _probes),
+        "residual-tails": _Kind("The fused add, at the ends of a row.", _probes, residual=True),
+        "minute": _Kind("Values so small that eps alone counts.", _MINUTE, fits_f16=False),
+        **{name: kind for name, kind in _KINDS.items() if not kind.params},
+    }
+    if g.weight_offset:
+        kinds |= {name: kind for name, kind in _KINDS.items() if kind.params == _GEMMA}
+    for size in sizes(g.dtype, g.rows, g.n):
+        for name, kind in kinds.items():
+            fits_f16 = kind.fits_f16 and g.eps >= 2.0**-24
+            draft = _draft(name, replace(kind, params=params, fits_f16=fits_f16), size)
+            yield replace(draft, flops=4 * g.rows * g.n if name == "model" else None)

@@ -22,11 +22,11 @@ from kernelgate.gen.bounds import U32
 from kernelgate.gen.operation import Arrays, Expected, Operation
 from kernelgate.gen.rope_apply import Change, Pair, Stage, Table, expect_rotation, models, rotate
 from kernelgate.gen.rope_cases import rope_drafts
+from kernelgate.gen.rope_geometry import rope_at_shape
+from kernelgate.gen.rope_scaling import CONTEXT
 from kernelgate.gen.roundings import truncated
 
 Scaling = Mapping[str, Any]
-
-CONTEXT = "original_max_position_embeddings"
 
 
 def frequencies(theta: float, rotary_dim: int, width: int) -> np.ndarray:
@@ -115,12 +115,15 @@ def reference(
 SINE_ERROR = 24 * U32
 
 
-def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None) -> Pair:
+def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: int) -> Pair:
     """Each pair's frequency, and the error of its angle for each unit of position."""
     frequency = frequencies(theta, dim, dim)
     # Repeated multiplication costs 2 U a pair: the ratio's own error, and a rounding. A power,
     # its reciprocal and the product with the position cost 4 U.
-    relative = U32 * (2 * np.arange(len(frequency)) + 4)
+    # Three roundings of the exponent cost 3 U · ln(1 / frequency), which is more in a narrow head.
+    # Up to position 7 that moves an angle by under 7 · 3 / e U, which SINE_ERROR has to spare.
+    per_pair = 2 if last <= 7 else max(2, 6 * math.log(theta) / dim)
+    relative = U32 * (per_pair * np.arange(len(frequency)) + 4)
     if not scaling:
         relative[0] = 0  # the angle is the position itself
         return frequency, frequency * relative
@@ -150,7 +153,8 @@ def expect(
     *,
     profile: str,
 ) -> Expected:
-    frequency, frequency_error = _frequency_and_error(theta, rotary_dim or q.shape[-1], scaling)
+    dim = rotary_dim or q.shape[-1]
+    frequency, frequency_error = _frequency_and_error(theta, dim, scaling, positions.max())
     cos, sin = cos_sin(angles(positions, frequency))
     off, factor = np.abs(angles(positions, frequency_error)), gain(scaling or {})
     # A gain and its product round. Applied after the tables, products or sums have been rounded, it
@@ -332,4 +336,5 @@ OPERATION = Operation(
     models(reference, _WRONG_ANGLES + rope_apply.WRONG_TURNS)
     + models(_uncopied, [("elements from rotary_dim on are not copied", None, {})])
     + models(_gain_on_whole_head, [("attention_factor scales the copied elements", None, {})]),
+    rope_at_shape,
 )

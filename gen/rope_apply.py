@@ -19,6 +19,7 @@ from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
 from kernelgate.gen.bounds import U32, bounded
 from kernelgate.gen.operation import Arrays, Expected, Model, Operation
 from kernelgate.gen.rope_cases import rope_apply_drafts
+from kernelgate.gen.rope_geometry import rope_apply_at_shape
 from kernelgate.gen.roundings import truncated
 
 AXES = {"B": "sequence", "S": "token", "N": "head", "D": "column"}
@@ -261,4 +262,5 @@ OPERATION = Operation(
     models(reference, CORRECT_TURNS),
     models(reference, WRONG_TURNS)
     + [Model(name, partial(reference, columns=stage)) for name, stage in _WRONG_COLUMNS.items()],
+    rope_apply_at_shape,
 )

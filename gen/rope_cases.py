@@ -17,6 +17,8 @@ LAST_POSITION = 2**20 - 1
 DTYPES = (BF16, F16, F32)
 MODES = ("half", "interleaved")
 LAYOUTS = ("BSND", "SBND", "BNSD")
+EDGES = [2**power + step for power in (8, 11, 15, 16) for step in (-1, 0, 1)]
+PACKED = [3, 4, 5, 0, 1, 2, 2, 2, 900, 7, 0, 0]
 
 Values = Callable[[Draws, str, Shape], np.ndarray]  # makes q or k, as BSND
 Positions = Callable[[Draws, Shape], np.ndarray]
@@ -26,11 +28,11 @@ def _counting(draw: Draws, shape: Shape, start: int = 0) -> np.ndarray:
     return np.broadcast_to(start + np.arange(shape[1]), shape)
 
 
-def _scattered(draw: Draws, shape: Shape, last: int = 4095) -> np.ndarray:
+def scattered(draw: Draws, shape: Shape, last: int = 4095) -> np.ndarray:
     return draw.integers("positions", shape, 0, last)
 
 
-def _listed(*positions: int) -> Positions:
+def listed(*positions: int) -> Positions:
     return lambda draw, shape: np.resize(positions, shape)
 
 
@@ -49,7 +51,7 @@ class Layer:
     layout: str = "BSND"
     values: Values = Draws.normal
     angles: Mapping[str, Any] = field(default_factory=lambda: {"theta": 1e4})
-    positions: Positions = _scattered
+    positions: Positions = scattered
     tiled: bool = False  # only a few tokens and heads are stored
     timed: bool = False
 
@@ -61,10 +63,14 @@ class Layer:
     def stored_tokens(self) -> int:
         return min(self.tokens, 11) if self.tiled else self.tokens
 
+    @property
+    def stored_batch(self) -> int:
+        return min(self.batch, 7 if self.tokens == 1 else 3) if self.tiled else self.batch
+
 
 def _q_and_k(draw: Draws, layer: Layer) -> Arrays:
     def tensor(name: str, heads: int) -> np.ndarray:
-        shape = layer.batch, layer.stored_tokens, min(heads, 3 if layer.tiled else heads)
+        shape = layer.stored_batch, layer.stored_tokens, min(heads, 3 if layer.tiled else heads)
         values = layer.values(draw, name, (*shape, layer.width))
         in_layout = values.transpose(["BSND".index(axis) for axis in layer.layout])
         return np.ascontiguousarray(cast(in_layout, layer.dtype))
@@ -73,7 +79,7 @@ def _q_and_k(draw: Draws, layer: Layer) -> Arrays:
 
 
 def _with_positions(draw: Draws, layer: Layer) -> Arrays:
-    positions = layer.positions(draw, (layer.batch, layer.stored_tokens))
+    positions = layer.positions(draw, (layer.stored_batch, layer.stored_tokens))
     return _q_and_k(draw, layer) | {"positions": np.ascontiguousarray(positions, I32)}
 
 
@@ -136,6 +142,17 @@ def _outliers(draw: Draws, name: str, shape: Shape) -> np.ndarray:
     return np.ldexp(draw.normal(name, shape), draw.integers(f"{name} size", shape, -8, 8))
 
 
+VALUE_KINDS = (
+    ("near-f16-limit", "Sums of |terms| just fit f16.", _within(30000), [F16]),
+    ("huge", "Values beyond f16's range.", _within(2.0**100), [BF16, F32]),
+    ("tiny", "Values below f16's range.", _within(2.0**-80), [BF16, F32]),
+    ("subnormal", "f16 subnormals must survive.", _within(2.0**-14), [F16]),
+    ("outliers", "A small value beside a large one.", _outliers, DTYPES),
+    ("nan-heads", "NaN stays in its head.", partial(_with_odd_heads, value=np.nan), [BF16]),
+    ("zero-heads", "Zeros are written too.", partial(_with_odd_heads, value=0), [F16]),
+)
+
+
 def _required() -> Iterator[Layer]:
     first = Layer("first-tokens", "Small values at the first positions.", positions=_counting)
     model = replace(first, heads=(4, 4), values=_within(0.1), angles={"theta": 5e6})
@@ -155,7 +172,7 @@ def _shared() -> Iterator[Layer]:
     hazard = "A head whose halves fill no whole vector or warp."
     for n, width in enumerate((2, 6, 20, 40, 66, 72, 80, 96, 130, 576, 256, 192)):
         # In a narrow head float32 frequencies may miss their allowance, so angles stay small.
-        positions = partial(_scattered, last=4095 if width >= 32 else 7)
+        positions = partial(scattered, last=4095 if width >= 32 else 7)
         layer = Layer("widths", hazard, batch=1 + n % 2, tokens=3, width=width, positions=positions)
         yield replace(layer, dtype=DTYPES[n % 3], layout=LAYOUTS[n // 4])
         if n % 2 == 0:
@@ -168,15 +185,7 @@ def _shared() -> Iterator[Layer]:
     )):  # fmt: skip
         yield Layer("tails", hazard, DTYPES[n % 3], batch, tokens, heads, 32, MODES[n % 2])
 
-    for name, hazard, values, dtypes in (
-        ("near-f16-limit", "Sums of |terms| just fit f16.", _within(30000), [F16]),
-        ("huge", "Values beyond f16's range.", _within(2.0**100), [BF16, F32]),
-        ("tiny", "Values below f16's range.", _within(2.0**-80), [BF16, F32]),
-        ("subnormal", "f16 subnormals must survive.", _within(2.0**-14), [F16]),
-        ("outliers", "A small value beside a large one.", _outliers, DTYPES),
-        ("nan-heads", "NaN stays in its head.", partial(_with_odd_heads, value=np.nan), [BF16]),
-        ("zero-heads", "Zeros are written too.", partial(_with_odd_heads, value=0), [F16]),
-    ):
+    for name, hazard, values, dtypes in VALUE_KINDS:
         yield from (Layer(name, hazard, dtype, width=64, values=values) for dtype in dtypes)
 
     model = Layer("model", "A model's heads.", heads=(32, 8), tiled=True, timed=True)
@@ -228,13 +237,12 @@ def _long_contexts() -> Iterator[Layer]:
         at_end = partial(_counting, start=last - 4)
         layer = Layer(f"to-{last}", hazard, heads=(4, 4), angles={"theta": theta}, positions=at_end)
         yield from (replace(layer, dtype=dtype) for dtype in DTYPES)
-    anywhere = partial(_scattered, last=LAST_POSITION)
+    anywhere = partial(scattered, last=LAST_POSITION)
     for dtype, mode in product(DTYPES, MODES):
         yield Layer("anywhere", hazard, dtype, 2, 16, (1, 1), 64, mode, positions=anywhere)
 
     hazard = "Positions that bf16, f16 and 16-bit integers cannot hold."
-    edges = _listed(*(2**power + step for power in (8, 11, 15, 16) for step in (-1, 0, 1)))
-    packed = _listed(3, 4, 5, 0, 1, 2, 2, 2, 900, 7, 0, 0)
+    edges, packed = listed(*EDGES), listed(*PACKED)
     for dtype in BF16, F32:
         layer = Layer("position-edges", hazard, dtype, tokens=12, width=64, positions=edges)
         yield layer
@@ -258,7 +266,7 @@ def _partial_rotations() -> Iterator[Layer]:
             tokens=3,
             width=width,
             angles={"theta": 1e4, "rotary_dim": rotary_dim},
-            positions=partial(_scattered, last=4095 if rotary_dim >= 32 else 7),
+            positions=partial(scattered, last=4095 if rotary_dim >= 32 else 7),
         )
         yield replace(layer, dtype=DTYPES[n % 3], layout=LAYOUTS[n % 3])
         yield replace(layer, dtype=DTYPES[(n + 2) % 3], mode="interleaved")
@@ -266,7 +274,7 @@ def _partial_rotations() -> Iterator[Layer]:
 
 def _scalings() -> Iterator[Layer]:
     hazard = "Each band of frequencies has its own scaling, which late positions magnify."
-    spread = _listed(0, 1, 37, 1000, 8191, 32769, 131071, LAST_POSITION)
+    spread = listed(0, 1, 37, 1000, 8191, 32769, 131071, LAST_POSITION)
     partly = {"linear-2.5": F16, "llama3.2": F16, "yarn-gpt-oss": BF16, "yarn-other-betas": F32}
     for n, (name, (width, theta, scaling)) in enumerate(SCALINGS.items()):
         angles = {"theta": theta, "scaling": scaling}

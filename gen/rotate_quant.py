@@ -21,6 +21,7 @@ from kernelgate.gen.cast_e4m3 import LARGEST, SMALLEST_NORMAL
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
 from kernelgate.gen.roundings import truncated
+from kernelgate.gen.trellis_decode import LayerGeometry
 
 BLOCK = 128
 SIGNS = reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 7)
@@ -202,6 +203,16 @@ def drafts() -> Iterator[Draft]:
         )
 
 
+def at_shape(g: LayerGeometry) -> Iterator[Draft]:
+    for name, kind in KINDS.items():
+        yield Draft(
+            f"rotate_quant/{name}/m{g.m}-{g.ic}",
+            kind.hazard,
+            partial(activations, m=min(g.m, 7), ic=g.ic, edit=kind.edit),
+            repeated={"x": (g.m, g.ic), "a": (g.m, g.ic), "scale": (g.m,)},
+        )
+
+
 def butterflies(rows: np.ndarray, dtype: np.dtype = F32) -> np.ndarray:
     """H as seven stages of sums and differences, each rounded to `dtype`."""
     values = rounded(rows, dtype)
@@ -273,4 +284,5 @@ OPERATION = Operation(
     [Model(name, partial(reference, **stages)) for name, stages in CORRECT_STAGES.items()],
     [Model(name, partial(reference, rotate=stage)) for name, stage in WRONG_ROTATIONS.items()]
     + [Model(name, partial(reference, **stages)) for name, stages in WRONG_QUANTIZERS.items()],
+    at_shape,
 )

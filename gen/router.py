@@ -22,7 +22,7 @@ from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, I32, cast, rounded
 from kernelgate.gen.bounds import FLUSHED, U32
 from kernelgate.gen.operation import Arrays, Expected, Model, Operation
-from kernelgate.gen.router_cases import drafts
+from kernelgate.gen.router_cases import at_shape, drafts
 from kernelgate.rules import TopK
 
 CLAMP = 2.0**-14
@@ -433,4 +433,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

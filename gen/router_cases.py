@@ -1,14 +1,16 @@
 """The router's cases."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
+import click
 import numpy as np
 
 from kernelgate.dtypes import BF16, F32, cast, label
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, Flag, require
 from kernelgate.gen.operation import Arrays, Draft
 
 Edit = Callable[[Draws, np.ndarray, int], None]  # changes normal logits in place, given k
@@ -78,7 +80,8 @@ def _near_ties(draw: Draws, x: np.ndarray, k: int) -> None:
     """The leaders are evenly spaced: by one float32 step in some rows, by thousands in others."""
     x -= 3
     gap = np.ldexp(1.0, _by_row(x, [-22, -18, -17, -16, -14, -12, -10, -6]))
-    x[_spots(draw, x, k + 4)] = 2 + gap * np.arange(k + 4)
+    leaders = min(k + 4, x.shape[1])
+    x[_spots(draw, x, leaders)] = 2 + gap * np.arange(leaders)
 
 
 def _few_values(draw: Draws, x: np.ndarray, k: int) -> None:
@@ -123,7 +126,7 @@ def _few_unmasked(draw: Draws, x: np.ndarray, k: int) -> None:
 
 
 def _non_finite_rows(draw: Draws, x: np.ndarray, k: int) -> None:
-    x[1::10], x[3::10, 5], x[5::10, -1], x[7::10], x[8::10, 0] = (
+    x[1::10], x[3::10, 5 % x.shape[1]], x[5::10, -1], x[7::10], x[8::10, 0] = (
         np.nan, np.nan, np.inf, -np.inf, -np.nan,
     )  # fmt: skip
 
@@ -132,10 +135,12 @@ def _flat(draw: Draws, x: np.ndarray, k: int) -> None:
     x *= _by_row(x, [0, 1, 2.0**-7])
 
 
-def _tied_groups(draw: Draws, x: np.ndarray, k: int) -> None:
-    """Groups of 32 are alike, except that in odd rows the later half win by two equal leaders."""
-    x[:] = np.tile(x[:, :32], x.shape[1] // 32)
-    x[1::2, 3::32], x[1::2, 20::32], x[1::2, 20 : x.shape[1] // 2 : 32] = 5, 5, 4.5
+def _tied_groups(draw: Draws, x: np.ndarray, k: int, size: int = 32) -> None:
+    """Groups are alike, except that in odd rows the later half win by two equal leaders."""
+    x[:] = np.tile(x[:, :size], x.shape[1] // size)
+    first, second = size // 10, size * 5 // 8
+    x[1::2, first::size] = x[1::2, second::size] = 5
+    x[1::2, second : x.shape[1] // 2 : size] = 4.5
 
 
 REQUIRED_KINDS: dict[str, tuple[str, Edit | None]] = {
@@ -225,21 +230,30 @@ def drafts() -> Iterator[Draft]:
     yield draft("large", "More tokens than grid.y holds.", Router(8, 2), 70001, stored=61)
 
 
-def _tails() -> Iterator[Draft]:
-    def last_wins(draw: Draws, x: np.ndarray, k: int) -> None:
-        x[::2, -1] += 4
-        x[1::3] -= 6  # padding of zeros would win
+def _last_wins(draw: Draws, x: np.ndarray, k: int) -> None:
+    x[::2, -1] += 4
+    x[1::3] -= 6  # padding of zeros would win
 
+
+def _tails() -> Iterator[Draft]:
     hazard = "Counts of experts and of winners that fill no whole warp or vector."
     for experts, k in (1, 1), (7, 7), (33, 3), (65, 33), (255, 16), (513, 9), (1030, 64):
         for dtype in F32, BF16:
-            yield draft("tails", hazard, Router(experts, k), 7, dtype, last_wins)
+            yield draft("tails", hazard, Router(experts, k), 7, dtype, _last_wins)
     for experts, k in (2, 1), (31, 5), (32, 32), (127, 17), (257, 2), (1024, 8), (2049, 22):
         raw = Router(experts, k, {"renormalize": False})
-        yield draft("raw-tails", hazard, raw, 7, F32, last_wins)
+        yield draft("raw-tails", hazard, raw, 7, F32, _last_wins)
     for tokens in 1, 2, 3, 5, 31, 33, 129, 257:
         router = QWEN3 if tokens < 32 else Router(8, 2)
         yield draft("tokens", "Token counts that fill no whole block.", router, tokens)
+
+
+_BIASES = (
+    ("negative-bias", "Keys are negative, so 0 cannot mask a group.", (-3, -2), None),
+    ("large-bias", "Keys near 30 lose their scores in 16 bits.", (30, 30.1), None),
+    ("bias-rules", "Weights must not follow a bias that outweighs scores.", (-2, 2), None),
+    ("tied-groups", "Groups tie: the smallest indices win.", (0.25, 0.25), _tied_groups),
+)
 
 
 def _groups() -> Iterator[Draft]:
@@ -250,11 +264,54 @@ def _groups() -> Iterator[Draft]:
     ):  # fmt: skip
         router = Router(experts, k, _sigmoid(groups=groups, top_groups=top_groups), (-0.2, 0.2))
         yield draft(f"groups-{top_groups}-of-{groups}", hazard, router, 13)
-    for name, hazard, bias, edit in (
-        ("negative-bias", "Keys are negative, so 0 cannot mask a group.", (-3, -2), None),
-        ("large-bias", "Keys near 30 lose their scores in 16 bits.", (30, 30.1), None),
-        ("bias-rules", "Weights must not follow a bias that outweighs scores.", (-2, 2), None),
-        ("tied-groups", "Groups tie: the smallest indices win.", (0.25, 0.25), _tied_groups),
-    ):
+    for name, hazard, bias, edit in _BIASES:
         router = replace(DEEPSEEK_V3, bias=bias)
         yield from (draft(f"deepseek-v3/{name}", hazard, router, 13, t, edit) for t in (F32, BF16))
+
+
+_Experts = Annotated[int, click.IntRange(1, 1 << 16)]
+
+
+@dataclass(frozen=True)
+class RouterGeometry:
+    tokens: Count
+    experts: _Experts
+    _: KW_ONLY
+    k: Annotated[int, click.IntRange(1, 1024)]
+    dtype: Annotated[str | None, click.Choice(["f32", "bf16"], case_sensitive=False)] = None
+    scoring: Annotated[str, click.Choice(["softmax", "sigmoid"])] = "softmax"
+    renormalize: Flag = True
+    scale: Annotated[float, click.FloatRange(2.0**-10, 2.0**10)] = 1.0
+    bias: Flag = False
+    groups: Annotated[int, click.IntRange(1, 256)] = 1
+    top_groups: _Experts = 1
+
+    def __post_init__(self) -> None:
+        size, rest = divmod(self.experts, self.groups)
+        require(not rest, f"{self.experts} experts do not divide into {self.groups} groups")
+        require(self.groups == 1 or size > 1, "a group needs two experts")
+        require(self.top_groups <= self.groups, "top_groups is more than groups")
+        left = size * self.top_groups
+        require(self.k <= left, f"k is more than the {left} experts that it chooses from")
+
+
+def at_shape(g: RouterGeometry) -> Iterator[Draft]:
+    # An option at its default is left out, so that a kernel without it is not skipped.
+    names = "scoring", "renormalize", "scale"
+    options = {n: getattr(g, n) for n in names if getattr(g, n) != getattr(RouterGeometry, n)}
+    if g.groups > 1:
+        options |= {"groups": g.groups, "top_groups": g.top_groups}
+    spread = 0.1 if g.scoring == "sigmoid" else 1 / g.experts  # about that of the scores
+    router = Router(g.experts, g.k, options, (-spread, spread) if g.bias else None)
+    kinds = [(name, *kind, router) for name, kind in (REQUIRED_KINDS | KINDS).items()]
+    kinds.append(("tails", "The last expert wins, and padding must not.", _last_wins, router))
+    for name, hazard, bias, edit in _BIASES:
+        if g.groups > 1 if edit else g.bias:
+            tied = edit and partial(edit, size=g.experts // g.groups)
+            kinds.append((name, hazard, tied, replace(router, bias=bias if g.bias else None)))
+    stored = min(g.tokens, 31 if g.experts <= 1024 else 11)
+    for dtype in F32, BF16:
+        if g.dtype in (None, label(dtype)):
+            for name, hazard, change, each in kinds:
+                timed = name == "normal"
+                yield draft(name, hazard, each, g.tokens, dtype, change, stored=stored, timed=timed)

@@ -7,7 +7,7 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelgate.dtypes import BF16, F16, F32, label
+from kernelgate.dtypes import BF16, DTYPES, F16, F32, label
 from kernelgate.gen.draws import Draws
 
 TYPES = (F32, F16, BF16)
@@ -30,6 +30,12 @@ class Size:
 
     def case_id(self, op: str, kind: str) -> str:
         return f"{op}/{label(self.dtype)}/{kind}/{self.rows}x{self.n}"
+
+
+def sizes(dtype: str | None, rows: int, n: int) -> list[Size]:
+    """A given shape in one type, or in each. The wider its rows, the fewer are stored."""
+    period = min(rows, 7 if n <= 8192 else 3)
+    return [Size(each, rows, n, period) for each in ([DTYPES[dtype]] if dtype else TYPES)]
 
 
 def down_rows(values: ArrayLike, rows: int) -> np.ndarray:

@@ -35,7 +35,7 @@ from kernelgate.gen.rows import (
     total,
     without_tail,
 )
-from kernelgate.gen.softmax_cases import drafts
+from kernelgate.gen.softmax_cases import at_shape, drafts
 
 LOG2_E = 1 / np.log(2)
 _UNDERFLOW = 200  # this far under the peak, no type holds the result
@@ -271,4 +271,5 @@ OPERATION = Operation(
         Model("lanes' sums are merged without rescaling", partial(_online, merge=np.ones_like)),
         Model("each column is normalised", lambda x, scale=1.0: reference(x.T, scale=scale).T),
     ],
+    at_shape,
 )

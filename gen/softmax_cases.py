@@ -1,16 +1,19 @@
 """The cases of softmax. Each kind edits normal logits in place."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from typing import Annotated
 
+import click
 import ml_dtypes
 import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32, cast
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
-from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases
+from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
 
 
 def _probes(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
@@ -41,7 +44,7 @@ def _finite_masks(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
 
 
 def _degenerate_rows(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
-    x[1], x[3, 0], x[5, -1] = -np.inf, np.nan, np.inf
+    x[1:2], x[3:4, 0], x[5:6, -1] = -np.inf, np.nan, np.inf
 
 
 def _shifted(draw: Draws, x: np.ndarray, dtype: np.dtype, by: list[float]) -> None:
@@ -157,3 +160,47 @@ def drafts() -> Iterator[Draft]:
     kind = _Kind("A model's shape: a vocabulary, and rows of attention scores.")
     for size in Size(F32, 1, 151936), Size(F32, 8192, 4096, period=7):
         yield replace(_draft("model", kind, size), flops=5 * size.rows * size.n)
+
+
+@dataclass(frozen=True)
+class SoftmaxGeometry:
+    rows: Count
+    n: Width
+    _: KW_ONLY
+    dtype: FloatType = None
+    scale: Annotated[float | None, click.FloatRange(2.0**-8, 2.0**8)] = None
+
+
+def _under_scale(kind: _Kind, scale: float) -> _Kind:
+    """The kind's logits become z, so that its hazard holds at any scale."""
+
+    def edit(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
+        if kind.edit:
+            kind.edit(draw, x, dtype)
+        x /= scale
+
+    return _Kind(kind.hazard, edit, scale)
+
+
+# Long rows fill a file fast, so they get the kinds that test how partial results meet.
+_FOR_LONG_ROWS = ("masked-slices", "lone-peak", "ramps", "long-tail")
+_AT_A_TYPES_LIMITS = ("finite-masks", "high", "low", "far-below")
+
+
+def at_shape(g: SoftmaxGeometry) -> Iterator[Draft]:
+    kinds = {
+        "model": _Kind("Ordinary logits."),
+        "tails": _Kind("The ends of a row hold much of its sum.", _probes),
+        **{name: kind for name, kind in _KINDS.items() if g.n <= 32768 or name in _FOR_LONG_ROWS},
+    }
+    if g.scale:
+        kinds = {
+            name: _under_scale(kind, g.scale)
+            for name, kind in kinds.items()
+            if not kind.scale and name not in _AT_A_TYPES_LIMITS
+        } | {"scale": _scaled("A peak that is scaled twice, or never, overflows.", g.scale)}
+    for size in sizes(g.dtype, g.rows, g.n):
+        profiles = ["f32"] if size.dtype == F16 and g.n > 65504 else None  # the sum may reach n
+        for name, kind in kinds.items():
+            flops = 5 * g.rows * g.n if name == "model" else None
+            yield replace(_draft(name, kind, size), profiles=profiles, flops=flops)

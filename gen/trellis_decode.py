@@ -5,13 +5,17 @@ bits that end just before bit (t + 1)·bits, and a codebook hashes it to a weigh
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
+from typing import Annotated
 
+import click
 import numpy as np
 
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.gen.draws import Draws
+from kernelgate.gen.geometry import Count, require
 from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
 from kernelgate.rules import Exact
 
@@ -104,6 +108,16 @@ def _one_bit(draw: Draws, bits: int) -> Arrays:
     return {"code": code.reshape(8, 8, -1)}
 
 
+def _large_draft(codebook: str, bits: int, ic: int, oc: int) -> Draft:
+    return Draft(
+        f"trellis_decode/{codebook}-{bits}bit/large/{ic}x{oc}",
+        "More tiles than one wave of blocks covers.",
+        partial(random_code, bits=bits, ic=7 * 16, oc=min(oc, 13 * 16)),
+        trellis_params(bits, codebook),
+        repeated={"code": (ic // 16, oc // 16, 8 * bits), "w": (ic, oc)},
+    )
+
+
 def drafts() -> Iterator[Draft]:
     for codebook in CODEBOOKS:
         for bits in range(1, 9):
@@ -128,13 +142,24 @@ def drafts() -> Iterator[Draft]:
             {"bits": bits},
         )
     for bits, ic, oc in (2, 2048, 5120), (3, 5120, 2048):
-        yield Draft(
-            f"trellis_decode/mcg-{bits}bit/large/{ic}x{oc}",
-            "More tiles than one wave of blocks covers.",
-            partial(random_code, bits=bits, ic=7 * 16, oc=13 * 16),
-            {"bits": bits},
-            repeated={"code": (ic // 16, oc // 16, 8 * bits), "w": (ic, oc)},
-        )
+        yield _large_draft("mcg", bits, ic, oc)
+
+
+@dataclass(frozen=True)
+class LayerGeometry:
+    m: Count
+    ic: Annotated[int, click.IntRange(128, 1 << 16)]
+    oc: Count
+    _: KW_ONLY
+    bits: Annotated[int, click.IntRange(1, 8)] = 2
+    codebook: Annotated[str, click.Choice(CODEBOOKS)] = "mcg"
+
+    def __post_init__(self) -> None:
+        require(self.ic % 128 == self.oc % 128 == 0, "IC and OC must be multiples of 128")
+
+
+def at_shape(g: LayerGeometry) -> Iterator[Draft]:
+    yield _large_draft(g.codebook, g.bits, g.ic, g.oc)
 
 
 def _with_table(values: Callable[[str], np.ndarray]) -> Callable[..., np.ndarray]:
@@ -233,4 +258,5 @@ OPERATION = Operation(
     drafts,
     VARIANTS,
     MISTAKES,
+    at_shape,
 )

@@ -1,0 +1,167 @@
+"""The inputs and cases of act."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernelgate.dtypes import F16, F32, cast
+from kernelgate.gen import rotate_quant, trellis_decode
+from kernelgate.gen.draws import Draws
+from kernelgate.gen.operation import Arrays, Draft
+from kernelgate.gen.rotate_quant import BLOCK, SIGNS, Edit
+from kernelgate.gen.trellis_decode import LayerGeometry
+
+_ONE_HOT = "One live activation a row: a single wrong weight shows."
+_SAME_SIGN = "Equal terms of one sign: a sum in f16 overflows or stalls."
+_MODEL = "A layer of a real model: many waves of blocks, and long sums."
+_BANDED = "Short sums in a large layer, where one lost tile would hide among long ones."
+
+
+def _one_hot(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+    """Row m of h is 16 at one column and 0 elsewhere, so it reads out one row of W."""
+    block, within = np.divmod(np.resize(draw.permutation("hot", x.shape[1]), len(x)), BLOCK)
+    x[:], s_in[:], rin[:] = 0, np.sqrt(2), np.sign(rin)
+    x.reshape(len(x), -1, BLOCK)[np.arange(len(x)), block] = SIGNS[within]
+    x *= rin
+
+
+def _banded(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+    """Each block of columns is live in one row only, so sums are short at any IC."""
+    x *= np.arange(x.shape[1]) // BLOCK % len(x) == np.arange(len(x))[:, None]
+
+
+def _constant(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+    """Each row of h is constant."""
+    x[:] = np.abs(x[:, :1]) * (np.arange(x.shape[1]) % BLOCK == 0)
+    s_in[:], rin[:] = 1, 1
+
+
+def _all_ones(code: np.ndarray) -> None:
+    """One state throughout, so W is constant."""
+    code[:] = 0xFFFFFFFF
+
+
+def _lone_peak(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+    """Column 0 of h is so large that all the others are e4m3 subnormals."""
+    x *= 2.0**-7
+    x[:, :BLOCK], s_in[:BLOCK], rin[:BLOCK] = 64, 1, 1
+
+
+def _silent_first_row(code: np.ndarray) -> None:
+    """At 8 bits a state is two whole bytes of the ring, so row 0 of W can be set to zeros."""
+    zero = int(np.argmin(np.abs(trellis_decode.table("mcg"))))
+    ring, t = code[0].astype(">u4").view(np.uint8), np.flatnonzero(trellis_decode.ROW == 0)
+    ring[:, t - 1], ring[:, t] = divmod(zero, 256)
+    code[0] = ring.view(">u4")
+
+
+def _inputs(
+    draw: Draws, bits: int, m: int, ic: int, oc: int, edit: Edit | None, edit_code: Edit | None
+) -> Arrays:
+    layer = draw.shared(f"act/{bits}bit/{ic}x{oc}")
+    code = trellis_decode.random_code(layer, bits, ic, oc)["code"]
+    if edit_code:
+        edit_code(code)
+    rout = layer.signs("rout sign", oc) * layer.uniform("rout", oc, 0.5, 1.5) / np.sqrt(ic)
+    activations = rotate_quant.activations(draw, m, ic, edit)
+    return {
+        "x": activations["x"],
+        "code": code,
+        "s_in": activations["s_in"],
+        "rin": activations["rin"],
+        "rout": cast(rout, F16),
+        "s_out": cast(layer.uniform("s_out", oc, 0.5, 1.5), F32),
+    }
+
+
+def draft(
+    kind: str,
+    hazard: str,
+    bits: int,
+    m: int,
+    ic: int,
+    oc: int,
+    *,
+    codebook: str = "mcg",
+    edit: Edit | None = None,
+    edit_code: Edit | None = None,
+    fits_f16: bool = True,
+) -> Draft:
+    """A big case stores 13 rows of x and 7 blocks of columns, and repeats them."""
+    big = m * oc > 1 << 16 or m * ic > 1 << 18 or ic * oc > 1 << 20
+    rows, columns = (min(m, 13), min(oc, 7 * BLOCK)) if big else (m, oc)
+    shapes = {"x": (m, ic), "code": (ic // 16, oc // 16, 8 * bits), "y": (m, oc)}
+    return Draft(
+        f"act/{codebook}-{bits}bit/{kind}/m{m}-{ic}x{oc}",
+        hazard,
+        partial(_inputs, bits=bits, m=rows, ic=ic, oc=columns, edit=edit, edit_code=edit_code),
+        trellis_decode.trellis_params(bits, codebook),
+        repeated={**shapes, "rout": (oc,), "s_out": (oc,)},
+        profiles=None if fits_f16 else ["e4m3"],
+        flops=2 * m * ic * oc if kind == "model" else None,
+    )
+
+
+def drafts() -> Iterator[Draft]:
+    for bits in 2, 3:
+        hazard = "Row counts on both sides of every tile height and dispatch threshold."
+        for m in (
+            1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 49, 63, 64, 65, 96, 127, 128, 129,
+            255, 256, 257, 512,
+        ):  # fmt: skip
+            yield draft("rows", hazard, bits, m, 384, 256 if m < 256 else 128)
+        hazard = "Block counts that split unevenly along IC, or fill no whole tile along OC."
+        for ic, oc in (
+            (128, 128), (128, 384), (256, 640), (640, 896), (1664, 128), (3584, 384), (4736, 256),
+            (128, 3584), (1152, 4224),
+        ):  # fmt: skip
+            for m in (1, 33, 65) if bits == 2 else (5, 16, 130):
+                yield draft("tails", hazard, bits, m, ic, oc)
+        for m, ic, oc in (8, 128, 128), (64, 128, 256), (128, 128, 256), (384, 384, 128):
+            yield draft("one-hot", _ONE_HOT, bits, m, ic, oc, edit=_one_hot)
+
+    for name, kind in rotate_quant.KINDS.items():
+        for bits, m in (2, 6), (3, 40), (2, 70):
+            options: dict[str, Any] = {"edit": kind.edit, "fits_f16": kind.fits_f16}
+            yield draft(name, kind.hazard, bits, m, 384, 128, **options)
+    for m in 3, 67:
+        yield draft("same-sign", _SAME_SIGN, 2, m, 1024, 128, edit=_constant, edit_code=_all_ones)
+    hazard = "The row's peak meets zero weights, so y rests on subnormal activations alone."
+    for m in 4, 68:
+        options = {"edit": _lone_peak, "edit_code": _silent_first_row, "fits_f16": False}
+        yield draft("silent-peak", hazard, 8, m, 256, 128, **options)
+
+    hazard = "Each codebook and width, through the decode and the prefill path."
+    for codebook in trellis_decode.CODEBOOKS:
+        for bits in range(1, 9):
+            if codebook != "mcg" or bits not in (2, 3):
+                for m in 3, 66:
+                    yield draft("codebook", hazard, bits, m, 256, 128, codebook=codebook)
+
+    for bits, ic, oc in (2, 2048, 1024), (2, 5120, 17408), (3, 17408, 5120):
+        for m in 1, 8, 16, 32, 64, 128, 512, 2048:
+            yield draft("model", _MODEL, bits, m, ic, oc)
+        for m in 7, 49, 300:
+            yield draft("banded", _BANDED, bits, m, ic, oc, edit=_banded)
+    for bits, ic, oc in (3, 5120, 17408), (2, 17408, 5120):
+        for m in 5, 17, 65:
+            yield draft("banded", _BANDED, bits, m, ic, oc, edit=_banded)
+
+
+def on_any_weights(g: LayerGeometry) -> Iterator[Draft]:
+    """The kinds that lie in x alone, so that a real layer may replace the other inputs."""
+    at = partial(draft, bits=g.bits, m=g.m, ic=g.ic, oc=g.oc, codebook=g.codebook)
+    yield at("model", _MODEL)
+    if g.m > 1:
+        yield at("banded", _BANDED, edit=_banded)
+
+
+def at_shape(g: LayerGeometry) -> Iterator[Draft]:
+    at = partial(draft, bits=g.bits, m=g.m, ic=g.ic, oc=g.oc, codebook=g.codebook)
+    yield from on_any_weights(g)
+    yield at("one-hot", _ONE_HOT, edit=_one_hot)
+    for name, kind in rotate_quant.KINDS.items():
+        yield at(name, kind.hazard, edit=kind.edit, fits_f16=kind.fits_f16)
+    yield at("same-sign", _SAME_SIGN, edit=_constant, edit_code=_all_ones, fits_f16=g.ic <= 1024)

@@ -1,0 +1,47 @@
+"""A geometry is the sizes and options at which an operation is asked for its hazards.
+
+Each is a frozen dataclass beside its operation's cases. Its positional fields are the sizes of
+`--shape 7x769`, the rest are that option's KEY=VALUE parts, and each field is annotated with the
+click type that checks it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar
+
+import click
+
+from kernelgate.errors import GateError
+
+COUNT = click.IntRange(1, 2**31 - 1)
+
+Count = Annotated[int, COUNT]  # of an axis that repeats a small tile
+Width = Annotated[int, click.IntRange(1, 1 << 20)]  # of an axis that is stored whole
+Flag = Annotated[bool, click.BOOL]
+FloatType = Annotated[str | None, click.Choice(["f32", "f16", "bf16"], case_sensitive=False)]
+
+Geometry = TypeVar("Geometry")
+
+
+def require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise GateError(complaint)
+
+
+def converted(name: str, value: Any, kind: click.ParamType[Any]) -> Any:
+    """A number is read from its text, since int() would cut 4.5 to 4 and take True for 1."""
+    try:
+        result = kind.convert(value if isinstance(value, Mapping) else str(value), None, None)
+    except (click.BadParameter, TypeError, AttributeError) as error:
+        cause = error.message if isinstance(error, click.BadParameter) else "it cannot be an object"
+        raise GateError(f"{name}: {cause.rstrip('.')}") from error
+    require(not isinstance(result, float) or math.isfinite(result), f"{name}: it is not finite")
+    return result
+
+
+def checked(geometry: type[Geometry], /, **values: Any) -> Geometry:
+    """The geometry with these values, or a GateError. None stands for the default."""
+    kinds = {f.name: f.type.__metadata__[0] for f in fields(geometry)}  # type: ignore[arg-type, union-attr]
+    given = {name: value for name, value in values.items() if value is not None}
+    return geometry(**{name: converted(name, value, kinds[name]) for name, value in given.items()})

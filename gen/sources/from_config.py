@@ -1,0 +1,275 @@
+"""`gate gen --hf-config`: the norms, softmaxes, rotations and router that a config.json implies."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kernelgate.errors import GateError
+from kernelgate.gen import rope_scaling
+from kernelgate.gen.geometry import COUNT, checked, converted, require
+from kernelgate.gen.operation import Draft
+from kernelgate.gen.rmsnorm_cases import NormGeometry
+from kernelgate.gen.rope_cases import LAST_POSITION
+from kernelgate.gen.rope_geometry import RopeGeometry
+from kernelgate.gen.router_cases import RouterGeometry
+from kernelgate.gen.softmax_cases import SoftmaxGeometry
+from kernelgate.gen.sources.architectures import ARCHITECTURES, Architecture
+from kernelgate.gen.sources.from_shape import drafts_at, spec_of
+from kernelgate.gen.sources.source import Source, json_object, labelled, reading
+from kernelgate.terminal import say
+
+TOKENS = 11  # every hazard is made at this many; at those below, only the case that is timed
+TIMED_TOKENS = (1, 512)
+LONGEST_ATTENTION = 1 << 18
+
+_DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+_SPELLINGS = {
+    "num_experts": ("num_experts", "num_local_experts", "n_routed_experts"),
+    "dtype": ("dtype", "torch_dtype"),
+    "rope_scaling": ("rope_scaling", "rope_parameters"),
+}
+_BEYOND = {
+    "attn_logit_softcapping": "the tanh before attention's softmax",
+    "final_logit_softcapping": "the tanh before the vocabulary's softmax",
+    "rope_interleaved": "a pairing that transformers ignores; the vectors follow transformers",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """A text model's keys. It notes what it is asked for, to be shown to the user."""
+
+    model_type: str
+    values: Mapping[str, Any]
+    read: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.model_type]
+
+    def has(self, key: str) -> bool:
+        """Whether the model's code looks at this key."""
+        return key in self.architecture.defaults
+
+    def get(self, key: str, kind: click.ParamType[Any] | None = COUNT) -> Any:
+        """A null stays None, as in transformers; only a missing key takes the default."""
+        spellings = [name for name in _SPELLINGS.get(key, [key]) if name in self.values]
+        name = next((name for name in spellings if self.values[name] is not None), key)
+        value = self.values.get(name) if spellings else self.architecture.defaults.get(key)
+        if value is None:
+            return None
+        self.read[name] = json.dumps(value) + ("" if spellings else " (default)")
+        return converted(name, value, kind) if kind else value
+
+    def need(self, key: str, kind: click.ParamType[Any] = COUNT) -> Any:
+        value = self.get(key, kind)
+        require(value is not None, f"{key} is null")
+        return value
+
+
+@dataclass(frozen=True)
+class Part:
+    """One use of an operation in the model, before its values are checked."""
+
+    family: str
+    label: str
+    geometry: type
+    values: Mapping[str, Any]
+    token_axis: str | None = None  # the field that TIMED_TOKENS replace
+
+
+def text_config(whole: Mapping[str, Any]) -> Config:
+    nested = whole.get("text_config") or whole
+    require(isinstance(nested, Mapping), "text_config is no JSON object")
+    named = nested.get("model_type") or whole.get("model_type")
+    require(named, "it has no model_type, so it is no config.json of transformers")
+    known = [name for name in (str(named), f"{named}_text") if name in ARCHITECTURES]
+    advice = f"use --shape; the known types are {', '.join(ARCHITECTURES)}"
+    require(known, f"nothing to test: model_type {named!r} is unknown, so {advice}")
+    dtype = {key: whole[key] for key in _SPELLINGS["dtype"] if whole.get(key)}
+    config = Config(known[0], {**nested, **{k: nested.get(k) or v for k, v in dtype.items()}})
+    towers = [key for key in ("vision_config", "audio_config") if whole.get(key)]
+    config.left_out.extend(f"{key}: only the text model is read" for key in towers)
+    return config
+
+
+def _dtypes(c: Config) -> list[str | None]:
+    """The model's type, and float32, in which ggml keeps activations. None stands for all."""
+    dtype = _DTYPES.get(str(c.get("dtype", None)))
+    return list(dict.fromkeys([dtype, "f32"])) if dtype else [None]
+
+
+def _head_dim(c: Config) -> int:
+    return c.get("head_dim") or c.need("hidden_size") // c.need("num_attention_heads")
+
+
+def _norms(c: Config) -> Iterator[Part]:
+    eps = c.need("rms_norm_eps", click.FloatRange(0))
+    norms = {"hidden": (c.need("hidden_size"), eps)}
+    if c.architecture.head_norm or (c.has("use_qk_norm") and c.get("use_qk_norm", click.BOOL)):
+        norms["head"] = _head_dim(c), eps
+    for label in "q", "kv":
+        if c.has("kv_lora_rank") and (rank := c.get(f"{label}_lora_rank")):
+            norms[f"{label}-latent"] = rank, 1e-6  # transformers does not pass these rms_norm_eps
+    for label, (n, its_eps) in norms.items():
+        for dtype in _dtypes(c):
+            values = {"rows": TOKENS, "n": n, "dtype": dtype, "eps": its_eps}
+            values["weight_offset"] = c.architecture.weight_offset
+            yield Part("rmsnorm", label, NormGeometry, values, "rows")
+
+
+def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
+    """By kind of layer, in the new spelling: theta and the turned share lie beside the scaling."""
+    given = c.get("rope_scaling", None) or {}
+    require(isinstance(given, Mapping), "rope_scaling and rope_parameters must be JSON objects")
+    thetas = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+    by_layer = given if thetas.keys() & given.keys() else {"full_attention": given}
+    found = {}
+    for layer, theta in thetas.items():
+        if layer in by_layer or c.has(theta):
+            own = by_layer.get(layer) or {}
+            require(isinstance(own, Mapping), f"{layer} is no JSON object")
+            found[layer] = {
+                **own,
+                "rope_theta": own.get("rope_theta") or c.need(theta, click.FLOAT),
+                "partial_rotary_factor": own.get("partial_rotary_factor")
+                or c.get("partial_rotary_factor", click.FLOAT)
+                or 1,
+            }
+    return found
+
+
+def _context(c: Config, parameters: Mapping[str, Any]) -> int:
+    """Qwen's users add YaRN to a config and leave max_position_embeddings as it is."""
+    context = c.need("max_position_embeddings")
+    try:
+        scaling = rope_scaling.explicit(parameters, context) or {}
+    except GateError:  # _rotations names the cause
+        return context
+    if scaling.get("rope_type") != "yarn":
+        return context
+    return max(context, int(scaling["factor"] * scaling[rope_scaling.CONTEXT]))
+
+
+def _rotations(c: Config) -> Iterator[Part]:
+    heads = c.need("num_attention_heads")
+    if c.has("qk_rope_head_dim"):  # latent attention turns a slice of each q, and one shared k
+        kv_heads, head_dim = 1, c.need("qk_rope_head_dim")
+    else:
+        kv_heads, head_dim = c.get("num_key_value_heads") or heads, _head_dim(c)
+    interleaved = c.architecture.interleaved
+    if c.has("rope_interleave"):
+        interleaved = c.get("rope_interleave", click.BOOL)
+    for layer, parameters in _rope_parameters(c).items():
+        theta = converted("rope_theta", parameters.pop("rope_theta"), click.FLOAT)
+        share = converted(
+            "partial_rotary_factor", parameters.pop("partial_rotary_factor"), click.FLOAT
+        )
+        try:
+            scaling = rope_scaling.explicit(parameters, c.need("max_position_embeddings"))
+        except GateError as error:
+            c.left_out.append(f"rope of {layer}: {error}")
+            continue
+        unread = parameters.keys() - rope_scaling.KEYS - {"max_position_embeddings"}
+        c.left_out.extend(f"{key}: the rope vectors are made without it" for key in sorted(unread))
+        if (context := _context(c, parameters)) > LAST_POSITION + 1:
+            c.left_out.append(f"positions past {LAST_POSITION:,}: float32 angles cannot hold them")
+        for dtype in _dtypes(c):
+            values = {
+                "batch": 1, "tokens": TOKENS, "heads": heads, "head_dim": head_dim,
+                "kv_heads": kv_heads, "dtype": dtype, "theta": theta, "scaling": scaling,
+                "context": min(context, LAST_POSITION + 1), "rotary_dim": int(head_dim * share),
+                "mode": "interleaved" if interleaved else "half",
+            }  # fmt: skip
+            yield Part("rope", layer.replace("_", "-"), RopeGeometry, values, "tokens")
+
+
+def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float:
+    if c.has("query_pre_attn_scalar"):
+        return 1 / math.sqrt(c.need("query_pre_attn_scalar", click.FloatRange(1)))
+    if not c.has("qk_rope_head_dim"):
+        return 1 / math.sqrt(max(_head_dim(c), 1))
+    factor, weight = (
+        converted(key, parameters.get(key) or 0, click.FLOAT)
+        for key in ("factor", "mscale_all_dim")
+    )
+    gain = rope_scaling.mscale(factor, weight)
+    return gain * gain / math.sqrt(c.need("qk_nope_head_dim") + c.need("qk_rope_head_dim"))
+
+
+def _softmaxes(c: Config) -> Iterator[Part]:
+    """Both are float32 in transformers and in ggml, whatever the model's type."""
+    values = {"rows": 2, "n": c.need("vocab_size"), "dtype": "f32"}
+    yield Part("softmax", "vocabulary", SoftmaxGeometry, values)
+    parameters = _rope_parameters(c)["full_attention"]
+    if (context := _context(c, parameters)) > LONGEST_ATTENTION:
+        c.left_out.append(f"attention's softmax over more than {LONGEST_ATTENTION:,} keys")
+    values = {
+        "rows": c.need("num_attention_heads"),
+        "n": min(context, LONGEST_ATTENTION),
+        "dtype": "f32",
+        "scale": _attention_scale(c, parameters),
+    }
+    yield Part("softmax", "attention", SoftmaxGeometry, values)
+
+
+def _routers(c: Config) -> Iterator[Part]:
+    fixed = c.architecture.router
+    if fixed is None or not (experts := c.get("num_experts", click.IntRange(0))):
+        return
+    values = {"tokens": TOKENS, "experts": experts, "k": c.need("num_experts_per_tok"), **fixed}
+    if c.has("norm_topk_prob"):
+        values["renormalize"] = bool(c.get("norm_topk_prob", click.BOOL))
+    if c.has("n_group"):
+        for key, known in ("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"):
+            if (found := c.get(key, None)) not in (None, known):
+                c.left_out.append(f"the router: its {key} is {found!r}, not {known!r}")
+                return
+        values["groups"], values["top_groups"] = c.get("n_group"), c.get("topk_group")
+        values["scale"] = c.need("routed_scaling_factor", click.FLOAT)
+    yield Part("router", "experts", RouterGeometry, values, "tokens")
+
+
+def parts(c: Config) -> list[tuple[Part, Any]]:
+    """Each part with its geometry. Whatever has none is noted in `c.left_out`."""
+    found: list[tuple[Part, Any]] = []
+    for part in *_routers(c), *_norms(c), *_softmaxes(c), *_rotations(c):
+        try:
+            found.append((part, checked(part.geometry, **part.values)))
+        except GateError as error:
+            c.left_out.append(f"{part.family} ({part.label}): {error}")
+    c.left_out.extend(f"{key}: {what}" for key, what in _BEYOND.items() if c.get(key, None))
+    c.left_out.extend(filter(None, [c.architecture.beyond]))
+    return found
+
+
+def _drafts(part: Part, geometry: Any) -> list[Draft]:
+    drafts = drafts_at(geometry)
+    if part.token_axis:
+        for tokens in TIMED_TOKENS:
+            other = replace(geometry, **{part.token_axis: tokens})
+            drafts += [draft for draft in drafts_at(other) if draft.flops]
+    return labelled(drafts, part.label)
+
+
+def read(path: Path) -> Source:
+    path = path / "config.json" if path.is_dir() else path
+    with reading(path):
+        config = text_config(json_object(path))
+        found = parts(config)
+        require(found, f"nothing to test: {'; '.join(config.left_out)}")
+    say(
+        f"{path}: a {config.model_type} model",
+        *(f"  read      {key} = {value}" for key, value in config.read.items()),
+        *(f"  {part.family:9} {part.label} at {spec_of(geometry)}" for part, geometry in found),
+        *(f"  left out  {what}" for what in dict.fromkeys(config.left_out)),
+    )
+    keys = ", ".join(f"{key} = {value}" for key, value in config.read.items())
+    drafts = [draft for part, geometry in found for draft in _drafts(part, geometry)]
+    return Source({"hf-config": f"{config.model_type} ({keys})"}, drafts)

@@ -1,0 +1,77 @@
+"""`gate gen FAMILY --shape SPEC`, where SPEC is sizes and then options: 7x769,dtype=bf16."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from typing import Any
+
+from kernelgate.errors import GateError
+from kernelgate.gen.build import members, operations
+from kernelgate.gen.geometry import checked, require
+from kernelgate.gen.operation import Draft
+from kernelgate.gen.sources.source import Source, labelled
+from kernelgate.terminal import say
+
+
+def drafts_at(geometry: object) -> list[Draft]:
+    """From each operation that takes this kind of geometry."""
+    return [
+        draft
+        for operation in operations().values()
+        if operation.at_shape and operation.geometry is type(geometry)
+        for draft in operation.at_shape(geometry)
+    ]
+
+
+def usage(kind: Any) -> str:
+    sizes = "x".join(field.name.upper() for field in fields(kind) if not field.kw_only)
+    options = [field for field in fields(kind) if field.kw_only]
+    needed = "".join(f",{field.name}=N" for field in options if field.default is MISSING)
+    others = ", ".join(field.name for field in options if field.default is not MISSING)
+    return f"{sizes}{needed}[,KEY=VALUE...] with the keys {others}"
+
+
+def parse(kind: Any, spec: str) -> Any:
+    shape, *parts = (part.strip() for part in re.split(r",(?![^{]*\})", spec))  # JSON has commas
+    axes = [field.name for field in fields(kind) if not field.kw_only]
+    sizes = re.split("[xX\N{MULTIPLICATION SIGN}]", shape)
+    require(len(sizes) == len(axes), f"it must start with {len(axes)} sizes")
+    values = dict(zip(axes, sizes, strict=True))
+    for part in parts:
+        key, _, value = (text.strip() for text in part.partition("="))
+        require(key in {field.name for field in fields(kind)}, f"there is no key {key!r}")
+        require(key not in values, f"{key} is given twice")
+        values[key] = value
+    for field in fields(kind):
+        require(field.name in values or field.default is not MISSING, f"it lacks {field.name}")
+    return checked(kind, **values)
+
+
+def spec_of(geometry: Any) -> str:
+    """The SPEC that `parse` turns into this geometry."""
+
+    def text(value: Any) -> str:
+        return json.dumps(value) if isinstance(value, Mapping | bool) else str(value)
+
+    values = {field: getattr(geometry, field.name) for field in fields(geometry)}
+    sizes = "x".join(str(value) for field, value in values.items() if not field.kw_only)
+    options = [f"{f.name}={text(v)}" for f, v in values.items() if f.kw_only and v is not None]
+    return ",".join([sizes, *options])
+
+
+def read(families: Sequence[str], specs: Sequence[str]) -> Source:
+    require(len(families) == 1, "--shape needs one family, as in `gate gen rmsnorm --shape 7x769`")
+    (family,) = families
+    kind = next((op.geometry for op in members(families)[family] if op.geometry), None)
+    require(kind, f"family {family} takes no shape")
+    drafts, spelled = [], []
+    for number, spec in enumerate(specs, 1):
+        try:
+            geometry = parse(kind, spec)
+            drafts += labelled(drafts_at(geometry), f"shape{number}")
+        except GateError as error:
+            raise GateError(f"--shape {spec}: {error}; {family} takes {usage(kind)}") from error
+        spelled.append(spec_of(geometry))
+    say(*(f"{family} at {spec}" for spec in spelled))
+    return Source({"shape": "; ".join(spelled)}, drafts)
