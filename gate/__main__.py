@@ -6,7 +6,8 @@ Each command imports what it needs when it is called, so that `gate --help` stay
 import signal
 import sys
 import traceback
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,14 +15,69 @@ import kernelgate.commands
 import kernelgate.gen.commands
 import kernelgate.run.commands
 from kernelgate import GateError, __version__
+from kernelgate.commands import PATH
+from kernelgate.run.commands import promise_option, select_option
+from kernelgate.run.options import Options
 from kernelgate.terminal import printable
 
+if TYPE_CHECKING:
+    from kernelgate.run.catalog import Catalog
 
-def _load_diagnose() -> Any:
-    """The runner names known mistakes through this function of the generator's."""
+
+def load_catalog() -> "Catalog":
+    from kernelgate.gen.build import operations
     from kernelgate.gen.diagnose import diagnose
+    from kernelgate.run.catalog import Catalog
 
-    return diagnose
+    return Catalog(diagnose, operations)
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["raw", "safetensors", "act-bin"]),
+    default="raw",
+    show_default=True,
+)
+@click.option("-o", "target", type=PATH, required=True, help="A new folder; for act-bin, a file.")
+@select_option
+@promise_option
+def export(file: Path, form: str, target: Path, patterns: list[str], promises: list[str]) -> None:
+    """Write the cases of FILE for a host without Python. `gate check` judges its outputs."""
+    from kernelgate.gen.act_bin import export_act_bin
+    from kernelgate.run.export import export_folders
+    from kernelgate.run.plan import selected
+
+    options = Options([file], patterns=patterns, promises=promises)
+    if form != "act-bin":
+        export_folders(options, target, as_safetensors=form == "safetensors")
+    elif promises:
+        raise GateError("act-bin has no place for --promise; raw and safetensors do")
+    else:
+        _refuse_overwriting(file, target)
+        with selected(options) as selection:
+            export_act_bin(selection, target)
+
+
+@click.command("import")
+@click.argument("file", type=PATH)
+@click.option("-o", "target", type=PATH, required=True, help="The vector file to write.")
+def import_(file: Path, target: Path) -> None:
+    """Make a vector file from FILE, an act_vectors.bin.
+
+    Exit 1: it is written, but a stored y disagrees with the reference.
+    """
+    from kernelgate.gen.act_bin import import_act_bin
+
+    _refuse_overwriting(file, target)
+    sys.exit(import_act_bin(file, target))
+
+
+def _refuse_overwriting(source: Path, target: Path) -> None:
+    if source.resolve() == target.resolve():
+        raise GateError(f"{target}: -o would overwrite the file that is read")
 
 
 @click.group(
@@ -29,8 +85,10 @@ def _load_diagnose() -> Any:
         *kernelgate.commands.COMMANDS,
         *kernelgate.gen.commands.COMMANDS,
         *kernelgate.run.commands.COMMANDS,
+        export,
+        import_,
     ],
-    context_settings={"help_option_names": ["-h", "--help"], "obj": _load_diagnose},
+    context_settings={"help_option_names": ["-h", "--help"], "obj": load_catalog},
 )
 @click.version_option(__version__, prog_name="kernelgate")
 def gate() -> None:

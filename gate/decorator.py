@@ -19,6 +19,12 @@ class Promises:
     unaligned: bool | tuple[str, ...] = False
     in_place: tuple[tuple[str, str], ...] = ()  # each output, with the input that it may overwrite
 
+    @property
+    def tensors(self) -> set[str]:
+        """Every name that these promises mention."""
+        groups = (self.strided, self.unaligned, *self.in_place)
+        return {name for group in groups if isinstance(group, tuple) for name in group}
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -29,6 +35,7 @@ class Kernel:
     promises: Promises
     prepare: Callable[..., Mapping[str, Any]] | None
     scratch: Callable[..., int] | None
+    external: bool = False  # it hands copies to a program, and takes every output as an argument
 
 
 DECLARED: list[Kernel] = []
@@ -52,7 +59,7 @@ def kernel(
     Inputs and parameters bind by name. Return the output (a dict for several), or name it as an
     argument to get a guarded buffer to fill.
 
-    arrays: the library whose arrays the function takes and gives.
+    arrays: the library whose arrays it takes and gives: "numpy", "torch", "cupy" or "jax".
     profile: the arithmetic that it promises; by default the operation's first.
     batch_invariant: a row's bits do not depend on the rest of its batch.
     deterministic: the same inputs give the same bits. False admits atomics.

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from kernelgate.errors import GateError
+from kernelgate.run.catalog import Catalog
 from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.messages import Timing
 from kernelgate.run.options import Options
@@ -17,7 +18,7 @@ from kernelgate.run.worker import Worker
 from kernelgate.terminal import progress, say
 
 
-def run_bench(contenders: Sequence[Options]) -> int:
+def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
     """The contenders differ only in `impl`. Ratios are to the first."""
     start, options, results, records = time.perf_counter(), contenders[0], [], []
     write_json(options.json_path, [], complete=False)
@@ -30,7 +31,8 @@ def run_bench(contenders: Sequence[Options]) -> int:
 
         heats: dict[tuple[int, str], list[tuple[Options, Worker, Task]]] = {}
         for contender, worker in zip(contenders, workers, strict=True):
-            plan = make_plan(contender, model_sized or selection, worker.kernels())
+            kernels = worker.kernels()
+            plan = make_plan(contender, model_sized or selection, kernels, catalog.operations)
             say(*plan.header)
             for task in plan.tasks:
                 key = id(task.vectors), task.entry.id

@@ -77,8 +77,6 @@ class Buffer:
             self._borrow_pages(length) if placement.fenced else library.empty(length + _BAND_BYTES)
         )
         self.bytes = self._memory[self._inside]  # flat, gaps included
-        typed = library.typed(self.bytes.reshape(self._padded), layout.dtype)
-        self.array = typed if self._padded == self._shape else typed[corner(layout.shape)]
         self._in_one_copy = size <= _ONE_COPY_BYTES or layout.tile == layout.shape
         self._canary = _CANARY
 
@@ -116,6 +114,12 @@ class Buffer:
 
     def _data(self, memory: Any) -> Any:
         return memory[self._inside].reshape(self._padded)[corner(self._shape)]
+
+    @property
+    def array(self) -> Any:
+        """The tensor as a kernel gets it."""
+        typed = self._library.typed(self.bytes.reshape(self._padded), self._layout.dtype)
+        return typed if self._padded == self._shape else typed[corner(self._layout.shape)]
 
     @property
     def data(self) -> Any:

@@ -2,23 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from kernelgate.reader import VectorFile
+from kernelgate.run.catalog import Diagnose
 from kernelgate.run.conditions import only_when, traits_of
 from kernelgate.run.results import Result
 from kernelgate.run.verdict import Finished
 from kernelgate.terminal import count, say
-
-# Given a file, a profile, the wrong outputs by case id and the ids that passed, it answers for each
-# case that it examined with the name of a known mistake, or None.
-Diagnose = Callable[
-    [VectorFile, str, Mapping[str, dict[str, np.ndarray]], Collection[str]],
-    Mapping[str, str | None],
-]
 
 _MOST_IDS = 3
 # Indices, values, and counts with their nouns: what differs between two reports of one fault.

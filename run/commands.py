@@ -1,20 +1,47 @@
 """The runner's commands."""
 
+import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import click
 
 from kernelgate.commands import PATH, paths_argument
+from kernelgate.errors import GateError
+from kernelgate.files import replacing
 from kernelgate.run.options import DEFAULT_TIMEOUT_SECONDS, Options
+from kernelgate.run.report.commands import html_option, junit_option, report, shard_option
+
+_PROMISES = ("batch_invariant", "nondeterministic")
+
+
+def _device(_: click.Context, __: click.Parameter, value: str | None) -> int | str | None:
+    if value is None or value == "cpu":
+        return value
+    if not value.isdecimal():
+        raise click.BadParameter(f"{value!r} is neither a GPU's number nor cpu")
+    return int(value)
+
+
+def _promises(_: click.Context, __: click.Parameter, values: Sequence[str]) -> list[str]:
+    names = [value.replace("-", "_") for value in values]
+    if unknown := [name for name in names if name not in _PROMISES]:
+        raise GateError(f"--promise takes {' or '.join(_PROMISES)}, not {unknown[0]!r}")
+    return names
+
 
 select_option = click.option(
     "-k", "patterns", multiple=True, metavar="GLOB", help="Only cases whose id matches; repeatable."
 )
 json_option = click.option("--json", "json_path", type=PATH, help="Write the results here.")
 device_option = click.option(
-    "--device", type=click.IntRange(0), metavar="N", help="Which GPU to use.  [default: the first]"
+    "--device",
+    callback=_device,
+    metavar="N|cpu",
+    help="Which GPU to use, or none.  [default: the first]",
 )
 timeout_option = click.option(
     "--timeout",
@@ -24,32 +51,128 @@ timeout_option = click.option(
     metavar="S",
     help="Seconds that one case may take, compiling included.",
 )
+promise_option = click.option(
+    "--promise",
+    "promises",
+    multiple=True,
+    callback=_promises,
+    metavar="NAME",
+    help=f"What a program promises: {' or '.join(_PROMISES)}; repeatable.",
+)
+_VERDICT_OPTIONS = (
+    select_option,
+    click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure."),
+    json_option,
+    junit_option,
+    html_option,
+    shard_option,
+    click.option(
+        "--known-failures",
+        type=PATH,
+        metavar="FILE",
+        help="Lines of 'GLOB  reason': these cases may fail, and are counted apart.",
+    ),
+    click.option(
+        "--save-failures",
+        type=PATH,
+        metavar="DIR",
+        help="Write each failing case's inputs, outputs and expected values here, as .npz.",
+    ),
+    click.option(
+        "--profile",
+        "profiles",
+        multiple=True,
+        metavar="[OP=]NAME",
+        help="The arithmetic that a program promises; repeatable.",
+    ),
+    promise_option,
+)
 IMPL_HELP = "The bundled CUDA or NumPy kernels, or your own file."
 IMPL_METAVAR = "cuda|cpu|FILE.py"
 
 
-@click.command()
+def verdict_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those that `run` and `check` share."""
+    for option in reversed(_VERDICT_OPTIONS):
+        command = option(command)
+    return command
+
+
+class _TakesProgram(click.Command):
+    """The words after `--` are a program's command line, where click would see more paths."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        if args[split:] == ["--"]:
+            raise GateError("a program's command line must follow --")
+        ctx.params["program"] = args[split + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- PROGRAM ARG...]"]
+
+
+@click.command(cls=_TakesProgram)
 @paths_argument
-@click.option("--impl", default="cuda", show_default=True, metavar=IMPL_METAVAR, help=IMPL_HELP)
-@select_option
-@click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure.")
-@json_option
+@click.option("--impl", metavar=IMPL_METAVAR, help=f"{IMPL_HELP}  [default: cuda]")
+@verdict_options
 @click.option("--strict", is_flag=True, help="Fail if any case is skipped.")
 @click.option("--stress", is_flag=True, help="Add the slow guards: races, streams, huge sizes.")
-@click.option(
-    "--known-failures",
-    type=PATH,
-    metavar="FILE",
-    help="Lines of 'GLOB  reason': these cases may fail, and are counted apart.",
-)
+@click.option("--in-process", is_flag=True, help="Use no worker: for pdb, cuda-gdb and ncu.")
 @device_option
 @timeout_option
 @click.pass_obj
-def run(load_diagnose: Callable[[], Any], /, **options: Any) -> None:
-    """Launch kernels on the cases in PATHS (files or folders), and give each case a verdict."""
+def run(load_catalog: Callable[[], Any], /, **given: Any) -> None:
+    """Launch kernels on the cases in PATHS (files or folders), and give each case a verdict.
+
+    The kernels are Python functions, or those of a PROGRAM: see `gate header`.
+    """
     from kernelgate.run.session import run_gate
 
-    sys.exit(run_gate(Options(**options), load_diagnose()))
+    sys.exit(run_gate(_run_options(**given), load_catalog()))
+
+
+def parse_run(arguments: list[str]) -> Options:
+    """The options that these arguments of `gate run` give."""
+    try:
+        return _run_options(**run.make_context("run", arguments).params)
+    except click.UsageError as error:
+        raise GateError(error.format_message()) from error
+
+
+def _run_options(impl: str | None, **given: Any) -> Options:
+    options = Options(impl=shlex.join(given["program"]) or impl or "cuda", **given)
+    if options.program and (impl or options.in_process):
+        raise GateError("--impl and --in-process are for Python kernels, not for a program")
+    if not options.program and (options.profiles or options.promises):
+        advice = "a Python kernel says these in its decorator"
+        raise GateError(f"--profile and --promise are for a program; {advice}")
+    return options
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@click.argument("outputs", type=PATH)
+@verdict_options
+@click.pass_obj
+def check(load_catalog: Callable[[], Any], /, file: Path, outputs: Path, **given: Any) -> None:
+    """Give verdicts on OUTPUTS, a folder from `gate export` that a program has filled."""
+    from kernelgate.run.session import run_gate
+
+    sys.exit(run_gate(Options([file], str(outputs), delivered=outputs, **given), load_catalog()))
+
+
+@click.command()
+@click.option("-o", "target", type=PATH, help="Where to.  [default: standard output]")
+def header(target: Path | None) -> None:
+    """Write kernelgate.h, which makes a C or C++ program a kernel for `run` and `check`."""
+    text = files(__package__).joinpath("kernelgate.h").read_text("utf-8")
+    if target is None:
+        sys.stdout.write(text)
+    else:
+        with replacing(target) as partial:
+            partial.write_text(text, "utf-8")
 
 
 @click.command()
@@ -67,11 +190,12 @@ def run(load_diagnose: Callable[[], Any], /, **options: Any) -> None:
 @json_option
 @device_option
 @timeout_option
-def bench(impls: tuple[str, ...], **options: Any) -> None:
+@click.pass_obj
+def bench(load_catalog: Callable[[], Any], /, impls: tuple[str, ...], **options: Any) -> None:
     """Check kernels, then time them on the model-sized cases, or on those that -k selects."""
     from kernelgate.run.bench import run_bench
 
-    sys.exit(run_bench([Options(impl=impl, **options) for impl in impls]))
+    sys.exit(run_bench([Options(impl=impl, **options) for impl in impls], load_catalog()))
 
 
-COMMANDS = (run, bench)
+COMMANDS = (run, bench, check, header, report)

@@ -24,19 +24,25 @@ def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ())
         yield f"{_INDENT}looks like: {result.looks_like}"
     yield from (_INDENT + line for line in remarks)
     yield f"{_INDENT}the case hunts: {result.hazard}"
+    if result.saved:
+        yield f"{_INDENT}saved: {result.saved}"
     yield f"{_INDENT}rerun: {_rerun(options, result)}"
 
 
 def _rerun(options: Options, result: Result) -> str:
     only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
-    words = ["gate", "run", result.file, "--impl", options.impl, "-k", only_this]
+    chosen = ["-k", only_this, *options.promise_words()]
+    if options.delivered:
+        return shlex.join(["gate", "check", result.file, options.impl, *chosen])
+    impl = [] if options.program else ["--impl", options.impl]
+    words = ["gate", "run", result.file, *impl, *chosen]
     if options.stress:
         words.append("--stress")
     if options.device is not None:
         words += ["--device", str(options.device)]
     if options.timeout != DEFAULT_TIMEOUT_SECONDS:
         words += ["--timeout", f"{options.timeout:g}"]
-    return shlex.join(words)
+    return shlex.join([*words, "--", *options.program] if options.program else words)
 
 
 def summary_lines(

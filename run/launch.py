@@ -24,22 +24,32 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
 
+def required(function: Callable[..., Any]) -> list[str]:
+    return [
+        name
+        for name, parameter in parameters(function).items()
+        if parameter.default is inspect.Parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
+
+
 def bound(function: Callable[..., Any], arguments: Mapping[str, Any], job: Job) -> partial[Any]:
     """The function, with those of the arguments that it names."""
     named = parameters(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-    demanded = {
-        name: default
-        for name, default in job.defaults.items()
-        if name in named and named[name].default is inspect.Parameter.empty
-    }
+    needs = required(function)
+    demanded = {name: default for name, default in job.defaults.items() if name in needs}
     taken = {name: value for name, value in arguments.items() if takes_any or name in named}
+    if missing := [name for name in needs if name not in demanded | taken]:
+        names = ", ".join(dict.fromkeys([*arguments, *job.defaults]))
+        raise Fault(f"the kernel needs {missing[0]!r}, but there are only {names}")
     return partial(function, **demanded | taken)
 
 
 def returned(kernel: Kernel, job: Job) -> list[str]:
     """The outputs that the kernel does not take as arguments."""
-    return [name for name in job.outputs if name not in parameters(kernel.function)]
+    taken = job.outputs if kernel.external else parameters(kernel.function)
+    return [name for name in job.outputs if name not in taken]
 
 
 def scratch_buffer(library: Library, size: int, placement: Placement) -> Buffer:
@@ -103,18 +113,23 @@ class Launch:
             for name, layout in job.outputs.items()
             if name not in self.returned and name not in in_place
         }
-        self._arguments = {name: b.array for name, b in (self.inputs | self.outputs).items()}
+        if library.IMMUTABLE and self.outputs:
+            name = next(iter(self.outputs))
+            raise Fault(f"{kernel.arrays} arrays cannot be filled: return {name}, do not take it")
+        self._buffers = self.inputs | self.outputs
         self._overwritten = {output: self.inputs.pop(name) for output, name in in_place.items()}
-        self._arguments |= {name: buffer.array for name, buffer in self._overwritten.items()}
+        self._buffers |= self._overwritten
         self._scratch = None
         if kernel.scratch:
-            size = int(bound(kernel.scratch, weights.arguments | self._arguments, job)())
+            size = int(bound(kernel.scratch, self._arguments(weights), job)())
             self._scratch = scratch_buffer(library, size, placed[SCRATCH])
-            self._arguments[SCRATCH] = self._scratch.array
+            self._buffers[SCRATCH] = self._scratch
+
+    def _arguments(self, weights: Weights) -> dict[str, Any]:
+        return weights.arguments | {name: buffer.array for name, buffer in self._buffers.items()}
 
     def caller(self, weights: Weights | None = None) -> Callable[[], Any]:
-        arguments = (weights or self._weights).arguments | self._arguments
-        return bound(self._kernel.function, arguments, self._job)
+        return bound(self._kernel.function, self._arguments(weights or self._weights), self._job)
 
     def poison(self, byte: int, *, scratch: bool = True) -> None:
         for buffer in self.outputs.values():
@@ -125,6 +140,9 @@ class Launch:
         freed = [self._library.empty(self._job.outputs[name].nbytes) for name in self.returned * 2]
         for block in freed:
             self._library.fill(block, byte)
+        if self._library.IMMUTABLE:  # its blocks are on the host, and the pool is not
+            freed = [self._library.typed(block, U8) for block in freed]
+            self._library.synchronize()
 
     def call(self) -> Any:
         self._library.synchronize()  # the kernel may use a stream of its own

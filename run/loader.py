@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -12,19 +11,33 @@ from typing import Any
 from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
 from kernelgate.run.arrays import open_library
-from kernelgate.run.launch import parameters
-from kernelgate.run.messages import KernelInfo
+from kernelgate.run.execute import Announce, execute
+from kernelgate.run.launch import parameters, required
+from kernelgate.run.messages import Job, KernelInfo, Outcome
 from kernelgate.run.tracebacks import explain
 
 _BUNDLED = {"cuda": "cupy", "cpu": "numpy"}
 _BUNDLED_PACKAGE = "kernelgate.kernels"
 
 
+class Functions:
+    """The kernels of a Python file, or the bundled ones."""
+
+    def __init__(self, impl: str) -> None:
+        self._kernels = load_kernels(impl)
+
+    def kernels(self) -> list[KernelInfo]:
+        return [_describe(kernel) for kernel in self._kernels]
+
+    def run(self, job: Job, announce: Announce) -> Outcome:
+        return execute(self._kernels[job.kernel], job, announce)
+
+
 def load_kernels(impl: str) -> list[Kernel]:
     try:
         kernels = _bundled(impl) if impl in _BUNDLED else _from_file(Path(impl))
         for kernel in kernels:
-            open_library(kernel.arrays)
+            _check_library(kernel)
     except GateError as error:
         raise GateError(f"{impl}: {error}") from error
     except (Exception, SystemExit) as error:
@@ -36,6 +49,13 @@ def load_kernels(impl: str) -> list[Kernel]:
     if not kernels:
         raise GateError(f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")')
     return kernels
+
+
+def _check_library(kernel: Kernel) -> None:
+    promises = kernel.promises
+    needs_buffers = kernel.scratch or promises.strided or promises.unaligned or promises.in_place
+    if open_library(kernel.arrays).IMMUTABLE and needs_buffers:
+        raise GateError(f"{kernel.arrays} arrays admit no scratch, strided, unaligned or in_place")
 
 
 def _bundled(impl: str) -> list[Kernel]:
@@ -66,17 +86,12 @@ def _from_file(path: Path) -> list[Kernel]:
     ]
 
 
-def describe(kernel: Kernel) -> KernelInfo:
+def _describe(kernel: Kernel) -> KernelInfo:
     functions: list[Callable[..., Any]] = list(filter(None, [kernel.function, kernel.prepare]))
     every = [parameter for function in functions for parameter in parameters(function).values()]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in every)
     # What `prepare` adds is not known before it runs, so only its own needs are.
-    needs = {
-        name
-        for name, parameter in parameters(functions[-1]).items()
-        if parameter.default is inspect.Parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
+    needs = set(required(functions[-1]))
     return KernelInfo(
         op=kernel.op,
         name=getattr(kernel.function, "__name__", kernel.op),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from kernelgate.case import Case
 from kernelgate.decorator import Promises
 from kernelgate.tiled import Layout, Tiled
 
@@ -34,6 +35,15 @@ class Job:
     timed: bool = False
     stress: bool = False
     locate: bool = False  # after a crash at a vague Stage: take its parts one at a time
+    id: str = ""  # the case's
+    op: str = ""
+
+
+def job_for(case: Case, kernel: int = 0) -> Job:
+    defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
+    return Job(
+        kernel, case.tiles, case.params, defaults, case.outputs, case.batch, id=case.id, op=case.op
+    )
 
 
 @dataclass(frozen=True)

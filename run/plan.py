@@ -1,7 +1,7 @@
 """Pairs the selected cases with the kernels that implement them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -49,28 +49,42 @@ class Plan:
 
 @contextmanager
 def selected(options: Options) -> Iterator[Selection]:
-    """Open and verify the files, and yield the cases that -k selects."""
+    """Yield the cases that -k selects, from files that are verified to be whole."""
     with ExitStack() as stack:
         files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
-        for vectors in files:
-            vectors.verify()
         every = [(vectors, entry) for vectors in files for entry in vectors.entries]
         for pattern in options.patterns:
             if not any(fnmatchcase(entry.id, pattern) for _, entry in every):
                 advice = f"it is a glob over whole ids, such as '{every[0][1].op}/*'"
                 raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
         patterns = options.patterns or ["*"]
-        yield [pair for pair in every if any(fnmatchcase(pair[1].id, p) for p in patterns)]
+        selection = [pair for pair in every if any(fnmatchcase(pair[1].id, p) for p in patterns)]
+        for vectors in dict.fromkeys(vectors for vectors, _ in selection):
+            vectors.verify()
+        yield selection
 
 
 def names(options: Options) -> str:
     return ", ".join(map(str, options.paths))
 
 
-def make_plan(options: Options, selection: Selection, kernels: Sequence[KernelInfo]) -> Plan:
+def make_plan(
+    options: Options,
+    selection: Selection,
+    kernels: Sequence[KernelInfo],
+    operations: Callable[[], Collection[str]],
+) -> Plan:
+    in_files = {op: one for vectors, _ in selection for op, one in vectors.signatures.items()}
+    for kernel in kernels:
+        if kernel.op not in in_files and kernel.op not in operations():
+            known = ", ".join(sorted({*in_files, *operations()}))
+            raise GateError(
+                f"{options.impl}: no operation is called {kernel.op!r}; there are {known}"
+            )
+    chosen = _chosen_profiles(options, in_files)
     signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
     profiles = {
-        index: _profile(options.impl, kernel, signatures[kernel.op])
+        index: _profile(options.impl, kernel, signatures[kernel.op], chosen.get(kernel.op))
         for index, kernel in enumerate(kernels)
         if kernel.op in signatures
     }
@@ -95,8 +109,13 @@ def make_plan(options: Options, selection: Selection, kernels: Sequence[KernelIn
     for index, profile in profiles.items():
         kernel, cases = kernels[index], planned[index]
         others = available[kernel.op] - cases
+        name = (
+            options.impl
+            if options.program or options.delivered
+            else f"{options.impl}:{kernel.name}"
+        )
         header.append(
-            f"{kernel.op}: {options.impl}:{kernel.name}, profile {profile}, {count(cases, 'case')}"
+            f"{kernel.op}: {name}, profile {profile}, {count(cases, 'case')}"
             + f" ({others} more only in other profiles)" * (others > 0)
         )
     if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
@@ -104,14 +123,33 @@ def make_plan(options: Options, selection: Selection, kernels: Sequence[KernelIn
     return Plan(tasks, header)
 
 
-def _profile(impl: str, kernel: KernelInfo, signature: Signature) -> str:
+def _chosen_profiles(options: Options, signatures: Mapping[str, Signature]) -> dict[str, str]:
+    """By operation. A bare NAME is for each one that has it, unless an OP=NAME says otherwise."""
+    chosen: dict[str, str] = {}
+    for choice in sorted(options.profiles, key=lambda choice: "=" in choice):
+        op, _, name = choice.rpartition("=")
+        ops = [
+            o for o, signature in signatures.items() if op in ("", o) and name in signature.profiles
+        ]
+        if not ops:
+            have = "; ".join(f"{o} has {', '.join(s.profiles)}" for o, s in signatures.items())
+            raise GateError(f"{names(options)}: no such profile: {choice!r}; {have}")
+        chosen |= dict.fromkeys(ops, name)
+    return chosen
+
+
+def _profile(impl: str, kernel: KernelInfo, signature: Signature, chosen: str | None) -> str:
     """Check the kernel's names against its operation's, and give the profile that it promises."""
     known = [*signature.inputs, *signature.params, *signature.options, *signature.outputs]
     if unknown := sorted(kernel.needs - set(known)):
         raise GateError(
             f"{impl}: {kernel.name} needs {unknown[0]!r}, but {kernel.op} has {', '.join(known)}"
         )
-    profile = kernel.promises.profile or signature.profiles[0]
+    tensors = [name for name in known if name not in signature.params]
+    if unknown := sorted(kernel.promises.tensors - set(tensors)):
+        have = ", ".join(tensors)
+        raise GateError(f"{impl}: a promise names {unknown[0]!r}, but {kernel.op} has {have}")
+    profile = chosen or kernel.promises.profile or signature.profiles[0]
     if profile not in signature.profiles:
         have = ", ".join(signature.profiles)
         raise GateError(f"{impl}: {kernel.op} has no profile {profile!r}; it has {have}")

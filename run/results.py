@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from kernelgate import __version__
+from kernelgate.error_map import ErrorMap
 from kernelgate.errors import GateError
-from kernelgate.files import replacing
+from kernelgate.files import write_report
 from kernelgate.run.messages import Verdict
 from kernelgate.run.options import Options
 from kernelgate.run.plan import names
@@ -34,6 +35,8 @@ class Result:
     seconds: float = 0.0
     looks_like: str | None = None  # a known mistake
     known_failure: str | None = None  # the reason, if --known-failures lists the case
+    error_map: ErrorMap | None = None  # where the wrong elements lie
+    saved: str | None = None  # the file that --save-failures wrote
 
     @property
     def status(self) -> str:
@@ -68,8 +71,5 @@ def exit_status(options: Options, results: Sequence[Result]) -> int:
 
 def write_json(path: Path | None, cases: Sequence[Mapping[str, Any]], **summary: Any) -> None:
     if path:
-        if path.suffix in (".h5", ".py"):  # as in `gate run --json vectors/*.h5`
-            raise GateError(f"{path}: --json would overwrite it; name a .json file")
         document = {"kernelgate": __version__, **summary, "cases": cases}
-        with replacing(path) as partial:
-            partial.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
+        write_report(path, "--json", json.dumps(document, indent=1, allow_nan=False) + "\n")

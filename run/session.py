@@ -1,45 +1,67 @@
-"""`gate run`."""
+"""`gate run` and `gate check`."""
 
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
 
-from kernelgate.run.causes import Diagnose, find_causes
+from kernelgate.run.catalog import Catalog, Diagnose
+from kernelgate.run.causes import find_causes
 from kernelgate.run.console import failure_lines, notice_lines, summary_lines
-from kernelgate.run.known_failures import read_known_failures, reason_for
+from kernelgate.run.known_failures import read_known_failures
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task, make_plan, selected
-from kernelgate.run.results import Result, counts, exit_status, write_json
-from kernelgate.run.verdict import Finished, run_task
+from kernelgate.run.report.write import write_results
+from kernelgate.run.results import Result, exit_status
+from kernelgate.run.shards import sharded
+from kernelgate.run.verdict import Finished, Runner, run_task
 from kernelgate.run.worker import Worker
 from kernelgate.terminal import progress, say
 
 _NOTICE_SECONDS = 2
 
 
-def run_gate(options: Options, diagnose: Diagnose) -> int:
+def open_runner(options: Options) -> AbstractContextManager[Runner]:
+    # Imported on demand: a run with a worker needs none of the worker's own code.
+    if options.delivered:
+        from kernelgate.run.export import Delivered
+
+        return nullcontext(Delivered(options, options.delivered))
+    if options.in_process:
+        from kernelgate.run.in_process import InProcess
+
+        return nullcontext(InProcess(options))
+    return Worker(options)
+
+
+def run_gate(options: Options, catalog: Catalog) -> int:
     start, results = time.perf_counter(), []
-    # Fails early on a bad path, and no earlier run's passes outlive a run that breaks off.
-    write_json(options.json_path, [], complete=False)
+    write_results(options)
     known = read_known_failures(options.known_failures)
-    with Worker(options) as worker, selected(options) as selection:
-        plan = make_plan(options, selection, worker.kernels())
+    with open_runner(options) as runner, selected(options) as selection:
+        whole = make_plan(options, selection, runner.kernels(), catalog.operations)
+        plan = sharded(whole, options.shard)
         notes = dict.fromkeys(note for task in plan.tasks for note in task.entry.record["notes"])
         say(*plan.header, *(f"note: {note}" for note in notes))
-        with progress("cases", len(plan.tasks)) as step:
+        bar = progress("cases", len(plan.tasks))  # it would draw over a debugger's prompt
+        with nullcontext(lambda: None) if options.in_process else bar as step:
             for tasks in plan.by_kernel():
-                results += _run_kernel(worker, options, tasks, known, diagnose, step)
-                if options.stop_at_failure and results[-1].failed:
+                results += _run_kernel(runner, options, tasks, known, catalog.diagnose, step)
+                if _ends_run(options, results[-1]):
                     break
         say(*summary_lines(options, results, len(plan.tasks), time.perf_counter() - start))
-    records, complete = [result.record() for result in results], len(results) == len(plan.tasks)
-    write_json(options.json_path, records, complete=complete, counts=counts(results))
+    write_results(options, whole.tasks, results)
     return exit_status(options, results)
 
 
+def _ends_run(options: Options, result: Result) -> bool:
+    """After a crash, the gate's own process may have lost the device."""
+    is_lost = options.in_process and result.verdict == "crash"
+    return result.failed and (options.stop_at_failure or is_lost)
+
+
 def _run_kernel(
-    worker: Worker,
+    runner: Runner,
     options: Options,
     tasks: Sequence[Task],
     known: Mapping[str, str],
@@ -51,11 +73,10 @@ def _run_kernel(
     notice = None
     try:
         for task in tasks:
-            one = run_task(worker, options, task)
-            result = replace(one.result, known_failure=reason_for(task.entry.id, known))
-            finished.append(replace(one, result=result))
+            finished.append(run_task(runner, options, task, known))
+            result = finished[-1].result
             step()
-            if result.failed and options.stop_at_failure:
+            if _ends_run(options, result):
                 break
             if result.failed and not notice:
                 notice = threading.Timer(_NOTICE_SECONDS, say, notice_lines(result))

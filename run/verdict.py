@@ -1,18 +1,28 @@
 """Takes one case through the worker and the rules, to its result."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.run.messages import Job, Outcome, Timing
+from kernelgate.run.failures import save_failure
+from kernelgate.run.known_failures import reason_for
+from kernelgate.run.messages import Job, KernelInfo, Outcome, Outputs, Timing, job_for
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
-from kernelgate.run.worker import Worker
 from kernelgate.tiled import corner
+
+
+class Runner(Protocol):
+    """Where outputs come from: a worker, this process, or the folder that `gate check` reads."""
+
+    def kernels(self) -> list[KernelInfo]: ...
+
+    def run(self, job: Job) -> Outcome: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,15 @@ class Finished:
     asides: Sequence[str] = ()  # what the guards say of those outputs
 
 
-def run_task(worker: Worker, options: Options, task: Task, *, timed: bool = False) -> Finished:
+def run_task(
+    runner: Runner,
+    options: Options,
+    task: Task,
+    known: Mapping[str, str] = {},
+    *,
+    timed: bool = False,
+) -> Finished:
+    """`known` holds the reasons of the known failures, by glob."""
     start = time.perf_counter()
     result = Result(
         id=task.entry.id,
@@ -36,25 +54,26 @@ def run_task(worker: Worker, options: Options, task: Task, *, timed: bool = Fals
         profile=task.profile,
         device=task.kernel.device,
         hazard=task.entry.record["hazard"],
+        known_failure=reason_for(task.entry.id, known),
     )
     if missing := task.cannot_take():
         return Finished(task, replace(result, lines=[f"the kernel takes no {', '.join(missing)}"]))
     case = task.vectors.read(task.entry)
-    defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
-    job = Job(
-        task.kernel_index,
-        case.tiles,
-        case.params,
-        defaults,
-        case.outputs,
-        case.batch,
-        timed=timed,
-        stress=options.stress,
-    )
-    outcome = worker.run(job)
+    job = replace(job_for(case, task.kernel_index), timed=timed, stress=options.stress)
+    outcome = runner.run(job)
     result = replace(result, guards=outcome.guards, guards_not_run=outcome.guards_not_run)
     finished = _decide(task, result, case, outcome)
-    return replace(finished, result=replace(finished.result, seconds=time.perf_counter() - start))
+    result = replace(finished.result, seconds=time.perf_counter() - start)
+    if options.save_failures and result.failed:
+        saved = save_failure(options.save_failures, case, result, _culprit(case, result, outcome))
+        result = replace(result, saved=str(saved))
+    return replace(finished, result=result)
+
+
+def _culprit(case: Case, result: Result, outcome: Outcome) -> Outputs:
+    """The outputs of the first launch that breaks a rule, or else of the last."""
+    wrong = (got for got in outcome.outputs if not case.judge_tiled(got, result.profile))
+    return next(wrong, outcome.outputs[-1] if outcome.outputs else {})
 
 
 def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finished:
@@ -65,7 +84,8 @@ def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finishe
         if not judgement:
             later = [f"right at first, but not {outcome.circumstances[launch]}"] if launch else []
             asides = [*later, *outcome.lines]
-            result = replace(result, verdict="fail", lines=[*judgement.lines, *asides])
+            lines = [*judgement.lines, *asides]
+            result = replace(result, verdict="fail", lines=lines, error_map=judgement.error_map)
             wrong = {
                 name: tiled.tile[corner(case.outputs[name].tile)].copy()
                 for name, tiled in outcome.outputs[launch].items()

@@ -6,15 +6,19 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from kernelgate.errors import GateError
 from kernelgate.run.messages import Channel, Job, KernelInfo, Outcome
 from kernelgate.run.options import DEFAULT_TIMEOUT_SECONDS, Options
+from kernelgate.run.processes import exit_words
 
 _EXIT_GRACE_SECONDS = 2
+_PROGRAM_START_SECONDS = 5
 _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
 
 
@@ -27,6 +31,8 @@ class Worker:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
+        self._folder = tempfile.TemporaryDirectory(prefix="gate-") if options.program else None
         self._start()
 
     def __enter__(self) -> Self:
@@ -35,21 +41,22 @@ class Worker:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # A clean exit lets profilers and sanitizers write their reports.
         self._stop(0 if failure or self._kernels is None else _EXIT_GRACE_SECONDS)
+        if self._folder:
+            self._folder.cleanup()
 
     def kernels(self) -> list[KernelInfo]:
         if self._stopped:
             self._start()
         if self._kernels is None:
             # Importing a framework may well take longer than a short --timeout.
-            self._channel.socket.settimeout(max(self._options.timeout, DEFAULT_TIMEOUT_SECONDS))
+            least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
+            self._channel.socket.settimeout(max(self._options.timeout, least))
             try:
-                answer = self._channel.receive()
+                self._kernels = self._receive()
             except _LOST as error:
                 cause = self._lost(error).lines[0]
-                raise GateError(f"{self._options.impl}: while loading, {cause}") from error
-            if isinstance(answer, GateError):
-                raise answer
-            self._kernels = answer
+                when = "before it said 'ready'" if self._options.program else "while loading"
+                raise GateError(f"{self._options.impl}: {when}, {cause}") from error
         return self._kernels
 
     def run(self, job: Job) -> Outcome:
@@ -64,12 +71,17 @@ class Worker:
         self._channel.socket.settimeout(self._options.timeout)
         try:
             self._channel.send(job)
-            outcome: Outcome = self._channel.receive()
+            outcome: Outcome = self._receive()
         except _LOST as error:
             return self._channel.stage.explain(self._lost(error))
         if outcome.verdict == "crash":
             self._stop(0)
         return outcome
+
+    def _receive(self) -> Any:
+        if isinstance(answer := self._channel.receive(), GateError):
+            raise answer
+        return answer
 
     def _start(self) -> None:
         self._kernels = None
@@ -77,15 +89,17 @@ class Worker:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
-            arguments = (theirs.fileno(), os.getpid(), self._options.impl)
+            arguments = (theirs.fileno(), os.getpid())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "kernelgate.run.serve", *map(str, arguments)],
-                env=os.environ | _visible_device(self._options.device),
+                env=os.environ | self._options.device_environment(),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a kernel's prints stay out of the report
                 start_new_session=True,  # so that its own children can be killed with it
             )
+        with suppress(ConnectionError):  # `kernels` then says how the worker ended
+            self._channel.send((self._options, self._folder and Path(self._folder.name)))
 
     def _stop(self, grace: float) -> int | None:
         """Return the exit status, or None if the worker had to be killed."""
@@ -109,17 +123,4 @@ class Worker:
             return Outcome("timeout", [f"no answer within {deadline:g} s (--timeout sets it)"])
         if status is None:
             return Outcome("crash", ["the process closed its connection to the gate"])
-        if status < 0:
-            return Outcome("crash", [f"the process was killed: {signal.strsignal(-status)}"])
-        return Outcome("crash", [f"the process exited with status {status}"])
-
-
-def _visible_device(device: int | None) -> dict[str, str]:
-    """Hiding the other GPUs selects one for every library alike."""
-    if device is None:
-        return {}
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return {"CUDA_VISIBLE_DEVICES": str(device)}
-    if device >= len(devices := visible.split(",")):
-        raise GateError(f"no GPU {device}: CUDA_VISIBLE_DEVICES is {visible!r}")
-    return {"CUDA_VISIBLE_DEVICES": devices[device]}
+        return Outcome("crash", [f"the process {exit_words(status)}"])

@@ -18,9 +18,9 @@ from kernelgate.dtypes import DTYPES
 from kernelgate.run.arrays import Unavailable, open_library
 from kernelgate.run.arrays import numpy as host
 from kernelgate.run.buffers import Buffer, Fault, Placement
+from kernelgate.run.execute import execute
 from kernelgate.run.guards import memory
 from kernelgate.run.messages import Job
-from kernelgate.run.serve import execute
 from kernelgate.tiled import Layout, Tiled
 
 CASE = rmsnorm_case(5, 33)
@@ -93,7 +93,7 @@ def test_stress_on_the_host_names_the_guards_that_it_loses():
     outcome = run(right, rmsnorm_case(5, 100), stress=True)
     assert set(outcome.guards) - ALWAYS == {"repeat-100", "past-8192-rows"}
     lost = ["late-inputs", "graph-replay", "past-2^31-elements"]
-    assert outcome.guards_not_run == dict.fromkeys(lost, "the arrays are not on a GPU")
+    assert outcome.guards_not_run == dict.fromkeys(lost, "it needs CuPy or PyTorch arrays on a GPU")
 
 
 def test_without_a_batch_axis_its_guards_are_lost():
@@ -342,7 +342,6 @@ def test_a_promise_covers_only_the_tensors_that_it_names():
     assert "strided" in run(right, strided=["residual"]).guards_not_run
     assert "in-place" in run(norm, in_place={"y": "x"}).guards_not_run
     assert "in-place" in run(right, in_place={"y": "weight"}).guards_not_run
-    assert "names 'z', but rmsnorm has no such tensor" in complaint(run(right, unaligned=["z"]))
     with pytest.raises(TypeError, match="pairs outputs with inputs"):
         kernelgate.kernel("rmsnorm", in_place=True)
 

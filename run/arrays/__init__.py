@@ -23,6 +23,7 @@ class Unavailable(Exception):
 
 class Library(Protocol):
     ON_GPU: bool  # if so, it is a GpuLibrary
+    IMMUTABLE: bool  # if so, `typed` gives a copy, and outputs can only be returned
     OutOfMemory: type[Exception]
 
     def device(self) -> str:
@@ -87,7 +88,7 @@ class GpuLibrary(Library, Protocol):
 
 def on_gpu(library: Library) -> GpuLibrary:
     if not library.ON_GPU:
-        raise Unavailable("the arrays are not on a GPU")
+        raise Unavailable("it needs CuPy or PyTorch arrays on a GPU")
     return cast(GpuLibrary, library)
 
 

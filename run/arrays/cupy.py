@@ -24,6 +24,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 ON_GPU = True
+IMMUTABLE = False
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
 _MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
 _WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192

@@ -13,6 +13,7 @@ from kernelgate.run.fences import host_pages
 from kernelgate.tiled import Shape
 
 ON_GPU = False
+IMMUTABLE = False
 OutOfMemory: type[Exception] = MemoryError
 _ALIGNMENT = 256  # as on a GPU
 

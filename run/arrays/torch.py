@@ -16,6 +16,7 @@ from kernelgate.run.fences import GpuPages, host_pages
 from kernelgate.tiled import Shape
 
 ON_GPU = torch.cuda.is_available()
+IMMUTABLE = False
 OutOfMemory = torch.cuda.OutOfMemoryError
 _DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 _LABELS = {getattr(torch, dtype.name): name for name, dtype in DTYPES.items()}

@@ -29,7 +29,8 @@ def check_batch_invariance(trial: Trial) -> None:
         return
     with trial.guard("batch-invariance"):
         job, batches = trial.job, _batches(trial.job)
-        can_slice = not any(job.batch.values()) and not returned(trial.kernel, job)
+        fills_buffers = not (trial.kernel.external or returned(trial.kernel, job))
+        can_slice = fills_buffers and not any(job.batch.values())
         try:
             (_launch_slices if can_slice and not job.locate else _launch_apart)(trial, batches)
         except Unsupported:
@@ -42,9 +43,9 @@ def check_batch_invariance(trial: Trial) -> None:
         trial.weights.check_unchanged()
 
 
-def check_same_bits(trial: Trial, want: Outputs, got: Outputs) -> None:
+def check_same_bits(job: Job, want: Outputs, got: Outputs) -> None:
     if change := first_change(want, got, {}):
-        size, _ = batch_size(trial.job)
+        size, _ = batch_size(job)
         raise Fault(f"not batch-invariant: against the case's batch of {size}, {change}")
 
 
@@ -57,8 +58,11 @@ def batch_size(job: Job) -> tuple[int, int]:
 
 
 def rebatched(trial: Trial, rows: Sequence[int], width: int) -> Launch:
-    """A launch of these rows of the job, repeated to fill the width."""
-    job = trial.job
+    return Launch(trial.kernel, trial.library, rebatched_job(trial.job, rows, width), trial.weights)
+
+
+def rebatched_job(job: Job, rows: Sequence[int], width: int) -> Job:
+    """These rows of the job, repeated to fill the width."""
     outputs = {
         name: Layout(
             layout.dtype,
@@ -67,8 +71,8 @@ def rebatched(trial: Trial, rows: Sequence[int], width: int) -> Launch:
         )
         for name, layout in job.outputs.items()
     }
-    job = replace(job, inputs=_select(job, job.inputs, rows, width), outputs=outputs)
-    return Launch(trial.kernel, trial.library, job, trial.weights)
+    inputs = {**job.inputs, **select_rows(job, job.inputs, rows, width)}
+    return replace(job, inputs=inputs, outputs=outputs)
 
 
 def _widths(job: Job) -> list[int]:
@@ -109,7 +113,8 @@ def _launch_apart(trial: Trial, batches: Sequence[range]) -> None:
             trial.begin(Stage(f"in a batch of {width} that starts with row {rows[0]}"))
             launch = rebatched(trial, rows, width)
             launch.poison(NAN_POISON)
-            check_same_bits(trial, _select(trial.job, trial.outputs[0], rows, width), launch.run())
+            want = select_rows(trial.job, trial.outputs[0], rows, width)
+            check_same_bits(trial.job, want, launch.run())
             launch.check_inputs()
             tried.add(width)
     if tried <= {batch_size(trial.job)[0]}:
@@ -122,7 +127,7 @@ def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
     The long outputs start out right, but for the slices, and must end up right all through.
     """
     job, library, length = trial.job, trial.library, batches[-1].stop + 1
-    long = _select(job, {**job.inputs, **trial.outputs[0]}, _rows(job, range(length)), length)
+    long = select_rows(job, {**job.inputs, **trial.outputs[0]}, _rows(job, range(length)), length)
     buffers = {name: Buffer.holding(library, name, t, Placement()) for name, t in long.items()}
     for name in job.outputs:
         data = buffers[name].data
@@ -144,7 +149,7 @@ def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
     trial.stage = _TOGETHER
     library.synchronize()
     got = {name: buffers[name].read() for name in job.outputs}
-    check_same_bits(trial, {name: long[name] for name in got}, got)
+    check_same_bits(trial.job, {name: long[name] for name in got}, got)
     for name in buffers.keys() - job.outputs.keys():
         buffers[name].check_unchanged()
     if scratch:
@@ -164,7 +169,7 @@ def _share_scratch(trial: Trial, calls: list[dict[str, Any]]) -> Buffer | None:
     return scratch
 
 
-def _select(job: Job, tensors: Outputs, rows: Sequence[int], width: int) -> Outputs:
+def select_rows(job: Job, tensors: Outputs, rows: Sequence[int], width: int) -> Outputs:
     return {
         name: Tiled(tiled.tile.take(rows, axis, mode="wrap"), _resized(tiled.shape, axis, width))
         for name, tiled in tensors.items()

@@ -85,7 +85,7 @@ def _launch_repeated(trial: Trial, rows: int) -> None:
         sample = _download(trial, outputs, repeat)
         trial.keep(sample)
         if trial.kernel.promises.batch_invariant:
-            check_same_bits(trial, trial.outputs[0], sample)
+            check_same_bits(trial.job, trial.outputs[0], sample)
 
 
 def _most_unlike_first(library: Library, data: Any) -> Iterator[int]:

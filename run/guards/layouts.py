@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 
 from kernelgate.run.arrays import Unavailable
-from kernelgate.run.buffers import ALIGNMENT, NAN_POISON, Fault, Placement
+from kernelgate.run.buffers import ALIGNMENT, NAN_POISON, Placement
 from kernelgate.run.guards.trial import Trial
 from kernelgate.run.launch import parameters
 from kernelgate.run.messages import Stage
@@ -51,8 +51,6 @@ def _promised(trial: Trial, names: bool | Collection[str]) -> list[str]:
     job = trial.job
     if isinstance(names, bool):
         names = {*job.batch, *job.outputs} if names else ()
-    if unknown := set(names) - {*job.inputs, *job.outputs, *job.defaults}:
-        raise Fault(f"a promise names {min(unknown)!r}, but {trial.kernel.op} has no such tensor")
     return [name for name in _layouts(trial) if name in names]
 
 

@@ -26,14 +26,7 @@ _SECOND_AT_FENCES = Stage(
 
 def check_memory_and_repeats(trial: Trial) -> None:
     launch = trial.launch()
-    trial.guards.append("input-unchanged")
-    if launch.returned:
-        reason = f"{launch.returned[0]} is returned; name it as an argument to get a guarded buffer"
-        trial.not_run |= dict.fromkeys(["output-poison", "canaries"], reason)
-    else:
-        trial.guards += ["output-poison", "canaries"]
-    if trial.kernel.scratch:
-        trial.guards.append("dirty-scratch")
+    unseen = _list_guards(trial, launch)
     launch.poison(NAN_POISON)
     first = launch.run()
     launch.check_inputs()
@@ -42,6 +35,8 @@ def check_memory_and_repeats(trial: Trial) -> None:
 
     stage = _SECOND
     with trial.guard("unmapped-page"):
+        if unseen:
+            raise Unavailable(unseen)
         names = [*trial.job.inputs, *launch.outputs, *[SCRATCH] * bool(trial.kernel.scratch)]
         if trial.job.locate:
             _locate(trial, launch, names)
@@ -61,6 +56,25 @@ def check_memory_and_repeats(trial: Trial) -> None:
     if trial.job.stress:
         _repeat_often(trial, launch, unwritten)
     launch.check_inputs()
+
+
+def _list_guards(trial: Trial, launch: Launch) -> str | None:
+    """List those of the first launch. If the kernel works on copies of the buffers, say why."""
+    lost, unseen = {}, None
+    if trial.kernel.external:
+        unseen = "the gate cannot see a program's memory"
+    elif trial.library.IMMUTABLE:
+        unseen = f"{trial.kernel.arrays} manages its own memory"
+    if launch.returned:
+        reason = f"{launch.returned[0]} is returned; name it as an argument to get a guarded buffer"
+        lost = dict.fromkeys(["output-poison", "canaries"], unseen or reason)
+    if unseen:
+        lost |= dict.fromkeys(["canaries", "input-unchanged"], unseen)
+    guards = ["input-unchanged", "output-poison", "canaries"]
+    guards += ["dirty-scratch"] * bool(trial.kernel.scratch)
+    trial.guards += [guard for guard in guards if guard not in lost]
+    trial.not_run |= lost
+    return unseen
 
 
 def _locate(trial: Trial, launch: Launch, names: list[str]) -> None:

@@ -1,0 +1,44 @@
+"""Runs one job on one kernel, and says how it ended."""
+
+from bdb import BdbQuit
+from collections.abc import Callable
+
+from kernelgate.decorator import Kernel
+from kernelgate.errors import GateError, Unsupported
+from kernelgate.run.arrays import open_library
+from kernelgate.run.buffers import Fault
+from kernelgate.run.guards import run_guarded
+from kernelgate.run.guards.trial import Trial
+from kernelgate.run.messages import Job, Outcome, Stage
+from kernelgate.run.timing import run_timed
+from kernelgate.run.tracebacks import explain
+
+Announce = Callable[[Stage], None]
+
+
+class Crash(Exception):
+    """An external program is lost. The message says how."""
+
+
+def execute(kernel: Kernel, job: Job, announce: Announce = lambda stage: None) -> Outcome:
+    trial = Trial(kernel, open_library(kernel.arrays), job, announce)
+    try:
+        return run_timed(kernel, trial.library, job) if job.timed else run_guarded(trial)
+    except Fault as fault:
+        return trial.ended("fail", fault.args)
+    except Crash as crash:
+        return trial.ended("crash", crash.args)
+    except SystemExit as stop:
+        return trial.ended("crash", [f"the kernel called exit({stop.code!r})"])
+    except BdbQuit:
+        raise GateError("the debugger quit; it can read commands only with --in-process") from None
+    except Exception as error:
+        if kernel.external and isinstance(error, GateError):
+            raise
+        try:
+            trial.library.synchronize()
+        except Exception as fault:  # the context is lost, and only a new process gets another
+            return trial.ended("crash", [f"the device faulted: {explain(fault)[0]}"])
+        if isinstance(error, Unsupported):
+            return Outcome("skip", [str(error) or "unsupported"])
+        return trial.ended("error", explain(error))

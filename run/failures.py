@@ -1,0 +1,46 @@
+"""`--save-failures`: a failing case as one .npz file, for a notebook or a debugger."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelgate.case import Case
+from kernelgate.dtypes import BF16, E4M3, F32, label
+from kernelgate.files import replacing
+from kernelgate.run.folders import relative_path
+from kernelgate.run.messages import Outputs
+from kernelgate.run.results import Result
+from kernelgate.tiled import Tiled
+
+
+def save_failure(folder: Path, case: Case, result: Result, got: Outputs) -> Path:
+    arrays = {
+        **case.inputs,
+        **{f"{name}.got": tiled.whole() for name, tiled in got.items()},
+        **dict(_rule_tensors(case, result.profile)),
+    }
+    dtypes = {name: label(array.dtype) for name, array in arrays.items()}
+    about = {"id": case.id, "params": case.params, "dtypes": dtypes, "lines": result.lines}
+    # NumPy's files have neither bf16 nor fp8, and float32 holds both exactly.
+    stored: dict[str, Any] = {
+        name: array.astype(F32) if array.dtype in (BF16, E4M3) else array
+        for name, array in arrays.items()
+    }
+    path = folder / f"{relative_path(f'{case.id}.{result.kernel}')}.npz"
+    with replacing(path) as partial, partial.open("wb") as stream:
+        np.savez(stream, case=json.dumps(about), **stored)
+    return path
+
+
+def _rule_tensors(case: Case, profile: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Such as y.want and y.bound; those that go element by element have the output's full size."""
+    for rule in case.rules[profile]:
+        layout = case.outputs[output := rule.outputs[0]]
+        for field in fields(rule):
+            if isinstance(value := getattr(rule, field.name), np.ndarray):
+                shape = layout.shape if value.shape == layout.tile else value.shape
+                yield f"{output}.{field.name}", Tiled(value, shape).whole()
