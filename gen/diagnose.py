@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from kernelgate.case import Case
 from kernelgate.gen.operation import Arrays, Model
-from kernelgate.gen.resemblance import Fit, fit
+from kernelgate.gen.resemblance import Fit, fit, variety
 from kernelgate.gen.trials import findings, in_profile, operation_of, outputs_of, stored_elements
 from kernelgate.reader import Entry, VectorFile
 
@@ -19,7 +19,8 @@ _PASSING_SECONDS = 1.0
 _SMALL = 1 << 15  # elements
 _CLEARLY = 2  # times a limit: no kernel's own noise hides such an error
 _ODDS = 4  # cases that a mistake must explain, for each one that it mispredicts
-_NO_FIT = Fit(close=False, left=1, matters=False, is_blank=False)
+_VARIED = 8  # different values, which no fault gives by chance
+_NO_FIT = Fit(close=False, left=1, matters=False, variety=0)
 
 Fits = dict[str, Fit]  # on one case, by the name of each mistake that was tried
 
@@ -41,13 +42,21 @@ def diagnose(
     witnesses = [entry for entry in _in_order(vectors, passed) if not _is_tiled(entry)]
     while suspects := _likeliest(unclaimed.values()):
         claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).close]
-        models = [mistakes[name] for name in suspects]
-        if len(models) > 1:
-            models = _passing(models, map(vectors.read, witnesses), profile, deadline)
-        is_named = len(models) == 1 and _is_borne_out(models[0].name, table, claimed)
-        if is_named and (passed or not all(_is_uniform(wrong[i]) for i in claimed)):
-            names |= dict.fromkeys(claimed, models[0].name)
         unclaimed = {i: fits for i, fits in unclaimed.items() if i not in claimed}
+        explained = [fits[suspects[0]] for fits in table.values() if suspects[0] in _best(fits)]
+        # Many faults give the same few values, such as 0 or NaN. Then all else must agree too.
+        is_thin = sum(one.variety - 1 for one in explained) < _VARIED
+        if is_thin:
+            is_varied = any(variety(got) > _VARIED for i in claimed for got in wrong[i].values())
+            holds = len(claimed) == len(table) and (bool(witnesses) or is_varied)
+        else:
+            others = [fits for i, fits in table.items() if i not in claimed]
+            holds = len(explained) > _doubts(suspects[0], others)
+        models = [mistakes[name] for name in suspects if holds]
+        if is_thin or len(models) > 1:
+            models = _passing(models, map(vectors.read, witnesses), profile, deadline)
+        if len(models) == 1:
+            names |= dict.fromkeys(claimed, models[0].name)
     return names
 
 
@@ -124,15 +133,9 @@ def _passing(
     return list(suspects)
 
 
-def _is_borne_out(name: str, table: Mapping[str, Fits], claimed: Collection[str]) -> bool:
-    """Whether the cases that the mistake explains outweigh those that it mispredicts."""
-    explained = [fits[name] for fits in table.values() if name in _best(fits)]
-    # Where another mistake fits, the kernel may take another path.
-    puzzles = [fits[name] for i, fits in table.items() if i not in claimed and not _best(fits)]
-    is_blank = all(one.is_blank for one in explained)
-    return len(explained) > sum(_ODDS if is_blank or one.matters else 1 for one in puzzles)
+def _doubts(name: str, cases: Iterable[Fits]) -> int:
+    """The weight of failing cases that a mistake does not explain.
 
-
-def _is_uniform(outputs: Arrays) -> bool:
-    """Without a passing case, such outputs may just be all that the kernel ever gives."""
-    return all(len(set(array.view(f"u{array.itemsize}").flat)) == 1 for array in outputs.values())
+    Where another mistake does, the kernel may just take another path.
+    """
+    return sum(_ODDS if fits[name].matters else 1 for fits in cases if not _best(fits))

@@ -15,6 +15,7 @@ from kernelgate.rules import Bounded, Exact, Packed, Rule, TopK
 
 _SHARE = 0.02  # a mistake that enlarges or moves values does the same to their noise
 _FAR = 4.0  # tolerances; so 1 element in 16 may lie across a tie or an overflow from the mistake's
+_SAMPLE = 512
 _EXPLAINED = 1 / 3  # of the error, at most, may be left
 
 
@@ -23,7 +24,7 @@ class Fit:
     close: bool  # the outputs are within tolerance of the mistake's
     left: float  # the share of their error that the mistake does not predict
     matters: bool  # the mistake puts some element out of bounds
-    is_blank: bool  # it gives them all one value, such as 0 or NaN, as many faults do
+    variety: int  # how many different wrong values the kernel gave, up to a few hundred
 
     @property
     def explains(self) -> bool:
@@ -34,7 +35,7 @@ class Fit:
 class _Elements:
     """Flat arrays over one output. Distances are in tolerances."""
 
-    guess: np.ndarray
+    got: np.ndarray
     residual: np.ndarray  # from the kernel's value to the mistake's
     error: np.ndarray  # from the kernel's value to the right one
     got_wrong: np.ndarray
@@ -57,13 +58,13 @@ def fit(rules: Sequence[Rule], got: Arrays, guess: Arrays) -> Fit:
         close=all(np.mean(np.minimum(residual, _FAR) ** 2) <= 1 for residual, _ in views),
         left=left,
         matters=bool(every.guess_wrong.any()),
-        is_blank=_is_blank(every.guess[every.guess_wrong]),
+        variety=variety(every.got[every.got_wrong] if every.got_wrong.any() else every.got),
     )
 
 
-def _is_blank(values: np.ndarray) -> bool:
-    finite = values[np.isfinite(values)]
-    return values.size > 0 and (finite == finite[:1]).all().item()
+def variety(values: np.ndarray) -> int:
+    """The number of different values in a sample. All NaNs are one, and so are ±0."""
+    return len(np.unique(values.ravel()[:: 1 + values.size // _SAMPLE].astype(F64)))
 
 
 def _compare(rule: Rule, got: Arrays, guess: Arrays) -> Iterator[_Elements]:
@@ -98,7 +99,7 @@ def _values(got: np.ndarray, guess: np.ndarray, want: np.ndarray, bound: np.ndar
         np.where(gap > 0, np.minimum(gap / tolerance, 1 / _SHARE), 0)
         for gap in (_distance(got, guess), error)
     )
-    return _Elements(guess, residual, scaled_error, error > bound, shift > bound)
+    return _Elements(got, residual, scaled_error, error > bound, shift > bound)
 
 
 def _choices(rule: TopK, got: Arrays, guess: Arrays) -> Iterator[_Elements]:
@@ -112,7 +113,7 @@ def _choices(rule: TopK, got: Arrays, guess: Arrays) -> Iterator[_Elements]:
         differ = (got_wrong | guess_wrong) & (ids != guessed)
     differ |= got_wrong.any(axis=1, keepdims=True) != guess_wrong.any(axis=1, keepdims=True)
     differ &= got_wrong | guess_wrong
-    arrays = guessed, differ / _SHARE, got_wrong / _SHARE, got_wrong, guess_wrong
+    arrays = ids, differ / _SHARE, got_wrong / _SHARE, got_wrong, guess_wrong
     yield _Elements(*(array.ravel() for array in arrays))
 
     known = pairs.any(axis=2) & rule.specified[:, None] & ~got_wrong.any(axis=1, keepdims=True)

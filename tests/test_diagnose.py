@@ -1,5 +1,6 @@
 """Diagnosis gives the right name for a known mistake, and none for anything else."""
 
+import itertools
 from dataclasses import replace
 from functools import cache, partial
 
@@ -170,11 +171,23 @@ SPOILS = {
 }
 
 
-@pytest.mark.parametrize("op", ["rmsnorm", "rope_apply", "matvec"])
-@pytest.mark.parametrize("how", SPOILS)
+@pytest.mark.parametrize(
+    ("op", "how"),
+    [
+        *itertools.product(["rmsnorm", "rope_apply"], SPOILS),
+        ("matvec", "zeros"),  # several mistakes each give zeros on some shapes
+        ("dequantize", "zeros in big cases"),
+    ],
+)
 def test_an_unknown_fault_gets_no_name(names_given, op, how):
     profile = operations()[op].signature.profiles[0]
-    assert names_given(op, profile, spoiled(op, SPOILS[how]), most=1 << 14) == {None}
+    assert names_given(op, profile, spoiled(op, SPOILS[how]), most=1 << 13) == {None}
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * 0, np.negative, lambda y: y * 2])
+def test_one_tiny_case_is_no_evidence(names_given, spoil):
+    """At width 1, some known mistake gives each of these."""
+    assert names_given("rmsnorm", "f32", spoiled("rmsnorm", spoil), most=8) == {None}
 
 
 def test_twins_are_told_apart_by_passing_cases_or_not_at_all(names_given, monkeypatch):
