@@ -43,6 +43,7 @@ class VectorFile:
             self._stream = stack.enter_context(self.path.open("rb"))
             self._file = stack.enter_context(self._open())
             self.sha256, self.manifest = self._read_manifest()
+            self._tensors = self._child(self._file.id, "tensors")
             operations = self.manifest["operations"]
             self.signatures = {name: Signature(**record) for name, record in operations.items()}
             self.entries = [self._entry(record) for record in self.manifest["cases"]]
@@ -118,6 +119,8 @@ class VectorFile:
             raise self._error("no such file; `gate gen` makes vector files") from error
         except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
             raise self._error(str(error.strerror).lower()) from error
+        except MemoryError as error:
+            raise self._error(f"not enough memory to read it: {error}") from error
         except (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
             cause = "truncated" if "truncated file" in str(error) else "damaged"
             raise self._error(f"{cause}: {' '.join(str(error).split())}") from error
@@ -143,10 +146,9 @@ class VectorFile:
         if "format" not in list(self._file.attrs) or self._attribute("format") != fileformat.FORMAT:
             raise self._error("not a vector file: HDF5, but without kernelgate's format attribute")
         self._check_version(int(self._attribute("format_version")))
-        dataset = self._dataset("manifest")
-        if dataset.size > fileformat.MAX_MANIFEST_BYTES:
-            raise self._error(f"its manifest of {dataset.size:,} bytes is past the limit")
-        text = self._bytes_at(dataset.id.get_offset(), U8, (dataset.size,))
+        dataset = self._child(self._file.id, "manifest")
+        self._check_size("its manifest", U8, dataset.shape, fileformat.MAX_MANIFEST_BYTES)
+        text = self._bytes_at(self._offset(dataset), U8, dataset.shape)
         sha256 = fileformat.digest(text)
         if sha256.encode() != self._attribute("manifest_sha256"):
             raise self._error("damaged: the manifest does not match its SHA-256")
@@ -161,16 +163,18 @@ class VectorFile:
         if version < 1:
             raise self._error(f"damaged: there is no format version {version}")
 
-    def _dataset(self, *parts: str) -> h5py.Dataset:
-        """Refuses all that could make HDF5 read another file, or unpack more than it holds."""
-        node = self._file
-        for part in parts:
-            if "/" in part or node.id.links.get_info(part.encode()).type != h5py.h5l.TYPE_HARD:
-                raise self._error(f"refused: {part} is a link")
-            node = node[part]
-        if node.id.get_offset() is None:
-            raise self._error(f"refused: {node.name} is not stored contiguously in the file itself")
-        return node
+    def _child(self, group: h5py.h5g.GroupID, name: str) -> Any:
+        """Links could make HDF5 read another file. h5py's low-level calls are the quicker."""
+        if "/" in name or group.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+            raise self._error(f"refused: {name} is a link")
+        return h5py.h5o.open(group, name.encode())
+
+    def _offset(self, dataset: h5py.h5d.DatasetID) -> int:
+        """Refuses data that lie in another file, or could unpack to more than this one holds."""
+        if (offset := dataset.get_offset()) is None:
+            remedy = "`h5repack -f NONE -l CONTI IN OUT` undoes compression and chunks"
+            raise self._error(f"refused: its data are not stored plainly in the file; {remedy}")
+        return int(offset)
 
     def _bytes_at(self, offset: int, dtype: np.dtype, shape: Shape) -> np.ndarray:
         self._stream.seek(offset)
@@ -185,13 +189,14 @@ class VectorFile:
         if name in self._offsets:
             return self._bytes_at(self._offsets[name], dtype, shape)
         self._check_size(f"tensor {name}", dtype, shape, fileformat.MAX_STORED_BYTES)
-        dataset = self._dataset("tensors", name)
+        dataset = self._child(self._tensors, name)
+        offset = self._offset(dataset)
         if (dataset.shape, dataset.dtype) != (shape, fileformat.storage_type(dtype)):
             raise self._error(f"damaged: tensor {name} has not the declared type and shape")
-        array = self._bytes_at(dataset.id.get_offset(), dtype, shape)
+        array = self._bytes_at(offset, dtype, shape)
         if fileformat.digest(array) != spec["sha256"]:
             raise self._error(f"damaged: tensor {name} does not match its SHA-256")
-        self._offsets[name] = dataset.id.get_offset()
+        self._offsets[name] = offset
         return array
 
     def _check_size(self, what: str, dtype: np.dtype, shape: Sequence[int], limit: int) -> None:
