@@ -6,7 +6,9 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 
-.PHONY: gate vectors test lint
+STAGE := build/release
+
+.PHONY: gate vectors test lint lock release
 
 gate: vectors $(if $(CUDA),$(VENV)/.$(GPU_EXTRA))
 ifeq ($(CUDA),)
@@ -29,6 +31,27 @@ lint: $(VENV)/.dev
 	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && mkdir $$tree/kernelgate \
 	  && ln -s "$(CURDIR)"/gate/* "$(CURDIR)/gen" "$(CURDIR)/run" "$(CURDIR)/kernels" $$tree/kernelgate \
 	  && MYPYPATH=$$tree $(BIN)/mypy --cache-dir /dev/null -p kernelgate
+
+lock: $(VENV)/.base
+	$(BIN)/python -m kernelgate.gen.lock > $(VENV)/cases.lock
+	mv $(VENV)/cases.lock vectors/cases.lock
+
+# The wheel, in an environment of its own, makes and checks the vectors. dist/ appears only at the
+# end. setuptools would pack what an earlier build left in build/lib.
+release:
+	rm -rf dist $(STAGE) build/lib
+	$(PYTHON) -m venv $(STAGE)
+	$(STAGE)/bin/pip wheel -q --no-deps -w $(STAGE)/dist .
+	$(STAGE)/bin/pip install -q $(STAGE)/dist/*.whl
+	$(STAGE)/bin/python -m kernelgate.gen.lock | diff -u vectors/cases.lock -
+	$(STAGE)/bin/gate gen -o $(STAGE)/dist
+	$(STAGE)/bin/gate verify $(STAGE)/dist
+	$(STAGE)/bin/gate run $(STAGE)/dist --impl cpu
+	$(STAGE)/bin/gate audit $(STAGE)/dist > $(STAGE)/audit.log || { cat $(STAGE)/audit.log; false; }
+	grep -v '^cases: ' $(STAGE)/audit.log > $(STAGE)/dist/audit.txt
+	cp vectors/cases.lock docs/format.md docs/rules.md docs/router.md docs/quant.md $(STAGE)/dist
+	cd $(STAGE)/dist && sha256sum * > ../SHA256SUMS && mv ../SHA256SUMS .
+	mv $(STAGE)/dist dist
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """The commands that look into vector files, and the arguments that all commands share."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -28,4 +29,17 @@ def verify(paths: tuple[Path, ...]) -> None:
     kernelgate.show.verify(paths)
 
 
-COMMANDS = (show, verify)
+@click.command()
+@click.argument("old", type=PATH)
+@click.argument("new", type=PATH)
+def diff(old: Path, new: Path) -> None:
+    """List the cases that differ between two vector files, or two folders.
+
+    Exit 0: they mean the same, whatever their last bits. Exit 1: they do not.
+    """
+    import kernelgate.diff
+
+    sys.exit(kernelgate.diff.diff(old, new))
+
+
+COMMANDS = (show, verify, diff)
