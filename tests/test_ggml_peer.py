@@ -20,7 +20,9 @@ KNOWN = PEER.with_suffix(".known-failures")
 @pytest.fixture(scope="module")
 def peer():
     try:
-        return runpy.run_path(str(PEER))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(PEER.parent)
+            return runpy.run_path(str(PEER))
     except GateError as error:
         pytest.skip(f"needs libggml: {error}")
 
