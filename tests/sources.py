@@ -1,0 +1,25 @@
+"""What the tests of `gate gen`'s sources share."""
+
+from kernelgate.gen.build import build_case, operations
+from kernelgate.gen.trials import findings, in_profile, outputs_of
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 269060552\n"
+
+
+def cases_of(source, op):
+    operation = operations()[op]
+    return [build_case(operation, draft, 0) for draft in source.drafts_of(operation)]
+
+
+def assert_no_variant_fails(source):
+    tried = [
+        (case.id, model.name, finding)
+        for op, operation in operations().items()
+        for case in cases_of(source, op)
+        for profile in case.profiles
+        for model in in_profile(operation.variants, profile)
+        if (outputs := outputs_of(model, case, profile))
+        for finding in findings(case.rules[profile], outputs)
+    ]
+    assert tried
+    assert not [trial for trial in tried if not trial[-1].passed]

@@ -1,0 +1,278 @@
+"""`gate gen --gguf` and `--safetensors`, on files made here."""
+
+import json
+import os
+import resource
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from conftest import GATE
+from safetensors.numpy import save_file
+from sources import LFS_POINTER, assert_no_variant_fails, cases_of
+
+import kernelgate
+from kernelgate import GateError, ggml
+from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.gen import act
+from kernelgate.gen.sources import from_gguf, from_safetensors
+
+TYPES = gguf.GGMLQuantizationType
+NASTY = "a b*[\x1b[2J\n$(x)/ü"
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(0, 0.05, shape).astype(F32)
+
+
+def write_gguf(path, tensors, **options):
+    """`tensors` holds values and the type to quantize them to. Returns the stored arrays."""
+    writer, stored = gguf.GGUFWriter(path, "llama", **options), {}
+    for name, (values, qtype) in tensors.items():
+        stored[name] = gguf.quantize(values, TYPES[qtype]) if values.dtype == F32 else values
+        writer.add_tensor(name, stored[name], raw_dtype=TYPES[qtype])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return stored
+
+
+MODEL = {
+    "norm": (normal(64), "F32"),
+    NASTY: (normal(33, 64), "Q4_0"),
+    "twin": (2 * normal(33, 64), "Q4_0"),
+    "experts": (normal(5, 33, 64), "Q4_0"),
+    "router": (normal(5, 64), "F32"),
+    "embedding": (normal(9, 64), "BF16"),
+    "ids": (np.zeros((4, 4), np.int32), "I32"),
+}
+
+
+def test_one_tensor_of_each_type_and_shape_from_any_part_of_a_split_file(gate, tmp_path):
+    stored = write_gguf(tmp_path / "my model.gguf", MODEL, split_max_tensors=3)
+    ran = gate("gen", "--gguf", "my model-00002-of-00003.gguf", "-o", ".")
+    assert "matvec takes no bf16" in ran.out and "no operation takes i32" in ran.out
+    assert r"a b*[\x1b[2J\n$(x)/ü and 1 like it" in ran.out and "\x1b" not in ran.out
+    q = {case.id: case.inputs["q"] for case in kernelgate.load(tmp_path / "quant.h5")}
+    assert list(q) == [
+        "dequantize/q4_0/model/33x64/gguf",
+        "dequantize/q4_0/model/33x64/gguf-5-experts",
+        "dequantize/f32/model/5x64/gguf",
+        "dequantize/bf16/model/9x64/gguf",
+    ]
+    plain, experts, router, _ = q.values()
+    assert (plain == stored[NASTY]).all() and (router.view(F32) == stored["router"]).all()
+    rows, expert, _ = np.nonzero((experts[:, None, None] == stored["experts"]).all(axis=-1))
+    assert rows.tolist() == list(range(33)) and set(expert) == set(range(5))
+    first = next(iter(kernelgate.load(tmp_path / "matvec.h5")))
+    assert (first.inputs["w"] == stored[NASTY]).all() and NASTY in first.hazard
+    assert gate("run", ".", "--impl", "cpu").verdicts.count("pass") == 18  # it decodes no bf16
+
+    (tmp_path / "my model-00003-of-00003.gguf").unlink()
+    assert gate("gen", "--gguf", "my model-00001-of-00003.gguf").refused("00003-of", "no such file")
+
+
+@pytest.mark.parametrize("qtype", ["F32", "Q8_0", "Q5_0", "MXFP4"])
+def test_a_large_tensors_odd_rows_are_kept_and_fail_no_right_kernel(tmp_path, qtype):
+    w = normal(1100, 256)
+    odd = [101, 333, 502, 777]
+    w[101, 7], w[333], w[502], w[777] = 300, 0, w[502] * 2.0**-14, np.abs(w[777]) + 0.3
+    stored = write_gguf(tmp_path / "a.gguf", {"w": (w, qtype)})["w"]
+    source = from_gguf.read(tmp_path / "a.gguf")
+    for case in cases_of(source, "matvec"):
+        tile = case.tiles["w"].tile
+        assert case.tiles["w"].shape == stored.shape and len(tile) == 37
+        assert all((tile == stored[row]).all(axis=1).any() for row in [0, *odd, 1099])
+    assert_no_variant_fails(source)
+
+
+def test_rows_outside_the_contract_are_left_out(tmp_path, capsys):
+    w = normal(6, 32)
+    w[1, 0], w[2, 3], w[3, 5], w[4, 0] = np.nan, np.inf, 1e-40, 1e5
+    write_gguf(tmp_path / "a.gguf", {"w": (w, "F32")})
+    case = cases_of(from_gguf.read(tmp_path / "a.gguf"), "matvec")[0]
+    assert "3 rows left out" in capsys.readouterr().out
+    assert (case.inputs["w"] == w[[0, 4, 5, 0, 4, 5]]).all() and case.profiles == ["f32"]
+
+
+def trellis(ic, oc, bits, *experts):
+    words = np.random.default_rng(bits).integers(
+        0, 1 << 16, (*experts, ic // 16, oc // 16, 16 * bits)
+    )
+    return words.astype(np.uint16).view(np.int16)
+
+
+def exl3(name, ic, oc, bits, marker=None):
+    tensors = {"trellis": trellis(ic, oc, bits), "suh": normal(ic), "svh": 20 * normal(oc)}
+    tensors |= {marker: np.array(1, np.int32)} if marker else {}
+    return {f"{name}.{k}": v.astype(F16) if v.dtype == F32 else v for k, v in tensors.items()}
+
+
+def escha(name, ic, oc, bits, codebook, *experts, **changes):
+    tensors = {
+        "code": trellis(ic, oc, bits, *experts),
+        "rin": normal(*experts, ic).astype(F16),
+        "rout": (20 * normal(*experts, oc)).astype(F16),
+        "s_in": 1 + normal(*experts, ic),
+        "s_out": (1 - normal(*experts, oc)).astype(BF16),
+        "config": np.array([16, bits, 2, codebook, ic, oc], np.int32),
+    }
+    return {f"{name}.escha_{k}": v for k, v in (tensors | changes).items() if v is not None}
+
+
+def first_cases(source):
+    return {c.id: c for c in cases_of(source, "act") if "/m1-" in c.id}
+
+
+def test_exl3_layers(tmp_path, capsys):
+    tensors = exl3(NASTY, 128, 256, 3) | exl3("b", 128, 256, 3) | exl3("c", 128, 256, 3, "mcg")
+    tensors |= exl3("d", 256, 128, 4, "mul1") | {"d.bias": normal(128)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    source = from_safetensors.read(tmp_path)
+    cases = first_cases(source)
+    assert list(cases) == [
+        "act/3inst-3bit/model/m1-128x256/checkpoint",
+        "act/mcg-3bit/model/m1-128x256/checkpoint",
+        "act/mul1-4bit/model/m1-256x128/checkpoint",
+    ]
+    inputs = cases["act/mul1-4bit/model/m1-256x128/checkpoint"].inputs
+    assert inputs["code"].tobytes() == tensors["d.trellis"].tobytes()
+    assert (inputs["rin"] == tensors["d.suh"]).all() and (inputs["rout"] == tensors["d.svh"]).all()
+    assert (inputs["s_in"] == 1).all() and (inputs["s_out"] == 1).all()
+    out = capsys.readouterr().out
+    assert "d: the bias" in out and "\x1b" not in out
+    assert_no_variant_fails(source)
+
+
+def test_an_exl3_layer_gives_exllamav3s_own_answer(tmp_path):
+    known = np.load(Path(__file__).parent / "data" / "exl3_known_answers.npz")
+    code, rin, rout, x, y = (known[f"layer_3_{n}"] for n in ("code", "rin", "rout", "x", "y"))
+    tensors = {"a.trellis": code.view(np.int16), "a.suh": rin, "a.svh": rout, "a.mcg": np.ones(1)}
+    save_file(tensors, tmp_path / "a.safetensors")
+    (case,) = first_cases(from_safetensors.read(tmp_path / "a.safetensors")).values()
+    ours = act.reference(**case.inputs | {"x": x}, **case.params, profile="f16")
+    assert np.linalg.norm(ours - y) < 1e-3 * np.linalg.norm(ours)
+
+
+def test_a_sharded_escha_checkpoint_with_experts(gate, tmp_path):
+    tensors = escha("dense", 128, 128, 2, 1) | escha("moe", 512, 2176, 3, 2, 3)
+    tensors["moe.escha_rout"][-1, 11 * 128 + 5] = 40
+    shards = {name: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({k: v for k, v in tensors.items() if shards[k] == shard}, tmp_path / shard)
+    without_index = from_safetensors.read(tmp_path / "model-00002-of-00002.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert gate("gen", "--safetensors", "model.safetensors.index.json", "-o", ".").status == 0
+    assert gate("run", "act.h5", "--impl", "cpu", "--strict").status == 0
+
+    case = first_cases(without_index)["act/mul1-3bit/model/m1-512x2176/checkpoint-3-experts"]
+    stored = {name: tiled.tile for name, tiled in case.tiles.items()}
+    real = {name: tensors[f"moe.escha_{name}"][-1] for name in stored.keys() - {"x"}}
+    same = stored["rout"].reshape(-1, 1, 128) == real["rout"].reshape(-1, 128)
+    blocks = np.nonzero(same.all(axis=2))[1]
+    assert len(blocks) == 7 and {0, 11, 16} <= set(blocks)
+    assert stored["code"].tobytes() == real["code"].reshape(32, 17, -1)[:, blocks].tobytes()
+    assert (stored["s_out"] == real["s_out"].reshape(-1, 128)[blocks].ravel()).all()
+    assert (stored["s_in"] == real["s_in"]).all() and case.profiles == ["e4m3", "f16"]
+
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    assert gate("gen", "--safetensors", ".").refused("00002-of", "no such file")
+
+
+@pytest.mark.parametrize(("name", "size"), [("s_in", 1e5), ("s_in", 1e-7), ("s_out", 1e-6)])
+def test_scales_that_f16_cannot_hold_are_judged_in_e4m3_alone(tmp_path, name, size):
+    scale = {name: size * (1 + normal(128))}
+    save_file(escha("a", 128, 128, 2, 1, **scale), tmp_path / "a.safetensors")
+    source = from_safetensors.read(tmp_path)
+    assert [case.profiles for case in first_cases(source).values()] == [["e4m3"]]
+    assert_no_variant_fails(source)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        ({"a.weight": normal(4, 4)}, "no Escha or EXL3 layer"),
+        (escha("a", 128, 128, 2, 1, rin=None), "a: it has no escha_rin"),
+        (escha("a", 128, 128, 2, 7), r"escha_config starts with \[16, 2, 2, 7\]"),
+        (escha("a", 128, 128, 2, 1, s_out=normal(64)), r"escha_s_out is F32 \[64\]"),
+        (escha("a", 128, 128, 2, 1, rin=normal(128)), "rin holds values that f16 does not"),
+        (escha("a", 128, 128, 2, 1, s_in=np.full(128, np.nan, F32)), "s_in holds NaN"),
+        (exl3("a", 128, 144, 2), "multiples of 128"),
+        (exl3("a", 128, 128, 9), "bits: 9"),
+    ],
+)
+def test_a_checkpoint_with_nothing_to_test_says_why(tmp_path, tensors, cause):
+    save_file(tensors, tmp_path / "a.safetensors")
+    with pytest.raises(GateError, match=f"nothing to test: .*{cause}"):
+        from_safetensors.read(tmp_path)
+
+
+@pytest.mark.parametrize("source", [from_gguf, from_safetensors])
+def test_every_cut_download_is_refused(tmp_path, source):
+    path = tmp_path / "model"
+    if source is from_gguf:
+        write_gguf(path, {"a": (normal(2, 32), "Q8_0"), "last": (normal(8), "F32")})
+    else:
+        save_file(exl3("a", 128, 128, 1), path)
+    whole = path.read_bytes()
+    for size in [*range(4, 300), len(whole) - 1]:
+        path.write_bytes(whole[: min(size, len(whole) - 1)])
+        with pytest.raises(GateError, match="model: truncated"):
+            source.read(path)
+    for content, cause in (LFS_POINTER, "Git LFS"), (b"", "empty"), (b"<html>" * 9, "no.* file"):
+        path.write_bytes(content)
+        with pytest.raises(GateError, match=cause):
+            source.read(path)
+
+
+def test_a_gguf_without_matrices_has_nothing_to_test(gate, tmp_path):
+    write_gguf(tmp_path / "vocab.gguf", {"norm": MODEL["norm"]})
+    assert gate("gen", "--gguf", "vocab.gguf").refused("vocab.gguf", "nothing to test")
+    assert not (tmp_path / "vectors").exists()
+
+
+def sparse_gguf(path):
+    writer = gguf.GGUFWriter(path, "llama")
+    shape = 256, 2048, 7168 // 256 * ggml.block_shape("q4_K")[1]
+    for layer in range(48):
+        writer.add_tensor_info(f"blk.{layer}", shape, np.uint8, int(np.prod(shape)), TYPES.Q4_K)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    return 32 + 48 * int(np.prod(shape))
+
+
+def sparse_safetensors(path):
+    header, end = {}, 0
+    parts = ("trellis", "I16", [256, 64, 448, 64]), ("suh", "F16", [1024]), ("svh", "F16", [7168])
+    for layer in range(107):
+        for suffix, dtype, shape in parts:
+            start, end = end, end + 2 * int(np.prod(shape))
+            entry = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+            header[f"{layer}.{suffix}"] = entry
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return end
+
+
+@pytest.mark.parametrize(
+    ("option", "write"), [("--gguf", sparse_gguf), ("--safetensors", sparse_safetensors)]
+)
+def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write):
+    path = tmp_path / "huge"
+    size = write(path)
+    os.truncate(path, path.stat().st_size + size)
+    assert size > 100e9
+    with subprocess.Popen(
+        [*GATE, "gen", option, path, "-o", tmp_path],
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)),
+    ) as child:
+        # The cap does not count mapped pages of the file; the peak resident size does.
+        _, status, usage = os.wait4(child.pid, 0)
+    path.unlink()
+    assert status == 0 and usage.ru_maxrss * 1024 < 1e9

@@ -1,0 +1,278 @@
+"""`gate gen --hf-config`: known answers, and agreement with the installed transformers."""
+
+import copy
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+from sources import LFS_POINTER
+
+import kernelgate
+from kernelgate import GateError
+from kernelgate.gen import rope, rope_scaling, router
+from kernelgate.gen.sources import from_config
+from kernelgate.gen.sources.architectures import ARCHITECTURES
+
+LLAMA3 = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}  # fmt: skip
+TINY = {
+    "model_type": "mixtral", "hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1,
+    "vocab_size": 300, "max_position_embeddings": 500, "torch_dtype": "float16",
+}  # fmt: skip
+# In the old spellings. transformers writes the new ones.
+CONFIGS = {
+    "llama-3.1": {
+        "model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_scaling": LLAMA3,
+    },
+    "qwen2.5-yarn": {
+        "model_type": "qwen2", "hidden_size": 3584, "num_attention_heads": 28,
+        "num_key_value_heads": 4, "rope_theta": 1e6,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768},
+    },
+    "qwen3-moe": {
+        "model_type": "qwen3_moe", "head_dim": 128, "num_experts": 96, "norm_topk_prob": True,
+    },
+    "qwen2.5-vl": {
+        "model_type": "qwen2_5_vl", "hidden_size": 3584, "num_attention_heads": 28,
+        "num_key_value_heads": 4, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    },
+    "gemma-3": {
+        "model_type": "gemma3", "torch_dtype": "bfloat16",
+        "text_config": {
+            "model_type": "gemma3_text", "hidden_size": 5376, "head_dim": 128,
+            "query_pre_attn_scalar": 168, "rope_local_base_freq": 2e4,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "head_dim": None},
+    "deepseek-v3": {
+        "model_type": "deepseek_v3", "max_position_embeddings": 163840, "n_routed_experts": 128,
+        "scoring_func": "sigmoid", "topk_method": "noaux_tc",
+        "rope_scaling": {
+            "type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32,
+            "beta_slow": 1, "original_max_position_embeddings": 4096,
+        },
+    },
+    "moonlight": {"model_type": "deepseek_v3", "q_lora_rank": None, "rope_interleave": False},
+    "glm-4.5": {
+        "model_type": "glm4_moe", "head_dim": 128, "n_routed_experts": 160, "use_qk_norm": True,
+        "routed_scaling_factor": 2.5, "partial_rotary_factor": 0.5, "rope_theta": 1e6,
+    },
+}  # fmt: skip
+
+
+def reading(values):
+    """The geometries by family and label, and what was left out."""
+    config = from_config.text_config(values)
+    parts = from_config.parts(config)
+    return {(part.family, part.label): g for part, g in parts}, "\n".join(config.left_out)
+
+
+def params(name, op):
+    """Those of the ordinary case of each part."""
+    config = from_config.text_config(CONFIGS[name])
+    return {
+        part.label: dict(draft.params)
+        for part, geometry in from_config.parts(config)
+        for draft in from_config.drafts_at(geometry)
+        if draft.flops and draft.id.startswith(f"{op}/")
+    }
+
+
+def test_llama():
+    assert params("llama-3.1", "rope") == {"full-attention": {"theta": 5e5, "scaling": LLAMA3}}
+    assert params("llama-3.1", "rmsnorm") == {"hidden": {"eps": 1e-5}}
+    assert not params("llama-3.1", "router")
+
+
+def test_qwen():
+    found, _ = reading(CONFIGS["qwen2.5-yarn"])
+    g = found["rope", "full-attention"]
+    assert (g.heads, g.kv_heads, g.head_dim, g.context) == (28, 4, 128, 131072)
+    assert g.scaling["attention_factor"] == pytest.approx(1.138629436)
+    assert params("qwen3-moe", "router") == {"experts": {"k": 8}}
+    assert reading(CONFIGS["qwen3-moe"])[0]["rmsnorm", "head"].n == 128
+
+
+def test_gemma_scales_only_its_global_layers():
+    assert params("gemma-3", "rope") == {
+        "full-attention": {"theta": 1e6, "scaling": {"rope_type": "linear", "factor": 8}},
+        "sliding-attention": {"theta": 2e4},
+    }
+    assert params("gemma-3", "rmsnorm")["hidden"] == {"eps": 1e-6, "weight_offset": 1}
+    assert params("gemma-3", "softmax")["attention"]["scale"] == pytest.approx(168**-0.5)
+
+
+def test_deepseek_and_glm():
+    options = {"k": 8, "scoring": "sigmoid", "scale": 2.5}
+    assert params("deepseek-v3", "router") == {"experts": options | {"groups": 8, "top_groups": 4}}
+    assert params("deepseek-v3", "softmax")["attention"]["scale"] == pytest.approx(0.1352338)
+    g = reading(CONFIGS["deepseek-v3"])[0]["rope", "full-attention"]
+    assert (g.kv_heads, g.head_dim, g.mode) == (1, 64, "interleaved")
+    assert g.scaling["attention_factor"] == 1
+    assert params("glm-4.5", "router") == {"experts": options}
+    assert params("glm-4.5", "rope") == {"full-attention": {"theta": 1e6, "rotary_dim": 64}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named", "lost"),
+    [
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope'", {"rope"}),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'", {"rope"}),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor", {"rope"}),
+        ({"rope_parameters": {"mrope_section": [4, 6, 6]}}, "mrope_section", set()),
+        ({"max_position_embeddings": 10485760}, "positions past 1,048,575", set()),
+        ({"model_type": "gemma2"}, "attn_logit_softcapping", {"router"}),
+        ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "'greedy'", {"router"}),
+    ],
+)
+def test_what_cannot_be_expressed_is_named(changes, named, lost):
+    found, left_out = reading(TINY | changes)
+    assert named in left_out
+    assert {"router", "rmsnorm", "softmax", "rope"} - {family for family, _ in found} == lost
+
+
+def test_a_windows_config_gives_the_same_vectors_and_they_pass(gate, tmp_path):
+    text = json.dumps(TINY, indent=2)
+    (tmp_path / "config.json").write_text(text)
+    (tmp_path / "my model").mkdir()
+    (tmp_path / "my model" / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
+    assert gate("gen", "--hf-config", "config.json", "-o", "a").status == 0
+    ran = gate("gen", "--hf-config", "my model", "-o", "b")
+    assert "hidden_size = 96\n" in ran.out and "rms_norm_eps = 1e-05 (default)" in ran.out
+    files = [{f.name: f.read_bytes() for f in (tmp_path / each).iterdir()} for each in "ab"]
+    assert files[0] == files[1] and len(files[0]) == 4
+    turns = [case for case in kernelgate.load(tmp_path / "a" / "rope.h5") if case.op == "rope"]
+    assert max(case.inputs["positions"].max() for case in turns) == 499
+    assert gate("run", "a", "--impl", "cpu", "--strict").status == 0
+    assert gate("gen", "matvec", "--hf-config", "config.json").refused("nothing to test", "matvec")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (LFS_POINTER, "Git LFS pointer"),
+        (b"", "empty"),
+        (b'{"model_type": "lla', "cut short"),
+        (b"[1]", "not a JSON object"),
+        (b"{}", "no model_type"),
+        (b'{"model_type": "bert"}', "nothing to test: model_type 'bert' is unknown"),
+        (b'{"model_type": "llama", "hidden_size": 4.5}', "hidden_size: '4.5'"),
+        (b'{"model_type": "llama", "hidden_size": {}}', "hidden_size: "),
+        (b'{"model_type": "llama", "vocab_size": null}', "vocab_size is null"),
+        (b'{"model_type": "llama", "rope_scaling": "yarn"}', "must be JSON objects"),
+    ],
+)
+def test_a_bad_config_is_named(tmp_path, content, cause):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(GateError, match=f"config.json: .*{cause}"):
+        from_config.read(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    pytest.importorskip("transformers")
+    return pytest.importorskip("torch")
+
+
+def built(torch, values):
+    """transformers' text config, and the modules of a model that has no memory behind it."""
+    from transformers import CONFIG_MAPPING, AutoModel
+
+    if values["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {values['model_type']}")
+    whole = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
+    saved, config = json.loads(whole.to_json_string(use_diff=False)), whole.get_text_config()
+    config.num_hidden_layers = 6  # enough for every kind of layer
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+
+    def modules(pattern):
+        return [m for m in model.modules() if re.search(pattern, type(m).__name__)]
+
+    return saved, config, modules
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, *CONFIGS])
+def test_transformers_agrees(torch, name):
+    values = CONFIGS.get(name, {"model_type": name})
+    if name == "glm4_moe":  # its defaults would turn 21 of 42 elements
+        values["head_dim"] = 128
+    saved, config, modules = built(torch, values)
+    found, _ = reading(values)
+    assert reading(saved)[0] == found  # in the new spellings, with every default written out
+
+    norms = modules("RMSNorm$")
+    weighted = [m for m in norms if hasattr(m, "weight")]
+    ours = {(g.n, g.eps) for (family, label), g in found.items() if family == "rmsnorm"}
+    theirs = {(len(m.weight), getattr(m, "eps", None) or m.variance_epsilon) for m in weighted}
+    assert ours >= theirs and len(ours - theirs) == (len(norms) > len(weighted))
+    norm = type(weighted[0])(4)
+    torch.nn.init.zeros_(norm.weight)
+    assert round(norm(torch.ones(4))[0].item()) == found["rmsnorm", "hidden"].weight_offset
+
+    attention = modules("Attention$")[0]
+    assert found["softmax", "attention"].scale == pytest.approx(attention.scaling, rel=1e-10)
+    assert found["softmax", "attention"].rows == config.num_attention_heads
+    assert found["softmax", "vocabulary"].n == config.vocab_size
+
+    rotary = type(modules("RotaryEmbedding$")[0])(config)
+    turns = {label: g for (family, label), g in found.items() if family == "rope"}
+    assert turns
+    for label, g in turns.items():
+        prefix = f"{label.replace('-', '_')}_" if len(turns) > 1 else ""
+        frequency = rope.frequencies(g.theta, g.turned, g.head_dim)
+        if g.scaling:
+            frequency = rope.rescale(frequency, g.theta, g.scaling)
+        np.testing.assert_allclose(frequency, getattr(rotary, f"{prefix}inv_freq"), rtol=1e-5)
+        gain = getattr(rotary, f"{prefix}attention_scaling")
+        assert rope.gain(g.scaling or {}) == pytest.approx(gain, rel=1e-10)
+        assert g.mode == pairing(torch, attention, config)
+        assert g.context >= config.max_position_embeddings
+        if not hasattr(config, "kv_lora_rank"):
+            assert attention.k_proj.out_features == g.kv_heads * g.head_dim
+
+    gates = modules("Router$")
+    assert bool(gates) == (("router", "experts") in found)
+    if gates:
+        assert_routes_alike(torch, type(gates[0])(config), found["router", "experts"])
+
+
+def pairing(torch, attention, config):
+    code = sys.modules[type(attention).__module__]
+    if hasattr(code, "apply_rotary_pos_emb_interleave"):
+        return "interleaved" if getattr(config, "rope_interleave", True) else "half"
+    if not hasattr(code, "rotate_half"):  # Llama 4 multiplies neighbours as complex numbers
+        return "interleaved"
+    return {-1: "interleaved", -2: "half"}[code.rotate_half(torch.arange(4))[0].item()]
+
+
+def assert_routes_alike(torch, gate, g):
+    random = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        gate.weight.copy_(torch.eye(*gate.weight.shape))
+        bias = getattr(gate, "e_score_correction_bias", None)
+        assert g.bias == (bias is not None)
+        if g.bias:
+            bias = bias.uniform_(-0.1, 0.1, generator=random).numpy()
+        x = torch.randn(9, gate.weight.shape[1], generator=random)
+        got = gate(x)
+    theirs = torch.zeros(9, g.experts).scatter(1, got[2], got[1]) if len(got) == 3 else got[0]
+    options = g.scoring, g.renormalize, g.scale, g.groups, g.top_groups
+    want, ours = (
+        router.reference(x[:, : g.experts].numpy(), g.k, bias, *options),
+        0 * theirs.numpy(),
+    )
+    np.put_along_axis(ours, want["ids"], want["weights"], axis=1)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_a_complete_scaling_is_left_as_it_is():
+    yarn = rope_scaling.explicit({"type": "yarn", "factor": 2.5, "truncate": False}, 4096)
+    assert yarn["truncate"] is False and yarn[rope_scaling.CONTEXT] == 4096
+    assert rope_scaling.explicit(yarn, 1) == yarn
