@@ -29,5 +29,6 @@ static const char *rmsnorm(const kg_case *c) {
 int main(void) {
   /* It takes one of the options. Cases that use the other, `residual`, are skipped. */
   const kg_kernel kernels[] = {{"rmsnorm", rmsnorm, "weight_offset"}};
+  kg_say("device", "CPU");
   return kg_serve(kernels, 1);
 }

@@ -64,12 +64,17 @@ class Program:
         return execute(self._kernel, job, announce)
 
     def close(self) -> None:
-        """The end of its input tells it to exit."""
-        self._process.communicate()
+        """The end of its input tells it to exit. A sanitizer then prints its report."""
+        assert self._process.stdin
+        with suppress(Crash, BrokenPipeError):
+            self._process.stdin.close()
+            list(self._lines())
+        if status := self._process.poll():
+            print(f"note: after its last case, the program {exit_words(status)}", file=sys.stderr)
 
     def _greeting(self) -> tuple[str, dict[str, frozenset[str]]]:
         """Its device, and the options that it takes for each operation."""
-        device, offers = "not named by the program", {}
+        device, offers = "unnamed device", {}
         lines = self._lines()
         while True:
             match word_and_text := next(lines):

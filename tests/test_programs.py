@@ -1,0 +1,253 @@
+"""`gate run -- PROGRAM`: the protocol, the header, and programs that misbehave."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from programs import CC, EXAMPLES, c_example, compiled
+
+from kernelgate import GateError
+from kernelgate.run.options import Options
+from kernelgate.run.program import Program
+
+# Written from docs/programs.md alone.
+SOFTMAX = """
+import math, os, struct, sys, time
+def say(text):
+    print("kernelgate:", text, flush=True)
+say("op softmax")
+say("ready 1")
+for launch, line in enumerate(sys.stdin):
+    folder = line.rstrip("\\n")
+    manifest = [line.split() for line in open(f"{folder}/case.txt")]
+    rows, n = next(map(int, words[3:]) for words in manifest if words[:2] == ["input", "x"])
+    x = struct.unpack(f"<{rows * n}f", open(f"{folder}/x.bin", "rb").read())
+    terms = [[math.exp(v) for v in x[row * n : row * n + n]] for row in range(rows)]
+    y = b"".join(struct.pack(f"<{n}f", *(v / sum(row) for v in row)) for row in terms)
+    STATEMENT
+    open(f"{folder}/y.bin", "wb").write(y)
+    say("done")
+"""
+
+
+@pytest.fixture
+def one(vectors):
+    return vectors("softmax/f32/basic/1x32")
+
+
+@pytest.fixture
+def small(vectors):
+    return vectors("rmsnorm/*/basic/*", "rmsnorm/f32/offset/*", "rmsnorm/f32/residual/*")
+
+
+@pytest.fixture
+def program(tmp_path):
+    def write(statement="pass", text=SOFTMAX):
+        (path := tmp_path / "program.py").write_text(text.replace("STATEMENT", statement))
+        return ["--", sys.executable, "-I", "-S", path]
+
+    return write
+
+
+def test_one_process_serves_every_launch_and_sees_only_inputs(gate, one, program, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    words = program("print(os.getpid(), *sorted(os.listdir(folder)), manifest[-1][1])")
+    ran = gate("run", one, *words, env=os.environ | {"TMPDIR": str(scratch)})
+    first, second = (line.split() for line in ran.err.splitlines())
+    assert ran.status == 0
+    assert first[1:] == ["case.txt", "x.bin", "255"]
+    assert second == [*first[:-1], "123"]
+    assert set(ran.cases[0]["guards"]) == {"deadline", "output-poison", "repeat"}
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("statement", "verdict", "words"),
+    [
+        ("sys.exit(0)", "crash", "the program exited with status 0"),
+        ("say('done'); continue", "fail", "y.bin was not written"),
+        ("if launch: say('done'); continue", "fail", "y.bin was not written"),
+        ("y = y[:64]", "fail", "y.bin has 64 bytes, want 128 for f32 [1, 32]"),
+        ("y += bytes(4)", "fail", "y.bin has 132 bytes"),
+        ("y = y[:64] + bytes([int(manifest[-1][1])]) * 64", "fail", "16 elements of y were never"),
+        ("y = bytes([y[0] ^ launch]) + y[1:]", "fail", "the same inputs gave other bits"),
+        ("launch and os.abort()", "crash", "the program was killed: Abort"),
+        ("time.sleep(60)", "timeout", "no answer within 1 s"),
+        ("while True: print('x' * 99)", "crash", "flooded its standard output"),
+        ("while True: print('x' * 99, end='')", "crash", "flooded its standard output"),
+        ("say('finished')", "crash", "said 'finished', want done"),
+        ("say('abort no memory')", "crash", "the program gave up: no memory"),
+        ("os.close(1); time.sleep(60)", "crash", "closed its standard output"),
+    ],
+)
+def test_a_program_that_misbehaves_never_passes(gate, one, program, statement, verdict, words):
+    ran = gate("run", one, "--timeout", 1 if verdict == "timeout" else 20, *program(statement))
+    assert (ran.status, ran.verdicts) == (1, [verdict])
+    assert words in ran.out
+    assert len(ran.err) < 20_000
+
+
+def test_the_case_after_a_crash_gets_a_new_process(gate, vectors, program):
+    path = vectors("softmax/f32/tails/*x3[13]")
+    ran = gate("run", path, *program("n == 31 and os.abort()"))
+    assert ran.verdicts == ["crash", "pass"]
+    rerun = shlex.split(ran.out.partition("rerun: ")[2].splitlines()[0])
+    assert gate(*rerun[1:]).verdicts == ["crash"]
+
+
+def test_promises_are_tested_and_admit_what_they_say(gate, one, program):
+    by_batch = program("y = bytes([y[0] ^ (rows == 7)]) + y[1:]")
+    assert gate("run", one, *by_batch).status == 0
+    ran = gate("run", one, "--promise", "batch-invariant", *by_batch)
+    assert ran.status == 1
+    assert "not batch-invariant" in ran.out
+    assert "in a batch of 7" in ran.out
+    by_launch = program("y = bytes([y[0] ^ launch]) + y[1:]")
+    ran = gate("run", one, "--promise", "nondeterministic", "--profile", "half", *by_launch)
+    assert (ran.status, ran.cases[0]["profile"]) == (0, "half")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--", "true"], ["before it said 'ready'", "exited with status 0"]),
+        (["--", "yes"], ["flooded"]),
+        (["--", "./missing"], ["./missing: cannot start it: No such file"]),
+        (["--"], ["must follow --"]),
+        (["--", "printf", r"kernelgate: ready 1\n"], ["no kernels"]),
+        (["--", "printf", r"kernelgate: ready 2\n"], ["said 'ready 2'", "ready 1"]),
+        (["--", "printf", r"kernelgate: %s\n", "op sofmax", "ready 1"], ["'sofmax'", "softmax"]),
+        (["--", "printf", r"kernelgate: %s\n", "op softmax sale", "ready 1"], ["'sale'", "scale"]),
+        (["--impl", "cpu", "--", "true"], ["not for a program"]),
+        (["--impl", "cpu", "--profile", "half"], ["decorator"]),
+        (["--promise", "strided", "--", "true"], ["batch_invariant or nondeterministic"]),
+    ],
+)
+def test_what_cannot_be_gated_is_refused(gate, one, arguments, words):
+    ran = gate("run", one, *arguments)
+    assert ran.status == 2
+    assert all(word in ran.err.splitlines()[-1] for word in words), ran.err[-300:]
+
+
+@pytest.mark.parametrize("choice", ["f64", "softmax=q8", "rope=half"])
+def test_an_unknown_profile_gets_the_right_names(gate, one, program, choice):
+    assert gate("run", one, "--profile", choice, *program()).refused("softmax has f32, half")
+
+
+WORDS = st.sampled_from([b"kernelgate: ", b"op ", b"ready", b" 1", b"device ", b"\n", b"abort"])
+
+
+@given(st.lists(WORDS | st.binary(max_size=8), max_size=20))
+def test_any_greeting_is_understood_or_refused(tmp_path_factory, pieces):
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "greeting").write_bytes(b"kernelgate: op a\nkernelgate: " + b"".join(pieces))
+    try:
+        program = Program(Options([], program=["cat", str(folder / "greeting")]), folder)
+    except GateError:
+        return
+    program.close()
+    assert program.kernels()[0].op == "a"
+
+
+def test_the_installed_command_writes_the_header(gate, small, tmp_path):
+    assert gate("header", "-o", "kernelgate.h").status == 0
+    assert gate("header").out == (tmp_path / "kernelgate.h").read_text()
+    build = ["cc", "-std=c99", "-Wall", "-Werror", "-I.", EXAMPLES / "rmsnorm.c", "-lm"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    ran = gate("run", small, "--", "./a.out")
+    assert (ran.status, ran.verdicts) == (0, ["pass"] * 4 + ["skip"])
+    assert "the kernel takes no residual" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("row < rows", "row + 1 < rows", "32 elements of y were never written"),
+        ("return NULL", "kg_store(y, rows * n, 0); return NULL", "wrote past the end of y"),
+        ("return NULL", "((char *)y->data)[-1] = 0; return NULL", "wrote before the start of y"),
+        ("return NULL", "kg_store(x, 5, 0); return NULL", "modified its input x"),
+        ('"weight")', '"w")', "no tensor is called 'w'; the case has x weight y"),
+    ],
+)
+def test_the_header_guards_memory_and_names(gate, small, tmp_path, right, wrong, words):
+    ran = gate("run", small, "-k", "*/f32/basic/*", "--", c_example(tmp_path, right, wrong))
+    assert ran.status == 1
+    assert words in ran.out
+
+
+@pytest.mark.parametrize(("label", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_the_header_converts_as_numpy_does(tmp_path, label, dtype):
+    (source := tmp_path / "convert.c").write_text(
+        textwrap.dedent(f"""
+        #include "kernelgate.h"
+        void convert(void *narrow, float *wide, size_t count, int store) {{
+          kg_tensor t = {{.dtype = "{label}", .data = narrow}};
+          for (size_t i = 0; i < count; i++)
+            if (store) kg_store(&t, i, wide[i]); else wide[i] = kg_load(&t, i);
+        }}""")
+    )
+    convert = ctypes.CDLL(str(compiled(source, "-shared", "-fPIC"))).convert
+    convert.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    every, loaded = np.arange(1 << 16, dtype="u2").view(dtype), np.empty(1 << 16, "f4")
+    convert(every.ctypes.data, loaded.ctypes.data, len(every), 0)
+    # Every tie of both types is a multiple of 2^12 in its bits: try each, and its neighbours.
+    ties = np.arange(1 << 20, dtype="u4") << 12
+    wide = np.concatenate([ties - 1, ties, ties + 1]).view("f4")
+    stored = np.empty(len(wide), dtype)
+    convert(stored.ctypes.data, wide.ctypes.data, len(wide), 1)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(loaded, every.astype("f4"))
+        np.testing.assert_array_equal(stored.astype("f4"), wide.astype(dtype).astype("f4"))
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """The header's reader, with a kernel that touches every byte that it is promised."""
+    (source := tmp_path_factory.mktemp("sanitized") / "reader.c").write_text(
+        textwrap.dedent("""
+        #include "kernelgate.h"
+        static const char *run(const kg_case *c) {
+          memset(kg_get(c, "y")->data, (int)kg_number(c, "k"), kg_get(c, "y")->bytes);
+          return NULL;
+        }
+        int main(void) { kg_kernel kernel = {"a", run, NULL}; return kg_serve(&kernel, 1); }
+        """)
+    )
+    return compiled(source, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+MANIFEST = ["op a", "param k 1", "input x u8 4", "output y f32 2 3", "poison 255"]
+TOKENS = ["x", "y", "f32", "u8", "0", "7", "-1", str(1 << 40), str(1 << 64), "../x", "w" * 99]
+LINES = st.builds(
+    lambda kind, words, times: [" ".join([kind, *words])] * times,
+    st.sampled_from(
+        ["input", "output", "output z f32", "param", "op", "case", "poison", "?" * 5000]
+    ),
+    st.lists(st.sampled_from(TOKENS), max_size=10),
+    st.sampled_from([1, 1, 40]),
+)
+
+
+@given(LINES, st.integers(0, len(MANIFEST)), st.integers(0, 1))
+def test_the_header_survives_any_manifest(sanitized, lines, place, replaced):
+    manifest = ["kernelgate 1", *MANIFEST[:place], *lines, *MANIFEST[place + replaced :]]
+    (sanitized.parent / "case.txt").write_text("\n".join(manifest))
+    (sanitized.parent / "x.bin").write_bytes(bytes(4))
+    options = {"ASAN_OPTIONS": "allocator_may_return_null=1:detect_leaks=0"}
+    done = subprocess.run(
+        sanitized, input=b".\n", cwd=sanitized.parent, env=options, capture_output=True
+    )
+    _, word, *_ = done.stdout.splitlines()[-1].split()
+    assert (word, done.returncode) in [(b"done", 0), (b"skip", 0), (b"abort", 1)], done.stderr
+
+
+def test_the_header_is_also_cpp():
+    subprocess.run(["c++", *CC[2:], "-fsyntax-only", "-xc++", EXAMPLES / "rmsnorm.c"], check=True)
