@@ -13,6 +13,7 @@ from kernelgate.dtypes import BF16, F16, F32, cast
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
+from kernelgate.gen.rows import CHAIN
 from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
 
 
@@ -184,6 +185,8 @@ def at_shape(g: NormGeometry) -> Iterator[Draft]:
         "minute": _Kind("Values so small that eps alone counts.", _MINUTE, fits_f16=False),
         **{name: kind for name, kind in _KINDS.items() if not kind.params},
     }
+    if g.n > CHAIN:  # so many equal terms would outlaw a serial sum
+        del kinds["same-sign"]
     if g.weight_offset:
         kinds |= {name: kind for name, kind in _KINDS.items() if kind.params == _GEMMA}
     for size in sizes(g.dtype, g.rows, g.n):

@@ -13,6 +13,7 @@ from kernelgate.dtypes import BF16, F16, F32, cast
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
+from kernelgate.gen.rows import CHAIN
 from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
 
 
@@ -182,8 +183,9 @@ def _under_scale(kind: _Kind, scale: float) -> _Kind:
     return _Kind(kind.hazard, edit, scale)
 
 
-# Long rows fill a file fast, so they get the kinds that test how partial results meet.
-_FOR_LONG_ROWS = ("masked-slices", "lone-peak", "ramps", "long-tail")
+# Long rows fill a file fast, so they get the kinds that test how partial results meet. Those of
+# equal terms stop at CHAIN, as in the default cases: past it they would outlaw a serial sum.
+_FOR_LONG_ROWS = ("masked-slices", "lone-peak", "ramps", "scale-temperature")
 _AT_A_TYPES_LIMITS = ("finite-masks", "high", "low", "far-below")
 
 
@@ -191,7 +193,7 @@ def at_shape(g: SoftmaxGeometry) -> Iterator[Draft]:
     kinds = {
         "model": _Kind("Ordinary logits."),
         "tails": _Kind("The ends of a row hold much of its sum.", _probes),
-        **{name: kind for name, kind in _KINDS.items() if g.n <= 32768 or name in _FOR_LONG_ROWS},
+        **{name: kind for name, kind in _KINDS.items() if g.n <= CHAIN or name in _FOR_LONG_ROWS},
     }
     if g.scale:
         kinds = {
