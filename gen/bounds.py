@@ -14,6 +14,7 @@ U16 = 2.0**-11  # ... to f16
 UBF16 = 2.0**-8  # ... to bf16
 FLUSHED = 2.0**-126  # kernels may flush float32 subnormals
 _NEGLIGIBLE = 1e-12  # keeps every limit positive, and above float64's own rounding
+_RESIDUE = 1e-9  # of an element's bound
 
 
 def rounding_noise(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
@@ -64,6 +65,8 @@ def bounded(
 
     sigma = np.hypot(noise, step / np.sqrt(12))
     scaled = [per_bound(values, bound) for values in (centre, sigma, drift, *shifts)]
+    # A sum that cancels leaves float64's residue, which differs between machines: one sample, 0.
+    nearest = np.where(np.abs(scaled[0]) < _RESIDUE, 0.0, nearest)
     span = span or want.shape[-1]
     row_limits = _limits(nearest.reshape(-1, span), *(v.reshape(-1, span) for v in scaled))
     gain_limit = _limits(nearest.reshape(1, -1), *(v.reshape(1, -1) for v in scaled))[0, 1]

@@ -68,7 +68,8 @@ def _nearest(groups: np.ndarray, fit: Fit, codes: Field, to_integer: Stage = np.
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.vecdot(a, b)[..., None]
+    """Without BLAS, whose last bits would break the search's ties differently on each machine."""
+    return (a * b).sum(axis=-1, keepdims=True)
 
 
 def _least_squares(groups: np.ndarray, codes: np.ndarray, weights: np.ndarray, mins: bool) -> Fit:
