@@ -2,87 +2,153 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kernelgate.errors import GateError
+from kernelgate.run import figures
 from kernelgate.run.catalog import Catalog
 from kernelgate.run.console import failure_lines, summary_lines
-from kernelgate.run.messages import Timing
+from kernelgate.run.figures import Limits, Timed
+from kernelgate.run.messages import Job, Outcome
 from kernelgate.run.options import Options
-from kernelgate.run.plan import Task, make_plan, names, selected
-from kernelgate.run.results import counts, exit_status, write_json
-from kernelgate.run.verdict import run_task
+from kernelgate.run.plan import Selection, Task, make_plan, names, selected
+from kernelgate.run.results import Result, counts, exit_status, write_json
+from kernelgate.run.verdict import Finished, run_task
 from kernelgate.run.worker import Worker
 from kernelgate.terminal import progress, say
+
+_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    """One kernel on one case."""
+
+    options: Options
+    worker: Worker
+    task: Task
+
+    def judged(self, step: str | None = None) -> Finished:
+        return run_task(self.worker, self.options, self.task, timed=step)
+
+    def take(self, step: str) -> Outcome:
+        """A step that needs none of the case's tensors."""
+        return self.worker.run(Job(self.task.kernel_index, {}, {}, {}, {}, {}, timed=step))
 
 
 def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
     """The contenders differ only in `impl`. Ratios are to the first."""
-    start, options, results, records = time.perf_counter(), contenders[0], [], []
+    start, options = time.perf_counter(), contenders[0]
     write_json(options.json_path, [], complete=False)
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
-        selection = stack.enter_context(selected(options))
-        model_sized = [pair for pair in selection if pair[1].record["flops"] is not None]
-        if not (model_sized or options.patterns):
-            raise GateError(f"{names(options)}: no model-sized case; choose cases with -k")
+        selection = _worth_timing(options, stack.enter_context(selected(options)))
+        heats = _heats(contenders, workers, selection, catalog)
+        on_each_device = {one.task.kernel.device: one for heat in heats for one in heat}
+        limits = {device: _limits(entrant) for device, entrant in on_each_device.items()}
+        width = max(len(heat[0].task.entry.id) for heat in heats)
+        say(*(found.line(device) for device, found in limits.items()), figures.heading(width))
 
-        heats: dict[tuple[int, str], list[tuple[Options, Worker, Task]]] = {}
-        for contender, worker in zip(contenders, workers, strict=True):
-            kernels = worker.kernels()
-            plan = make_plan(contender, model_sized or selection, kernels, catalog.operations)
-            say(*plan.header)
-            for task in plan.tasks:
-                key = id(task.vectors), task.entry.id
-                heats.setdefault(key, []).append((contender, worker, task))
-        width = max(len(case_id) for _, case_id in heats)
-        say(f"{'case':{width}} {'µs':>10} {'spread':>7} {'GB/s':>8} {'TFLOP/s':>8} {'ratio':>6}")
-
-        with progress("cases", len(heats)) as step:
-            for heat in heats.values():
-                first_us = None
-                for contender, worker, task in heat:
-                    finished = run_task(worker, contender, task)
-                    if finished.result.verdict == "pass":
-                        finished = run_task(worker, contender, task, timed=True)
-                    result, timing = finished.result, finished.timing
-                    record = result.record()
-                    if result.failed:
-                        say(*failure_lines(contender, result))
-                    elif timing:
-                        record |= _figures(task, timing)
-                        first_us = first_us or record["median_us"]
-                        say(_row(record, width, first_us))
-                    results.append(result)
-                    records.append(record)
-                step()
-        say(*summary_lines(options, results, len(results), time.perf_counter() - start))
-    write_json(options.json_path, records, complete=True, counts=counts(results))
+        results: list[Result] = []
+        timed: list[list[Timed]] = []
+        try:
+            with progress("cases", len(heats)) as step:
+                for heat in heats:
+                    finished = _race(heat)
+                    timed.append(figures.of_heat(finished, limits, timed, options.impl))
+                    results += [one.result for one in finished]
+                    for line in _heat_lines(heat, finished, timed[-1], width):
+                        say(line)
+                    step()
+        finally:  # an interrupted run keeps what it has measured
+            comparisons = figures.compare(timed, options.impl)
+            write_json(
+                options.json_path,
+                _records(results, timed),
+                complete=len(timed) == len(heats),
+                counts=counts(results),
+                devices={device: asdict(found) for device, found in limits.items()},
+                comparisons=[asdict(comparison) for comparison in comparisons],
+            )
+        summary = summary_lines(options, results, len(results), time.perf_counter() - start)
+        say(*(comparison.line() for comparison in comparisons), *summary)
     return exit_status(options, results)
 
 
-def _figures(task: Task, timing: Timing) -> dict[str, Any]:
-    case = task.vectors.read(task.entry)
-    low, median, high = statistics.quantiles(timing.seconds)
-    moved = sum(t.nbytes for t in case.tiles.values()) + sum(
-        t.nbytes for t in case.outputs.values()
-    )
-    return {
-        "median_us": median * 1e6,
-        "spread": (high - low) / median,
-        "gb_per_s": moved / median / 1e9,
-        "tflop_per_s": (case.flops or 0) / median / 1e12,
-        "method": timing.method,
-        "weight_copies": timing.copies,
+def _worth_timing(options: Options, selection: Selection) -> Selection:
+    """Cases that differ only in their batch come together, the smallest first."""
+    model_sized = [pair for pair in selection if pair[1].record["flops"] is not None]
+    if not (model_sized or options.patterns):
+        raise GateError(f"{names(options)}: no model-sized case; choose cases with -k")
+    groups: dict[str, Selection] = {}
+    for pair in model_sized or selection:
+        groups.setdefault(figures.apart_from_batch(pair[1]), []).append(pair)
+    return [
+        pair
+        for group in groups.values()
+        for pair in sorted(group, key=lambda pair: figures.batch_size(pair[1]) or 0)
+    ]
+
+
+def _heats(
+    contenders: Sequence[Options], workers: Sequence[Worker], selection: Selection, catalog: Catalog
+) -> list[list[_Entrant]]:
+    """The entrants of each case that has any."""
+    heats: dict[tuple[int, str], list[_Entrant]] = {
+        (id(vectors), entry.id): [] for vectors, entry in selection
     }
+    for contender, worker in zip(contenders, workers, strict=True):
+        plan = make_plan(contender, selection, worker.kernels(), catalog.operations)
+        say(*(line for line in plan.header if not line.startswith("device:")))
+        for task in plan.tasks:
+            heats[id(task.vectors), task.entry.id].append(_Entrant(contender, worker, task))
+    return [heat for heat in heats.values() if heat]
 
 
-def _row(record: dict[str, Any], width: int, first_us: float) -> str:
-    return (
-        f"{record['id']:{width}} {record['median_us']:10.2f} {record['spread']:7.1%} "
-        f"{record['gb_per_s']:8.1f} {record['tflop_per_s']:8.2f} "
-        f"{record['median_us'] / first_us:6.2f}  "
-        f"{record['impl']}, profile {record['profile']}, {record['method']}"
+def _limits(entrant: _Entrant) -> Limits:
+    copy, empty = entrant.take("copy").timing, entrant.take("empty").timing
+    return Limits(
+        copy_gb_per_s=1e-9 / statistics.median(copy.seconds) if copy else None,
+        empty_launch_us=1e6 * statistics.median(empty.seconds) if empty else None,
     )
+
+
+def _race(heat: Sequence[_Entrant]) -> list[Finished]:
+    """Samples alternate, so that a change of clocks or of load falls on all entrants alike."""
+    gated = [entrant.judged() for entrant in heat]
+    latest = list(gated)
+
+    def passing() -> list[tuple[int, _Entrant]]:
+        return [(i, one) for i, one in enumerate(heat) if latest[i].result.verdict == "pass"]
+
+    for i, entrant in passing():
+        latest[i] = entrant.judged("begin")
+    for _ in range(_ROUNDS):
+        for i, entrant in passing():
+            if verdict := (outcome := entrant.take("sample")).verdict:
+                result = replace(latest[i].result, verdict=verdict, lines=outcome.lines)
+                latest[i] = replace(latest[i], result=result)
+    for i, entrant in passing():
+        latest[i] = entrant.judged("end")
+    # The gate's own result says which guards ran.
+    return [
+        replace(first, timing=last.timing) if last.timing else last
+        for first, last in zip(gated, latest, strict=True)
+    ]
+
+
+def _heat_lines(
+    heat: Sequence[_Entrant], finished: Sequence[Finished], timed: Sequence[Timed], width: int
+) -> Iterator[str]:
+    yield from (figures.row(one, width) for one in timed)
+    for entrant, one in zip(heat, finished, strict=True):
+        if one.result.failed:
+            yield from failure_lines(entrant.options, one.result)
+
+
+def _records(results: Sequence[Result], timed: Sequence[Sequence[Timed]]) -> list[dict[str, Any]]:
+    found = {id(one.result): asdict(one.figures) for heat in timed for one in heat}
+    return [result.record() | found.get(id(result), {}) for result in results]

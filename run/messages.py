@@ -11,6 +11,7 @@ from kernelgate.decorator import Promises
 from kernelgate.tiled import Layout, Tiled
 
 Verdict = Literal["pass", "fail", "error", "crash", "timeout", "skip"]
+TimingStep = Literal["begin", "sample", "end", "copy", "empty"]  # see timing.py
 Outputs = Mapping[str, Tiled]
 
 
@@ -32,7 +33,7 @@ class Job:
     defaults: Mapping[str, Any]  # of the options, for a function that names one without a default
     outputs: Mapping[str, Layout]
     batch: Mapping[str, int]
-    timed: bool = False
+    timed: TimingStep | None = None
     stress: bool = False
     locate: bool = False  # after a crash at a vague Stage: take its parts one at a time
     id: str = ""  # the case's

@@ -1,9 +1,17 @@
-"""Times a kernel in the worker, over enough copies of its weights to overflow the cache."""
+"""The worker's side of `gate bench`.
+
+A kernel is timed in steps, so that the samples of rivals can alternate: "begin", any number of
+"sample", and "end", which gives the outputs of the timed calls. The steps "copy" and "empty" time
+the device itself.
+"""
 
 import math
+from collections.abc import Callable, Generator
+from typing import Any
 
 from kernelgate.decorator import Kernel
-from kernelgate.run.arrays import Library
+from kernelgate.errors import Unsupported
+from kernelgate.run.arrays import Library, on_gpu
 from kernelgate.run.buffers import NAN_POISON
 from kernelgate.run.launch import Launch, Weights
 from kernelgate.run.messages import Job, Outcome, Timing
@@ -11,18 +19,36 @@ from kernelgate.run.messages import Job, Outcome, Timing
 _CACHE_FILLS = 3
 _MOST_COPIES = 64  # so weights under 1/64 of the cache stay in it
 _FEWEST_CALLS = 16
-_SAMPLES = 15
-_SECONDS_OF_SAMPLES = 1.0  # a slow kernel stops after this long, with three samples at least
+_FEWEST_SAMPLES = 3
+_SECONDS_OF_SAMPLES = 0.25  # after this long, a slow kernel sits out the remaining rounds
+_COPY_CALLS, _EMPTY_CALLS, _DEVICE_SAMPLES = 2, 64, 5
+
+_begun: dict[int, Generator[Outcome, str | None, None]] = {}  # by kernel
 
 
 def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
+    if job.timed == "copy":
+        return _copy(library)
+    if job.timed == "empty":
+        return _empty(library)
+    if job.timed == "begin":
+        _begun[job.kernel] = _steps(kernel, library, job)
+        return next(_begun[job.kernel])
+    if job.kernel not in _begun:
+        raise Unsupported("another kernel of its file ended the process during the timing")
+    steps = _begun.pop(job.kernel) if job.timed == "end" else _begun[job.kernel]
+    return steps.send(job.timed)
+
+
+def _steps(kernel: Kernel, library: Library, job: Job) -> Generator[Outcome, str | None, None]:
+    """Times calls over enough copies of the weights to overflow the cache."""
     weight_bytes = sum(tiled.nbytes for name, tiled in job.inputs.items() if name not in job.batch)
     needed = math.ceil(_CACHE_FILLS * library.cache_bytes() / weight_bytes) if weight_bytes else 1
     copies = [Weights(kernel, library, job) for _ in range(min(needed, _MOST_COPIES))]
     launch = Launch(kernel, library, job, copies[0])
     callers = [launch.caller(weights) for weights in copies]
     callers *= math.ceil(_FEWEST_CALLS / len(callers))
-    result = None
+    result: Any = None
 
     def calls() -> None:
         nonlocal result
@@ -30,12 +56,45 @@ def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
             result = caller()
 
     launch.poison(NAN_POISON)
-    launch.run()  # compiles
+    first = launch.run()
     method, stopwatch = library.stopwatch(calls)
-    launch.poison(NAN_POISON)  # so the outputs that are judged come from the timed calls
+    launch.poison(NAN_POISON)  # so the last outputs come from the timed calls
     library.synchronize()
+
     samples: list[float] = []
-    while len(samples) < (_SAMPLES if sum(samples) < _SECONDS_OF_SAMPLES else 3):
-        samples.append(stopwatch())
+    step = yield Outcome(outputs=[first])
+    while step == "sample":
+        if len(samples) < _FEWEST_SAMPLES or sum(samples) < _SECONDS_OF_SAMPLES:
+            samples.append(stopwatch())
+        step = yield Outcome()
     timing = Timing(method, len(copies), [sample / len(callers) for sample in samples])
-    return Outcome(outputs=[launch.collect(result)], timing=timing)
+    yield Outcome(outputs=[launch.collect(result)], timing=timing)
+
+
+def _copy(library: Library) -> Outcome:
+    """The seconds that a large copy takes for each byte that it reads or writes."""
+    source, target = (library.empty(4 * library.cache_bytes()) for _ in range(2))
+    library.fill(source, 1)
+
+    def copy() -> None:
+        target[:] = source
+
+    return _repeated(library, copy, _COPY_CALLS, units=2 * len(source))
+
+
+def _empty(library: Library) -> Outcome:
+    """The seconds from one launch to the next, of a kernel that does nothing."""
+    if not library.ON_GPU:
+        raise Unsupported("only a GPU has launches")
+    return _repeated(library, lambda: on_gpu(library).stall(0), _EMPTY_CALLS)
+
+
+def _repeated(library: Library, call: Callable[[], None], times: int, units: int = 1) -> Outcome:
+    def calls() -> None:
+        for _ in range(times):
+            call()
+
+    call()
+    method, stopwatch = library.stopwatch(calls)
+    samples = [stopwatch() / times / units for _ in range(_DEVICE_SAMPLES)]
+    return Outcome(timing=Timing(method, 1, samples))

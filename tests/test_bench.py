@@ -1,0 +1,120 @@
+"""`gate bench`, on NumPy kernels whose times are known."""
+
+import json
+import statistics
+
+import pytest
+
+CASE = "cast_e4m3/tails/1x256"
+CAST = """
+import itertools, os, time
+import ml_dtypes
+
+calls = itertools.count(1)
+
+def right(x):
+    return x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+"""
+KERNEL = """
+@kernelgate.kernel("cast_e4m3")
+def {name}(x):
+    {body}
+    return right(x)
+"""
+
+
+@pytest.fixture
+def casts(impl):
+    """A file of right kernels, each of which runs one statement first."""
+
+    def write(file, **bodies):
+        kernels = (KERNEL.format(name=name, body=body) for name, body in bodies.items())
+        return impl(CAST + "".join(kernels), file)
+
+    return write
+
+
+@pytest.fixture
+def bench(gate, vectors):
+    def run(*impls, pattern=CASE):
+        options = [word for impl in impls for word in ("--impl", impl)]
+        return gate("bench", vectors("cast_e4m3/tails/1x25[567]"), *options, "-k", pattern)
+
+    return run
+
+
+def test_only_a_right_kernel_is_timed(bench, casts):
+    ran = bench("cpu", casts("wrong.py", negated="x = -x"))
+    assert (ran.status, ran.verdicts) == (1, ["pass", "fail"])
+    assert ran.cases[0]["median_us"] > 0
+    assert ran.cases[0]["guards"]
+    assert "median_us" not in ran.cases[1]
+    assert "times as fast" not in ran.out
+
+
+def test_there_is_no_ratio_to_a_failed_kernel(bench, casts):
+    ran = bench(casts("wrong.py", negated="x = -x"), "cpu")
+    assert ran.cases[1]["median_us"] > 0
+    assert ran.cases[1]["ratio"] is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [("x = -x", "fail"), ("raise OSError", "error"), ("os.abort()", "crash")]
+)
+def test_a_fault_in_the_timed_calls_gets_no_time(bench, casts, fault, verdict):
+    ran = bench(casts("tired.py", tired=f"if next(calls) > 20: {fault}"), "cpu")
+    assert (ran.status, ran.verdicts) == (1, [verdict, "pass"])
+    assert "median_us" not in ran.cases[0]
+
+
+def test_a_crash_is_not_blamed_on_its_neighbour(bench, casts):
+    ran = bench(casts("two.py", fine="pass", tired="if next(calls) > 20: os.abort()"))
+    assert (ran.status, ran.verdicts) == (1, ["skip", "crash"])
+
+
+def test_samples_alternate(bench, casts, tmp_path):
+    log = "open('calls', 'a').write({!r})"
+    ran = bench(casts("a.py", a=log.format("a")), casts("b.py", b=log.format("b")))
+    assert ran.cases[0]["samples"] == 15
+    assert (tmp_path / "calls").read_text().count("ab") >= 15
+
+
+def test_ratios_are_between_each_sides_fastest_kernel(bench, casts, tmp_path):
+    first = casts("first.py", slow="time.sleep(0.004)", quick="pass")
+    rival = casts("rival.py", slower="time.sleep(0.008)", slow="time.sleep(0.002)")
+    ran = bench(first, rival, pattern="*25[56]")
+    times = [case["median_us"] for case in ran.cases]
+    assert times[2] >= 8000
+    assert [case["ratio"] for case in ran.cases[:4]] == [time / times[1] for time in times[:4]]
+
+    (comparison,) = json.loads((tmp_path / "results.json").read_text())["comparisons"]
+    ratios = [min(times[i + 2 : i + 4]) / times[i + 1] for i in (0, 4)]
+    assert comparison["geometric_mean"] == pytest.approx(statistics.geometric_mean(ratios))
+    assert comparison["lowest"] == min(ratios)
+    assert f"{first} (exact) is {comparison['geometric_mean']:.2f} times as fast as" in ran.out
+
+
+def test_rates_count_each_tensor_once(bench, tmp_path):
+    ran = bench("cpu")
+    (case,) = ran.cases
+    limits = json.loads((tmp_path / "results.json").read_text())["devices"][case["device"]]
+    assert case["gb_per_s"] == pytest.approx(256 * (4 + 1) / case["median_us"] / 1e3)
+    assert case["copy_share"] == pytest.approx(case["gb_per_s"] / limits["copy_gb_per_s"])
+    assert 0.01 < limits["copy_gb_per_s"] < 1000
+    assert limits["empty_launch_us"] is None
+    assert case["batching_gain"] is None
+
+
+def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors):
+    file = vectors("matvec/q4_K/model/2048x512-n[12]", "matvec/q3_K/model/2048x512-n32")
+    ran = gate("bench", file, "--impl", "cpu")
+    by_batch = {case["batch"]: case for case in ran.cases}
+    gains = {batch: case["batching_gain"] for batch, case in by_batch.items()}
+    wanted = 2 * by_batch[1]["median_us"] / by_batch[2]["median_us"]
+    assert gains == {1: None, 2: pytest.approx(wanted), 32: None}
+    assert by_batch[1]["weight_copies"] > 1
+
+
+def test_it_needs_cases_worth_timing(gate, vectors):
+    ran = gate("bench", vectors("cast_e4m3/tails/1x25[567]"), "--impl", "cpu")
+    assert ran.refused("no model-sized case", "-k")
