@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -127,6 +128,36 @@ def test_no_flipped_bit_goes_unseen(vectors, tmp_path):
         flip(path, offset, int(rng.integers(8)))
         with pytest.raises(kernelgate.GateError, match="flipped"):
             list(kernelgate.load(path))
+
+
+def test_a_flipped_bit_in_hdf5s_own_structures_is_seen_or_cannot_matter(vectors, tmp_path):
+    path = shutil.copy(vectors("rope*/widths/*-d2*"), tmp_path / "flipped.h5")
+    is_structure = np.ones(path.stat().st_size, bool)
+    with h5py.File(path) as file:
+        assert len(file["tensors"]) > 100  # enough for a B-tree of two levels, and a heap
+        for dataset in file["manifest"], *file["tensors"].values():
+            is_structure[dataset.id.get_offset() :][: dataset.nbytes] = False
+    whole, rng = contents(kernelgate.load(path)), np.random.default_rng(0)
+    for offset in rng.choice(np.flatnonzero(is_structure), 200):
+        flip(path, offset, bit := int(rng.integers(8)))
+        with suppress(kernelgate.GateError):
+            assert contents(kernelgate.load(path)) == whole
+        flip(path, offset, bit)
+
+
+@pytest.mark.skipif(not shutil.which("h5repack"), reason="needs h5repack, from hdf5-tools")
+def test_a_repacked_file_is_the_same_or_says_how_to_undo_it(path):
+    def repacked(source, options):
+        target = source.with_name(f"re{source.name}")
+        subprocess.run(["h5repack", *options.split(), source, target], check=True)
+        return target
+
+    whole = contents(kernelgate.load(path))
+    assert contents(kernelgate.load(repacked(path, ""))) == whole
+    compressed = repacked(path, "-f GZIP=4")
+    with pytest.raises(kernelgate.GateError, match="h5repack -f NONE -l CONTI"):
+        list(kernelgate.load(compressed))
+    assert contents(kernelgate.load(repacked(compressed, "-f NONE -l CONTI"))) == whole
 
 
 def test_every_truncation_is_seen(path):
