@@ -13,7 +13,7 @@ _DIGITS = 10
 
 
 def lock_lines() -> Iterator[str]:
-    yield "# Digests of each operation's signature, and each case's inputs. `make lock` writes this."
+    yield "# Digests of each operation's signature and each case's inputs, from `make lock`."
     for op, operation in sorted(operations().items()):
         signature = operation.signature
         yield f"{json_digest(asdict(signature))[:_DIGITS]} {op}, revision {signature.revision}"

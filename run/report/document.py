@@ -5,6 +5,7 @@ import json
 import platform
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
@@ -53,7 +54,7 @@ def describe_run(options: Options, planned: Sequence[Task], results: Sequence[Re
     """`planned` has the tasks of all shards, and is empty before the run has begun."""
     files = list(dict.fromkeys(task.vectors for task in planned))
     settings = {"stress": options.stress, "strict": options.strict}
-    kernels = {(task.entry.op, task.kernel.name, task.profile) for task in planned}
+    kernels = {(t.entry.op, t.kernel.name, t.profile, str(t.kernel.promises)) for t in planned}
     shared = {
         "version": __version__,
         "vectors": sorted((file.inputs_sha256, file.manifest["generator"]) for file in files),
@@ -88,10 +89,10 @@ def _describe_file(vectors: VectorFile) -> dict[str, str]:
 
 def _source(impl: str) -> str:
     """A file is known by its contents, since each host may keep it somewhere else."""
-    try:
-        return hashlib.sha256(Path(impl).read_bytes()).hexdigest()
-    except OSError:
-        return impl
+    if impl.endswith(".py"):
+        with suppress(OSError):
+            return hashlib.sha256(Path(impl).read_bytes()).hexdigest()
+    return impl
 
 
 def read_document(path: Path) -> Document:

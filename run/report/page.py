@@ -22,6 +22,7 @@ from kernelgate.terminal import count, plural
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_OPEN = 10
+_NEAR_THE_BOUND = "Where a bound is little more than the last rounding, a right kernel nears 100%."
 
 
 def page(report: Report) -> str:
@@ -53,6 +54,7 @@ def _body(report: Report) -> Iterator[Element]:
     if report.cases:
         yield from (tag("h2", "Operation by GPU"), _table(report))
         yield tag("h2", "Every case, and how much of its bound it used")
+        yield tag("p", _NEAR_THE_BOUND, class_="note")
         for op, cases in sorted(grouped(report.cases, lambda case: case.op).items()):
             yield _cases(op, cases)
     yield tag("h2", "Runs")
@@ -67,17 +69,17 @@ def _details(summary: Sequence[Element], content: Sequence[Element], is_open: bo
 
 
 def _failures(failures: Sequence[Result]) -> Iterator[Element]:
-    """One of each kind comes first and stands open; the others like it fold up beneath."""
+    """The first of each kernel, verdict and known mistake stands open; the others fold up."""
     kinds = grouped(failures, lambda c: (c.op, c.kernel, gpu_of(c), c.verdict, c.looks_like))
     for place, (first, *others) in enumerate(kinds.values()):
         yield _failure(first, place < _MOST_OPEN)
         if others:
-            title = tag("span", f"{count(len(others), 'more case')} of {first.op} like it")
+            title = tag("span", f"{count(len(others), 'more failure')} of {first.op}")
             yield tag("div", _details([title], [_failure(c) for c in others], False), class_="more")
 
 
 def _failure(case: Result, is_open: bool = False) -> Element:
-    where = f"{case.impl}:{case.kernel}, profile {case.profile}, on {case.device}"
+    where = f"{case.impl}:{case.kernel}, profile {case.profile}, on {case.device}; {case.file}"
     text = tag("div", tag("pre", *explanation(case)), tag("p", where, class_="note"))
     picture = [_figure(case.error_map)] if case.error_map else []
     summary = [_badge(case), tag("code", case.id)]
@@ -145,7 +147,7 @@ def _cases(op: str, cases: Sequence[Result]) -> Element:
     shares = [case.used or 0 for case in cases if case.verdict == "pass"]
     nearest = f"; the nearest pass used {max(shares):.0%}" if shares else ""
     summary = [tag("b", op), tag("span", tally(cases) + nearest)]
-    return _details(summary, [tag("table", *rows)], False)
+    return _details(summary, [tag("table", *rows)], len(cases) <= _MOST_OPEN)
 
 
 def _share(case: Result) -> list[Element]:

@@ -100,5 +100,7 @@ def provenance(document: Document) -> Iterator[tuple[str, str]]:
     yield "versions", ", ".join(f"{name} {version}" for name, version in versions.items())
     yield "impl", document.impl + "".join(f" --{k}" for k, on in document.settings.items() if on)
     yield "guards", ", ".join(dict.fromkeys(g for case in document.cases for g in case.guards))
+    lost = (f"{guard} ({why})" for c in document.cases for guard, why in c.guards_not_run.items())
+    yield "guards not run on some cases", "; ".join(dict.fromkeys(lost)) or "none"
     for file in document.vectors:
         yield file["file"], f"manifest SHA-256 {file['manifest_sha256']}"
