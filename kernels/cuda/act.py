@@ -12,8 +12,8 @@ from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
 _CODEBOOKS = {"mcg": "Codebook::mcg", "3inst": "Codebook::three_inst", "mul1": "Codebook::mul1"}
 _EXCHANGE_BYTES = 4 * 37 * 16
 _MOST_STAGES = 6
-_RESIDENT = 24
-_LIMIT = 1
+_ROTATING_WARPS = 16  # to a multiprocessor; more gain nothing
+_SMALL_CODE_BYTES = 2 << 20
 
 
 @kernelgate.kernel("cast_e4m3", arrays="cupy")
@@ -36,7 +36,8 @@ def _excluding_more(resident: int) -> int:
 
     A kernel that starts early would otherwise bunch up on the first ones to fall free.
     """
-    return gpu().shared_bytes // (resident + 1) + 1024
+    reserved = 1024  # by the driver, for each block
+    return (gpu().shared_bytes + reserved) // (resident + 1) - reserved + 128
 
 
 def _rotate(
@@ -46,25 +47,22 @@ def _rotate(
     a: cupy.ndarray,
     scale: cupy.ndarray,
     tile_tokens: int = 0,
+    upcoming: cupy.ndarray | None = None,
 ) -> None:
     rows, chunks = len(x), x.shape[1] // BLOCK
-    # As many warps as a multiprocessor has registers for; a warp takes four chunks a pass.
+    # A warp takes four chunks a pass, and holding more passes leaves registers for fewer warps.
     held, most_warps = (1, 24) if chunks <= 4 * 24 else (3, 12)
     warps = min(ceil_div(chunks, 4 * held), most_warps)
-    resident = min(
-        max(1, min(most_warps if held > 1 else 99, _RESIDENT) // warps),
-        ceil_div(rows, gpu().multiprocessors),
-    )
+    rows_each = ceil_div(rows, gpu().multiprocessors)
+    resident = min(ceil_div(_ROTATING_WARPS, warps), most_warps // warps, rows_each)
     launch(
         "rotate_quant.cu",
         f"rotate_quant<{held}, {'true' if tile_tokens else 'false'}>",
         min(rows, resident * gpu().multiprocessors),
         32 * warps,
         *(x, s_in, rin, a, scale, rows, chunks, tile_tokens.bit_length() - 1),
-        shared_bytes=max(
-            warps * _EXCHANGE_BYTES,
-            _excluding_more(resident) * _LIMIT * (rows > gpu().multiprocessors),
-        ),
+        *(upcoming, 0 if upcoming is None else upcoming.nbytes),
+        shared_bytes=max(warps * _EXCHANGE_BYTES, _excluding_more(resident) * (rows_each > 1)),
         overlap=True,
     )
 
@@ -105,7 +103,7 @@ def act(
 ) -> None:
     plan, (a_end, slots_end, _) = _plan(x, y)
     a, slots, scale = scratch[:a_end], scratch[a_end:], scratch[slots_end:]
-    _rotate(x, s_in, rin, a, scale, plan.tokens)
+    _rotate(x, s_in, rin, a, scale, plan.tokens, code if code.nbytes <= _SMALL_CODE_BYTES else None)
 
     pointers = (array.data.ptr for array in (code, a, scale, rout, s_out, slots, y))
     sizes = len(x), x.shape[1] // BLOCK, y.shape[1] // BLOCK

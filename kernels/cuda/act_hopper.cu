@@ -34,14 +34,18 @@ template <int TOKENS, int PARTS> struct Gatherer {
     const int rank = blockIdx.x % PARTS, to = threadIdx.x / 32;
     const RowWriter<OWN> writer(layer, place.block, place.token_tile * TOKENS + rank * OWN);
     transposer.fill(sums, layer.shrink);
+    wait_for_cluster();  // the others' barriers are ready
     if (to < PARTS && is_elected_lane()) {
       if (to == rank) has_parts.arrive_expecting(sizeof(inbox));
-      else bulk_send(to, inbox[rank - (rank > to)], transposer.rows[to * OWN], sizeof(inbox[0]), has_parts);
+      else
+        bulk_send(to, inbox[rank - (rank > to)], transposer.rows[to * OWN], sizeof(inbox[0]),
+                  has_parts);
     }
     has_parts.wait(0);
     arrive_in_cluster();
     writer.template write<PARTS>([&](int part, int token) {
-      return part == rank ? transposer.rows[rank * OWN + token] : inbox[part - (part > rank)][token];
+      return part == rank ? transposer.rows[rank * OWN + token]
+                          : inbox[part - (part > rank)][token];
     });
     wait_for_cluster();  // until the others have read what we sent
   }
@@ -83,8 +87,11 @@ INLINE void fetch(const Layer& layer, Turn<Stage<BITS, TOKENS>> stage, bool is_c
 template <int BITS, Codebook CODEBOOK, int TOKENS>
 INLINE void multiply(float (&sums)[TOKENS / 2], Turn<Stage<BITS, TOKENS>>& stage, int chunks,
                      const StrandReader<BITS, CODEBOOK>& read) {
-  const bool releases = threadIdx.x % 32 == 0;
   auto previous = stage;
+  auto release_previous = [&] {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) previous->is_free.arrive();
+  };
   pin(sums);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk, previous = stage, stage.advance()) {
@@ -105,12 +112,12 @@ INLINE void multiply(float (&sums)[TOKENS / 2], Turn<Stage<BITS, TOKENS>>& stage
         wgmma_e4m3(sums, w[step], swizzled_rows(stage.address, 64 * half + 32 * step));
       wgmma_commit();
       wgmma_wait<1>();
-      if (half == 0 && chunk > 0 && releases) previous->is_free.arrive();
+      if (half == 0 && chunk > 0) release_previous();
     }
   }
   wgmma_wait<0>();
   pin(sums);
-  if (releases) previous->is_free.arrive();
+  release_previous();
 }
 #endif
 
@@ -125,23 +132,22 @@ product(const __grid_constant__ Layer layer, int stages) {
   auto* ring = reinterpret_cast<Stage<BITS, TOKENS>*>(memory);
   auto* gatherer = reinterpret_cast<Gatherer<TOKENS, PARTS>*>(ring + stages);
   const int warp = uniform(threadIdx.x / 32);
-#ifndef LATE
   let_next_kernel_start();
-#endif
   if (warp < stages && is_elected_lane()) {
     ring[warp].has_code.init(1), ring[warp].has_activations.init(1), ring[warp].is_free.init(8);
     if (PARTS > 1 && warp == 0) gatherer->has_parts.init(1);
     publish_barriers();
   }
   __syncthreads();
-  if constexpr (PARTS > 1) arrive_in_cluster(), wait_for_cluster();
+  if constexpr (PARTS > 1) arrive_in_cluster();
 
   const u32 start = uniform(shared_address(ring));
   Turn<Stage<BITS, TOKENS>> stage = {start, start + stages * u32(sizeof(*ring))};
-  // At 256 tokens the launch has two idle warps more, so that a whole warpgroup can give up registers.
+  // At 256 tokens two idle warps complete the third warpgroup, so that it can give up registers.
   if (warp >= 8) {
     if constexpr (TOKENS == 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp < 10) fetch(layer, stage, warp == 8);
+    if constexpr (PARTS > 1) wait_for_cluster();
     return;
   }
   if constexpr (TOKENS == 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
@@ -151,9 +157,6 @@ product(const __grid_constant__ Layer layer, int stages) {
     const Place place(layer, work.tile);
     float sums[TOKENS / 2] = {};
     multiply(sums, stage, uniform(work.end - work.first), read);
-#ifdef LATE
-    let_next_kernel_start();
-#endif
     wait_for_previous_kernel();
     if constexpr (PARTS > 1) gatherer->write(layer, place, sums);
     else gatherer->transposer.write(layer, place, uniform(work.slot), sums);

@@ -1,8 +1,8 @@
 // y = H(scale * sums) * rout * s_out, for one block of 128 columns. A warp takes a row at a time,
 // and lane l has columns 4 * l to 4 * l + 3.
 //
-// Shuffles would make this a tenth of a prefill's time, so it runs on the tensor cores: a row is a
-// 16 x 8 matrix C, and its transform is H16 @ C @ H8. That rounds it to f16 twice, where the
+// Shuffles would make this about a tenth of a prefill's time, so it runs on the tensor cores: a row
+// is a 16 x 8 matrix C, and its transform is H16 @ C @ H8. That rounds it to f16 twice, where the
 // profile allows bf16, which is eight times coarser.
 #pragma once
 #include "act_schedule.cuh"

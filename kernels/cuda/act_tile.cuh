@@ -2,8 +2,8 @@
 //
 // The weights are the tensor cores' A operand, decoded straight into registers, and the tokens are
 // B. So one row of x wastes only a product 8 wide, and 256 rows share one decoding. Each of eight
-// warps has 16 columns of W. In each half of a chunk, its lane 4 * g + q decodes columns g and g + 8
-// of the tile in strip q.
+// warps has 16 columns of W. In each half of a chunk, its lane 4 * g + q decodes columns g and
+// g + 8 of the tile in strip q.
 #pragma once
 #include "act_output.cuh"
 #include "trellis.cuh"
@@ -33,7 +33,8 @@ template <int BITS, Codebook CODEBOOK> struct StrandReader {
     const int tile = lane % 4 * (Code::STRIP_WORDS + 8) + threadIdx.x / 32 * Code::TILE_WORDS;
     place = Strand<BITS, CODEBOOK>::place(lane / 4);
     // Without a shuffle to itself, the assembler would work this out again for every chunk.
-    place = {__shfl_sync(ALL_LANES, tile + place.x, lane), __shfl_sync(ALL_LANES, tile + place.y, lane)};
+    place = {__shfl_sync(ALL_LANES, tile + place.x, lane),
+             __shfl_sync(ALL_LANES, tile + place.y, lane)};
   }
 
   INLINE Strand<BITS, CODEBOOK> operator()(const Code& code, int half) const {
@@ -48,14 +49,16 @@ INLINE void sync_multiplying_threads() {
 // Eight warps take ROWS rows of a tile to y. Made early, so that its loads arrive in time.
 template <int ROWS> struct RowWriter {
   INLINE RowWriter(const Layer& layer, int block, int first_row)
-      : output(layer, block), first_row(first_row),
-        scales(layer.scale[min(first_row + threadIdx.x / 32 + threadIdx.x % 32 * 8, layer.rows - 1)]) {}
+      : output(layer, block), first_row(first_row) {
+    const int token = threadIdx.x / 32 + threadIdx.x % 32 * 8;
+    scales = layer.scale[min(first_row + token, layer.rows - 1)];
+  }
 
   // part_of(p, token) is part p of that row's sums.
   template <int PARTS, class Finder> INLINE void write(Finder part_of) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     if (ROWS < 8 && warp >= ROWS) return;
-#pragma unroll 8
+#pragma unroll 16
     for (int i = 0; i < (ROWS + 7) / 8; ++i) {
       float sums[4] = {};
 #pragma unroll
@@ -101,14 +104,16 @@ template <int TOKENS> struct alignas(16) Transposer {
 #pragma unroll
     for (int token = 0; token < TOKENS; token += 8) {
       const float* d = sums + token / 2;
-      u32 sides[2] = {pack_half2(d[0] * shrink, d[1] * shrink), pack_half2(d[2] * shrink, d[3] * shrink)};
+      u32 sides[2] = {pack_half2(d[0] * shrink, d[1] * shrink),
+                      pack_half2(d[2] * shrink, d[3] * shrink)};
 #if TARGET_ARCH >= 90
       asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                    ::"r"(shared_address(rows[token + lane % 8] + column + (lane & 8))),
                    "r"(sides[0]), "r"(sides[1]) : "memory");
 #else
       for (int i = 0; i < 4; ++i)
-        rows[token + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits = sides[i / 2] >> i % 2 * 16;
+        rows[token + lane % 4 * 2 + i % 2][column + i / 2 * 8 + lane / 4].bits =
+            sides[i / 2] >> i % 2 * 16;
 #endif
     }
 #if TARGET_ARCH == 90

@@ -15,14 +15,19 @@ struct Barrier {
   }
 
   INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes) : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Returns when the phase of this parity is over; on a new barrier, at once for parity 1.
   INLINE void wait(int parity) {
-    asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
-                 " @!over bra AGAIN; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+        " @!over bra AGAIN; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -34,14 +39,17 @@ INLINE void publish_barriers() {
 // True in one lane of a converged warp.
 INLINE bool is_elected_lane() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
 INLINE void bulk_copy(void* shared, const void* global, int bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&done))
+      : "memory");
 }
 
 // From this block's shared memory to `to` in the cluster's block `rank`, completing on its `done`.
@@ -54,7 +62,9 @@ INLINE void bulk_send(int rank, void* to, const void* from, int bytes, Barrier& 
                "r"(shared_address(from)), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
-INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // The halves of a barrier over the cluster. It orders no memory, which would take a fence across
 // the whole GPU.

@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import cupy
@@ -44,11 +44,41 @@ def _compiled(file: str, name: str, arch: int) -> cupy.RawKernel:
     return kernel
 
 
+@lru_cache(maxsize=4096)
+def _configuration(
+    grid: int | tuple[int, ...],
+    threads: int,
+    shared_bytes: int,
+    cluster: tuple[int, int, int] | None,
+    overlap: bool,
+    stream: int,
+) -> driver.CUlaunchConfig:
+    attributes, ids = [], driver.CUlaunchAttributeID
+    if cluster:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster
+    if overlap:
+        attributes.append(attribute := driver.CUlaunchAttribute())
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+
+    config = driver.CUlaunchConfig()
+    blocks = (grid,) if isinstance(grid, int) else grid
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*blocks, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = driver.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
 def _argument(value: Any) -> Any:
     if value is None or isinstance(value, cupy.ndarray):
         return ctypes.c_void_p(None if value is None else value.data.ptr)
     if isinstance(value, np.generic):
-        return ctypes.create_string_buffer(value.tobytes())
+        return (ctypes.c_char * value.nbytes).from_buffer_copy(value.tobytes())
     return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value)
 
 
@@ -69,31 +99,11 @@ def launch(
     overlap: from sm_90 on, the kernel may start before the previous one has finished. It must
         call wait_for_previous_kernel() before it touches memory that others write or read.
     """
-    attributes = []
-    if cluster:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
-        size.x, size.y, size.z = cluster
-        attributes.append(attribute)
-    if overlap and gpu().arch >= 90:
-        attribute = driver.CUlaunchAttribute()
-        ids = driver.CUlaunchAttributeID
-        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        attributes.append(attribute)
-
-    config = driver.CUlaunchConfig()
-    blocks = (grid,) if isinstance(grid, int) else grid
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*blocks, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
-    config.hStream = driver.CUstream(cupy.cuda.get_current_stream().ptr)
-    config.attrs, config.numAttrs = attributes, len(attributes)
-
+    arch, stream = gpu().arch, cupy.cuda.get_current_stream().ptr
+    config = _configuration(grid, threads, shared_bytes, cluster, overlap and arch >= 90, stream)
     values = [_argument(argument) for argument in arguments]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    function = driver.CUfunction(_compiled(file, name, gpu().arch).kernel.ptr)
+    function = driver.CUfunction(_compiled(file, name, arch).kernel.ptr)
     (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{name} did not launch: {status.name}")

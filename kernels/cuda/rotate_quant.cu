@@ -4,9 +4,6 @@
 #include "act_layout.cuh"
 #include "e4m3.cuh"
 
-#ifndef ROTMAX
-#define ROTMAX 768
-#endif
 // One lane's part of a chunk, which eight lanes share.
 struct Piece {
   float at[16];
@@ -53,7 +50,7 @@ struct Exchange {
 };
 
 // H(x * factors), as unit lane % 8 of act_layout.cuh: four stages within the lane, a transposition
-// of pairs among the eight lanes, and three more. Shuffles would take half as many steps again.
+// of pairs among the eight lanes, and three more. That takes fewer instructions than shuffles.
 INLINE Piece rotated(const Loaded<BFloat16>& x, const Piece& factors) {
   extern __shared__ Exchange exchanges[];
   auto& quarters = exchanges[threadIdx.x / 32].quarters;
@@ -88,21 +85,24 @@ INLINE float warp_max_of_magnitudes(float v) {
 }
 
 // x [rows, 128 * chunks], s_in and rin [128 * chunks] -> scale [rows], and a: like x, or if TILED
-// as act_layout.cuh says, in tiles of 2^tile_shift tokens.
+// as act_layout.cuh says, in tiles of 2^tile_shift tokens. `upcoming` is what the next kernel will
+// read first, to be brought into L2.
 //
 // A block takes a row at a time, eight lanes to a chunk. Each thread keeps HELD pieces and their
 // factors in registers; what a longer row has beyond those is rotated twice. Dynamic shared
 // memory: an Exchange for each warp.
 template <int HELD, bool TILED>
-__global__ void __launch_bounds__(HELD == 1 ? ROTMAX : 384, 1)
+__global__ void __launch_bounds__(HELD == 1 ? 768 : 384, 1)
 rotate_quant(const BFloat16* x, const float* s_in, const Half* rin, u8* a, float* scale, int rows,
-             int chunks, int tile_shift) {
+             int chunks, int tile_shift, const u8* upcoming, int upcoming_bytes) {
   __shared__ float warp_peaks[2][32];  // by turns, so that one barrier a row is enough
   const int own = threadIdx.x / 8, stride = blockDim.x / 8, lane = threadIdx.x % 32;
-  // Lanes past the row's end repeat its last chunk, which keeps every shuffle whole.
+  // Lanes past the row's end repeat its last chunk, which keeps every warp whole.
   auto column = [&](int pass) { return BLOCK * min(own + pass * stride, chunks - 1); };
   auto row_of_x = [&](int row) { return x + i64(row) * chunks * BLOCK; };
 
+  if (u32 offset = 128 * (blockIdx.x + gridDim.x * threadIdx.x); offset < upcoming_bytes)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(upcoming + offset));
   wait_for_previous_kernel();
   let_next_kernel_start();  // only now: the product reads its weights without waiting
 
@@ -129,7 +129,8 @@ rotate_quant(const BFloat16* x, const float* s_in, const Half* rin, u8* a, float
       peak = peak_of(held[pass], peak);
     }
     if constexpr (HELD > 1)
-      for (int pass = HELD; pass * stride < chunks; ++pass) peak = peak_of(rotated_afresh(pass), peak);
+      for (int pass = HELD; pass * stride < chunks; ++pass)
+        peak = peak_of(rotated_afresh(pass), peak);
 
     peak = warp_max_of_magnitudes(peak);
     if (lane == 0) warp_peaks[turn][threadIdx.x / 32] = peak;

@@ -1,7 +1,7 @@
 // Decodes trellis weights in registers.
 //
-// A 16 x 16 tile is a ring of 8 * BITS words. Its eighth number g is BITS whole words, and holds the
-// 32 states of columns g and g + 8. A thread takes one eighth and the word before it, so every
+// A 16 x 16 tile is a ring of 8 * BITS words. Each eighth g of it is BITS whole words, and holds
+// the 32 states of columns g and g + 8. A thread takes one eighth and the word before it, so every
 // shift is a constant.
 #pragma once
 #include "e4m3.cuh"
@@ -12,7 +12,9 @@ template <int BITS, Codebook CODEBOOK> struct Strand {
   u32 words[BITS + 1];
 
   // Where in a tile an eighth starts, and the word before it.
-  static INLINE int2 place(int eighth) { return {eighth * BITS, (eighth + 7) % 8 * BITS + BITS - 1}; }
+  static INLINE int2 place(int eighth) {
+    return {eighth * BITS, (eighth + 7) % 8 * BITS + BITS - 1};
+  }
 
   INLINE Strand(const u32* tile, int2 place) {
     constexpr int AT_ONCE = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
@@ -30,7 +32,8 @@ template <int BITS, Codebook CODEBOOK> struct Strand {
     u32 a = hash(state(n)), b = hash(state(n + 1));
     if constexpr (CODEBOOK == Codebook::mul1) {
       // 0x6400 + sum is the f16 number 1024 + sum.
-      u32 sums = __byte_perm(__dp4a(a, 0x01010101u, 0x6400u), __dp4a(b, 0x01010101u, 0x6400u), 0x5410);
+      u32 sums =
+          __byte_perm(__dp4a(a, 0x01010101u, 0x6400u), __dp4a(b, 0x01010101u, 0x6400u), 0x5410);
       return fma_half2(sums, 0x1eee1eee, 0xc931c931);
     } else {
       u32 pair;

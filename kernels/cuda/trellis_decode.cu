@@ -11,7 +11,8 @@ trellis_decode(const u32* code, u16* w, int tiles, int tiles_across) {
   __shared__ alignas(16) u16 rows[16][2][TILES][8];
   int own = threadIdx.x / 8, eighth = threadIdx.x % 8;
   if (int tile = blockIdx.x * TILES + own; tile < tiles) {
-    Strand<BITS, CODEBOOK> strand(code + i64(tile) * 8 * BITS, Strand<BITS, CODEBOOK>::place(eighth));
+    Strand<BITS, CODEBOOK> strand(code + i64(tile) * 8 * BITS,
+                                  Strand<BITS, CODEBOOK>::place(eighth));
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       int row = i / 2 * 2, side = i % 2;
@@ -26,5 +27,6 @@ trellis_decode(const u32* code, u16* w, int tiles, int tiles_across) {
   if (tile >= tiles) return;
   u16* corner = w + i64(tile / tiles_across) * 256 * tiles_across + tile % tiles_across * 16;
   for (int row = threadIdx.x / (2 * TILES); row < 16; row += 4)
-    store_vector(corner + row * 16 * tiles_across + 8 * side, load_vector<8>(rows[row][side][local]));
+    store_vector(corner + row * 16 * tiles_across + 8 * side,
+                 load_vector<8>(rows[row][side][local]));
 }
