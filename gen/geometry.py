@@ -5,8 +5,8 @@ Each is a frozen dataclass beside its operation's cases. Its positional fields a
 click type that checks it.
 """
 
+import json
 import math
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
@@ -30,12 +30,11 @@ def require(holds: object, complaint: str) -> None:
 
 
 def converted(name: str, value: Any, kind: click.ParamType[Any]) -> Any:
-    """A number is read from its text, since int() would cut 4.5 to 4 and take True for 1."""
+    """A value is read from its text, since int() would cut 4.5 to 4 and take True for 1."""
     try:
-        result = kind.convert(value if isinstance(value, Mapping) else str(value), None, None)
-    except (click.BadParameter, TypeError, AttributeError) as error:
-        cause = error.message if isinstance(error, click.BadParameter) else "it cannot be an object"
-        raise GateError(f"{name}: {cause.rstrip('.')}") from error
+        result = kind.convert(value if isinstance(value, str) else json.dumps(value), None, None)
+    except click.BadParameter as error:
+        raise GateError(f"{name}: {error.message.rstrip('.').removesuffix(' range')}") from error
     require(not isinstance(result, float) or math.isfinite(result), f"{name}: it is not finite")
     return result
 

@@ -20,8 +20,8 @@ KEYS = {
 _POSITIVE = click.FloatRange(2.0**-10, 2.0**20)
 
 
-def from_json(value: str | Mapping[str, Any]) -> Mapping[str, Any]:
-    scaling = json.loads(value) if isinstance(value, str) else value
+def from_json(text: str) -> Mapping[str, Any]:
+    scaling = json.loads(text)
     if not isinstance(scaling, Mapping):
         raise ValueError("it is no JSON object")
     return scaling

@@ -27,16 +27,20 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(0, 0.05, shape).astype(F32)
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(path, tensors, **options):
     """`tensors` holds values and the type to quantize them to. Returns the stored arrays."""
     writer, stored = gguf.GGUFWriter(path, "llama", **options), {}
     for name, (values, qtype) in tensors.items():
         stored[name] = gguf.quantize(values, TYPES[qtype]) if values.dtype == F32 else values
         writer.add_tensor(name, stored[name], raw_dtype=TYPES[qtype])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return stored
 
 
@@ -54,7 +58,7 @@ MODEL = {
 def test_one_tensor_of_each_type_and_shape_from_any_part_of_a_split_file(gate, tmp_path):
     stored = write_gguf(tmp_path / "my model.gguf", MODEL, split_max_tensors=3)
     ran = gate("gen", "--gguf", "my model-00002-of-00003.gguf", "-o", ".")
-    assert "matvec takes no bf16" in ran.out and "no operation takes i32" in ran.out
+    assert "matvec takes no bf16" in ran.out and "no operation takes I32" in ran.out
     assert r"a b*[\x1b[2J\n$(x)/ü and 1 like it" in ran.out and "\x1b" not in ran.out
     q = {case.id: case.inputs["q"] for case in kernelgate.load(tmp_path / "quant.h5")}
     assert list(q) == [
@@ -87,6 +91,15 @@ def test_a_large_tensors_odd_rows_are_kept_and_fail_no_right_kernel(tmp_path, qt
         assert case.tiles["w"].shape == stored.shape and len(tile) == 37
         assert all((tile == stored[row]).all(axis=1).any() for row in [0, *odd, 1099])
     assert_no_variant_fails(source)
+
+
+def test_the_survey_reaches_the_last_expert(tmp_path, monkeypatch):
+    monkeypatch.setattr(from_gguf, "SURVEYED", 2 * from_gguf.RUNS * 32)
+    w = normal(40, 9, 32)
+    write_gguf(tmp_path / "a.gguf", {"w": (w, "F32")})
+    (case,) = cases_of(from_gguf.read(tmp_path / "a.gguf"), "dequantize")
+    _, found = np.nonzero((case.inputs["q"].view(F32)[:, None] == w.reshape(-1, 32)).all(axis=2))
+    assert len(set(found)) == 9 and (found[0], found[-1]) == (0, 359)
 
 
 def test_rows_outside_the_contract_are_left_out(tmp_path, capsys):
@@ -234,6 +247,22 @@ def test_a_gguf_without_matrices_has_nothing_to_test(gate, tmp_path):
     assert not (tmp_path / "vectors").exists()
 
 
+def test_a_vocabulary_is_stepped_over_and_an_unknown_type_is_named(tmp_path, capsys):
+    path = tmp_path / "a.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_token_list(["a", "ü b", "cde"])
+    writer.add_token_scores([1.0, 2.0, 3.0])
+    writer.add_tensor("new", normal(2, 8))
+    writer.add_tensor("old", normal(3, 8))
+    finish(writer)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"new") + 3 + 4 + 2 * 8] = 199  # past its name, rank and sizes
+    path.write_bytes(data)
+    (case,) = cases_of(from_gguf.read(path), "dequantize")
+    assert (case.inputs["q"].view(F32) == normal(3, 8)).all()
+    assert "new; no operation takes type 199" in capsys.readouterr().out
+
+
 def sparse_gguf(path):
     writer = gguf.GGUFWriter(path, "llama")
     shape = 256, 2048, 7168 // 256 * ggml.block_shape("q4_K")[1]
@@ -260,9 +289,13 @@ def sparse_safetensors(path):
 
 
 @pytest.mark.parametrize(
-    ("option", "write"), [("--gguf", sparse_gguf), ("--safetensors", sparse_safetensors)]
+    ("option", "write", "cap"),
+    [
+        ("--gguf", sparse_gguf, resource.RLIMIT_AS),
+        ("--safetensors", sparse_safetensors, resource.RLIMIT_DATA),  # the library maps the file
+    ],
 )
-def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write):
+def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write, cap):
     path = tmp_path / "huge"
     size = write(path)
     os.truncate(path, path.stat().st_size + size)
@@ -270,9 +303,9 @@ def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write):
     with subprocess.Popen(
         [*GATE, "gen", option, path, "-o", tmp_path],
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)),
+        preexec_fn=lambda: resource.setrlimit(cap, (1 << 30, 1 << 30)),
     ) as child:
-        # The cap does not count mapped pages of the file; the peak resident size does.
+        # RLIMIT_DATA does not count mapped pages of the file; the peak resident size does.
         _, status, usage = os.wait4(child.pid, 0)
     path.unlink()
     assert status == 0 and usage.ru_maxrss * 1024 < 1e9

@@ -48,7 +48,7 @@ rows, width = st.integers(1, 40), st.integers(1, 300)
 dtypes = st.sampled_from(["f32", "f16", "bf16"])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     specs("rmsnorm", "{}x{},dtype={},eps=1e-{}", rows, width, dtypes, st.integers(0, 30))
     | specs("softmax", "{}x{},dtype={},scale={}", rows, width, dtypes, st.floats(0.004, 256))

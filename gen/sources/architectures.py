@@ -19,6 +19,7 @@ class Architecture:
     weight_offset: float = 0.0  # of RMSNorm
     head_norm: bool = False  # whether each head of q and k is normalised
     interleaved: bool = False
+    scales_attention: bool = True
     router: Mapping[str, Any] | None = None  # the options that no key of the config sets
     beyond: str | None = None  # what the model does that no operation expresses
 
@@ -34,14 +35,19 @@ def _experts(count: int, k: int, **others: Any) -> dict[str, Any]:
 
 
 def _grouped(count: int, k: int, groups: int, top_groups: int, scale: float) -> dict[str, Any]:
-    groups_ = {"n_group": groups, "topk_group": top_groups}
-    return _experts(count, k, **groups_, routed_scaling_factor=scale, norm_topk_prob=True)
+    options = {"n_group": groups, "topk_group": top_groups, "routed_scaling_factor": scale}
+    return _experts(count, k, **options, norm_topk_prob=True)
 
 
 _PLAIN = Architecture({"rms_norm_eps": 1e-6, "rope_theta": 1e4})
 _MOE = replace(_PLAIN, router={})
 _HEAD_NORM = replace(_PLAIN, head_norm=True)
 _GEMMA = replace(_PLAIN, weight_offset=1.0)
+_LATER_GEMMA = Architecture(
+    {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    head_norm=True,
+    scales_attention=False,
+)
 _GATED = replace(
     _GEMMA,
     defaults={**_PLAIN.defaults, "partial_rotary_factor": 0.25},
@@ -103,6 +109,17 @@ ARCHITECTURES = {
         2304, 8, 4, 256, 262208, 131072, query_pre_attn_scalar=256, rope_theta=1e6,
         rope_local_base_freq=1e4,
     ),
+    "gemma3n_text": replace(_LATER_GEMMA, beyond="the norm of the per-layer inputs").sized(
+        2048, 8, 2, 256, 262400, 32768, final_logit_softcapping=30.0
+    ),
+    "gemma4_text": replace(
+        _LATER_GEMMA,
+        beyond="the norms of the global heads and per-layer inputs, and routers with a scale for "
+        "each expert",
+    ).sized(
+        2304, 8, 4, 256, 262144, 131072, global_head_dim=512,
+        rope_scaling={"full_attention": {"rope_type": "proportional"}},
+    ),
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": _DEEPSEEK,
     "deepseek_v32": replace(_DEEPSEEK, beyond=_INDEXER).sized(
@@ -110,6 +127,13 @@ ARCHITECTURES = {
     ),
     "glm": _GLM,
     "glm4": _GLM,
+    "glm4v_text": _GLM.sized(
+        4096, 32, 2, None, 151552, 32768, rms_norm_eps=1e-5, partial_rotary_factor=1.0
+    ),
+    "glm4v_moe_text": _BIASED.sized(
+        4096, 96, 8, None, 151424, 65536, **_grouped(128, 8, 1, 1, 1.0), rms_norm_eps=1e-5,
+        partial_rotary_factor=0.5,
+    ),
     "glm4_moe": _BIASED.sized(
         4096, 96, 8, None, 151552, 131072, **_grouped(128, 8, 1, 1, 1.0), rms_norm_eps=1e-5,
         partial_rotary_factor=0.5, use_qk_norm=False,

@@ -126,7 +126,7 @@ def _norms(c: Config) -> Iterator[Part]:
 
 def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
     """By kind of layer, in the new spelling: theta and the turned share lie beside the scaling."""
-    given = c.get("rope_scaling", None) or {}
+    given = c.get("rope_scaling", None) or c.architecture.defaults.get("rope_scaling", {})
     require(isinstance(given, Mapping), "rope_scaling and rope_parameters must be JSON objects")
     thetas = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
     by_layer = given if thetas.keys() & given.keys() else {"full_attention": given}
@@ -157,19 +157,23 @@ def _context(c: Config, parameters: Mapping[str, Any]) -> int:
     return max(context, int(scaling["factor"] * scaling[rope_scaling.CONTEXT]))
 
 
-def _rotations(c: Config) -> Iterator[Part]:
-    heads = c.need("num_attention_heads")
+def _turned_heads(c: Config, layer: str) -> tuple[int, int]:
+    """The number of k's heads, and the width of each head that RoPE is given."""
     if c.has("qk_rope_head_dim"):  # latent attention turns a slice of each q, and one shared k
-        kv_heads, head_dim = 1, c.need("qk_rope_head_dim")
-    else:
-        kv_heads, head_dim = c.get("num_key_value_heads") or heads, _head_dim(c)
+        return 1, c.need("qk_rope_head_dim")
+    is_wider = layer == "full_attention" and c.has("global_head_dim")
+    width = c.need("global_head_dim") if is_wider else _head_dim(c)
+    return c.get("num_key_value_heads") or c.need("num_attention_heads"), width
+
+
+def _rotations(c: Config) -> Iterator[Part]:
     interleaved = c.architecture.interleaved
     if c.has("rope_interleave"):
         interleaved = c.get("rope_interleave", click.BOOL)
     for layer, parameters in _rope_parameters(c).items():
-        theta = converted("rope_theta", parameters.pop("rope_theta"), click.FLOAT)
-        share = converted(
-            "partial_rotary_factor", parameters.pop("partial_rotary_factor"), click.FLOAT
+        theta, share = (
+            converted(key, parameters.pop(key), click.FLOAT)
+            for key in ("rope_theta", "partial_rotary_factor")
         )
         try:
             scaling = rope_scaling.explicit(parameters, c.need("max_position_embeddings"))
@@ -180,17 +184,20 @@ def _rotations(c: Config) -> Iterator[Part]:
         c.left_out.extend(f"{key}: the rope vectors are made without it" for key in sorted(unread))
         if (context := _context(c, parameters)) > LAST_POSITION + 1:
             c.left_out.append(f"positions past {LAST_POSITION:,}: float32 angles cannot hold them")
+        kv_heads, head_dim = _turned_heads(c, layer)
         for dtype in _dtypes(c):
             values = {
-                "batch": 1, "tokens": TOKENS, "heads": heads, "head_dim": head_dim,
-                "kv_heads": kv_heads, "dtype": dtype, "theta": theta, "scaling": scaling,
+                "batch": 1, "tokens": TOKENS, "heads": c.need("num_attention_heads"),
+                "head_dim": head_dim, "kv_heads": kv_heads, "dtype": dtype, "theta": theta,
                 "context": min(context, LAST_POSITION + 1), "rotary_dim": int(head_dim * share),
-                "mode": "interleaved" if interleaved else "half",
+                "mode": "interleaved" if interleaved else "half", "scaling": scaling,
             }  # fmt: skip
             yield Part("rope", layer.replace("_", "-"), RopeGeometry, values, "tokens")
 
 
-def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float:
+def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
+    if not c.architecture.scales_attention:
+        return None
     if c.has("query_pre_attn_scalar"):
         return 1 / math.sqrt(c.need("query_pre_attn_scalar", click.FloatRange(1)))
     if not c.has("qk_rope_head_dim"):
