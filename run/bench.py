@@ -12,7 +12,7 @@ from kernelgate.run import figures
 from kernelgate.run.catalog import Catalog
 from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.figures import Limits, Timed
-from kernelgate.run.messages import Job, Outcome
+from kernelgate.run.messages import Job, Outcome, TimingStep
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Selection, Task, make_plan, names, selected
 from kernelgate.run.results import Result, counts, exit_status, write_json
@@ -31,10 +31,10 @@ class _Entrant:
     worker: Worker
     task: Task
 
-    def judged(self, step: str | None = None) -> Finished:
+    def judged(self, step: TimingStep | None = None) -> Finished:
         return run_task(self.worker, self.options, self.task, timed=step)
 
-    def take(self, step: str) -> Outcome:
+    def take(self, step: TimingStep) -> Outcome:
         """A step that needs none of the case's tensors."""
         return self.worker.run(Job(self.task.kernel_index, {}, {}, {}, {}, {}, timed=step))
 

@@ -14,7 +14,7 @@ from kernelgate.errors import Unsupported
 from kernelgate.run.arrays import Library, on_gpu
 from kernelgate.run.buffers import NAN_POISON
 from kernelgate.run.launch import Launch, Weights
-from kernelgate.run.messages import Job, Outcome, Timing
+from kernelgate.run.messages import Job, Outcome, Timing, TimingStep
 
 _CACHE_FILLS = 3
 _MOST_COPIES = 64  # so weights under 1/64 of the cache stay in it
@@ -23,7 +23,8 @@ _FEWEST_SAMPLES = 3
 _SECONDS_OF_SAMPLES = 0.25  # after this long, a slow kernel sits out the remaining rounds
 _COPY_CALLS, _EMPTY_CALLS, _DEVICE_SAMPLES = 2, 64, 5
 
-_begun: dict[int, Generator[Outcome, str | None, None]] = {}  # by kernel
+_Steps = Generator[Outcome, TimingStep | None, None]
+_begun: dict[int, _Steps] = {}  # by kernel
 
 
 def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
@@ -40,7 +41,7 @@ def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
     return steps.send(job.timed)
 
 
-def _steps(kernel: Kernel, library: Library, job: Job) -> Generator[Outcome, str | None, None]:
+def _steps(kernel: Kernel, library: Library, job: Job) -> _Steps:
     """Times calls over enough copies of the weights to overflow the cache."""
     weight_bytes = sum(tiled.nbytes for name, tiled in job.inputs.items() if name not in job.batch)
     needed = math.ceil(_CACHE_FILLS * library.cache_bytes() / weight_bytes) if weight_bytes else 1
@@ -73,6 +74,8 @@ def _steps(kernel: Kernel, library: Library, job: Job) -> Generator[Outcome, str
 
 def _copy(library: Library) -> Outcome:
     """The seconds that a large copy takes for each byte that it reads or writes."""
+    if library.IMMUTABLE:
+        raise Unsupported("its buffers are not on its device")
     source, target = (library.empty(4 * library.cache_bytes()) for _ in range(2))
     library.fill(source, 1)
 

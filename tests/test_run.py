@@ -1,4 +1,4 @@
-"""`gate run` and `gate bench`, as a user meets them."""
+"""`gate run`, as a user meets it."""
 
 import json
 import os
@@ -239,25 +239,6 @@ def test_prepare_scratch_options_and_neighbours(gate, impl, vectors):
     assert (ran.status, ran.verdicts) == (0, ["pass", "skip", "pass", "pass"])
     assert "the kernel takes no codebook" in ran.out
     assert ran.out.count("cast_e4m3") == 1  # left out, and named once
-
-
-def test_bench_times_only_a_right_kernel(gate, faulty, three):
-    mine = faulty("return right(-x)")
-    ran = gate("bench", three, "--impl", "cpu", "--impl", mine, "-k", "*256")
-    assert (ran.status, ran.verdicts) == (1, ["pass", "fail"])
-    assert ran.cases[0]["median_us"] > 0
-    assert "median_us" not in ran.cases[1]
-
-
-def test_bench_judges_the_timed_calls_too(gate, faulty, three):
-    tired = "vars(right).setdefault('calls', []).append(0) or len(right.calls) > 20"
-    ran = gate("bench", three, "--impl", faulty("return right(-x)", tired), "-k", "*256")
-    assert (ran.status, ran.verdicts) == (1, ["fail"])
-    assert "median_us" not in ran.cases[0]
-
-
-def test_bench_needs_cases_worth_timing(gate, three):
-    assert gate("bench", three, "--impl", "cpu").refused("no model-sized case", "-k")
 
 
 @pytest.mark.parametrize(
