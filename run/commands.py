@@ -128,9 +128,16 @@ def run(load_catalog: Callable[[], Any], /, **given: Any) -> None:
 
     The kernels are Python functions, or those of a PROGRAM: see `gate header`.
     """
-    from kernelgate.run.session import run_gate
+    sys.exit(_gate(_run_options(**given), load_catalog))
 
-    sys.exit(run_gate(_run_options(**given), load_catalog()))
+
+def _gate(options: Options, load_catalog: Callable[[], Any]) -> int:
+    from kernelgate.run.runners import open_runner
+
+    with open_runner(options) as runner:
+        from kernelgate.run.session import run_gate
+
+        return run_gate(options, runner, load_catalog())
 
 
 def parse_run(arguments: list[str]) -> Options:
@@ -158,9 +165,7 @@ def _run_options(impl: str | None, **given: Any) -> Options:
 @click.pass_obj
 def check(load_catalog: Callable[[], Any], /, file: Path, outputs: Path, **given: Any) -> None:
     """Give verdicts on OUTPUTS, a folder from `gate export` that a program has filled."""
-    from kernelgate.run.session import run_gate
-
-    sys.exit(run_gate(Options([file], str(outputs), delivered=outputs, **given), load_catalog()))
+    sys.exit(_gate(Options([file], str(outputs), delivered=outputs, **given), load_catalog))
 
 
 @click.command()

@@ -32,9 +32,9 @@ def execute(kernel: Kernel, job: Job, announce: Announce = lambda stage: None) -
         return trial.ended("crash", [f"the kernel called exit({stop.code!r})"])
     except BdbQuit:
         raise GateError("the debugger quit; it can read commands only with --in-process") from None
+    except GateError:
+        raise
     except Exception as error:
-        if kernel.external and isinstance(error, GateError):
-            raise
         try:
             trial.library.synchronize()
         except Exception as fault:  # the context is lost, and only a new process gets another

@@ -90,11 +90,11 @@ class Delivered:
     """Stands in for a worker: each job's outputs are in its folder already."""
 
     def __init__(self, options: Options, folder: Path) -> None:
-        if not folder.is_dir():
-            raise GateError(f"{folder}: no such folder; it holds the outputs of exported cases")
         self._folder, self._options, self._promises = folder, options, options.promised()
 
     def kernels(self) -> list[KernelInfo]:
+        if not self._folder.is_dir():
+            raise GateError(f"{self._folder}: no such folder of outputs")
         device = "none; the outputs were made elsewhere"
         with VectorFile(self._options.paths[0]) as vectors:
             ops = vectors.signatures

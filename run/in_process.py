@@ -3,6 +3,7 @@
 import faulthandler
 import os
 from dataclasses import replace
+from functools import cached_property
 
 from kernelgate.run.loader import Functions
 from kernelgate.run.messages import Job, KernelInfo, Outcome
@@ -11,9 +12,13 @@ from kernelgate.run.options import Options
 
 class InProcess:
     def __init__(self, options: Options) -> None:
-        os.environ.update(options.device_environment())
+        self._options = options
+
+    @cached_property
+    def _functions(self) -> Functions:
+        os.environ.update(self._options.device_environment())
         faulthandler.enable()
-        self._functions = Functions(options.impl)
+        return Functions(self._options.impl)
 
     def kernels(self) -> list[KernelInfo]:
         return self._functions.kernels()

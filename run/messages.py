@@ -4,11 +4,13 @@ import pickle
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from kernelgate.case import Case
 from kernelgate.decorator import Promises
 from kernelgate.tiled import Layout, Tiled
+
+if TYPE_CHECKING:
+    from kernelgate.case import Case
 
 Verdict = Literal["pass", "fail", "error", "crash", "timeout", "skip"]
 TimingStep = Literal["begin", "sample", "end", "copy", "empty"]  # see timing.py
@@ -40,7 +42,7 @@ class Job:
     op: str = ""
 
 
-def job_for(case: Case, kernel: int = 0) -> Job:
+def job_for(case: "Case", kernel: int = 0) -> Job:
     defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
     return Job(
         kernel, case.tiles, case.params, defaults, case.outputs, case.batch, id=case.id, op=case.op

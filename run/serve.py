@@ -35,4 +35,5 @@ if __name__ == "__main__":
         sys.exit()
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
-    serve(Channel(socket.socket(fileno=descriptor)))
+    with suppress(ConnectionError):  # the parent may give up before it has heard the kernels
+        serve(Channel(socket.socket(fileno=descriptor)))

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 from kernelgate.run.catalog import Catalog, Diagnose
 from kernelgate.run.causes import find_causes
@@ -13,32 +13,19 @@ from kernelgate.run.options import Options
 from kernelgate.run.plan import Task, make_plan, selected
 from kernelgate.run.report.write import write_results
 from kernelgate.run.results import Result, exit_status
+from kernelgate.run.runners import Runner
 from kernelgate.run.shards import sharded
-from kernelgate.run.verdict import Finished, Runner, run_task
-from kernelgate.run.worker import Worker
+from kernelgate.run.verdict import Finished, run_task
 from kernelgate.terminal import progress, say
 
 _NOTICE_SECONDS = 2
 
 
-def open_runner(options: Options) -> AbstractContextManager[Runner]:
-    # Imported on demand: a run with a worker needs none of the worker's own code.
-    if options.delivered:
-        from kernelgate.run.export import Delivered
-
-        return nullcontext(Delivered(options, options.delivered))
-    if options.in_process:
-        from kernelgate.run.in_process import InProcess
-
-        return nullcontext(InProcess(options))
-    return Worker(options)
-
-
-def run_gate(options: Options, catalog: Catalog) -> int:
+def run_gate(options: Options, runner: Runner, catalog: Catalog) -> int:
     start, results = time.perf_counter(), []
     write_results(options)
     known = read_known_failures(options.known_failures)
-    with open_runner(options) as runner, selected(options) as selection:
+    with selected(options) as selection:
         whole = make_plan(options, selection, runner.kernels(), catalog.operations)
         plan = sharded(whole, options.shard)
         notes = dict.fromkeys(note for task in plan.tasks for note in task.entry.record["notes"])

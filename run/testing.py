@@ -16,7 +16,7 @@ from kernelgate.run.known_failures import read_known_failures
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
 from kernelgate.run.results import Result
-from kernelgate.run.session import open_runner
+from kernelgate.run.runners import open_runner
 from kernelgate.run.verdict import run_task
 from kernelgate.terminal import printable
 

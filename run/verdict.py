@@ -3,26 +3,18 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import numpy as np
 
 from kernelgate.case import Case
 from kernelgate.run.failures import save_failure
 from kernelgate.run.known_failures import reason_for
-from kernelgate.run.messages import Job, KernelInfo, Outcome, Outputs, Timing, TimingStep, job_for
+from kernelgate.run.messages import Outcome, Outputs, Timing, TimingStep, job_for
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
+from kernelgate.run.runners import Runner
 from kernelgate.tiled import corner
-
-
-class Runner(Protocol):
-    """Where outputs come from: a worker, this process, or the folder that `gate check` reads."""
-
-    def kernels(self) -> list[KernelInfo]: ...
-
-    def run(self, job: Job) -> Outcome: ...
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,18 @@ _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
 
 
 class Worker:
-    """Starts at once, so that the kernels load while the parent verifies the files."""
+    """Starts at once, so that the kernels load while the parent gets ready."""
 
     _channel: Channel
-    _kernels: list[KernelInfo] | None  # None until the worker has loaded them
-    _stopped: bool
+    _kernels: list[KernelInfo] | None = None  # until the worker has loaded them
+    _stopped = True
 
     def __init__(self, options: Options) -> None:
         self._options = options
         # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
         self._folder = tempfile.TemporaryDirectory(prefix="gate-") if options.program else None
-        self._start()
+        with suppress(GateError):  # `kernels` tries again, and raises it
+            self._start()
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +85,7 @@ class Worker:
         return answer
 
     def _start(self) -> None:
+        environment = os.environ | self._options.device_environment()
         self._kernels = None
         self._stopped = False
         ours, theirs = socket.socketpair()
@@ -92,7 +94,7 @@ class Worker:
             arguments = (theirs.fileno(), os.getpid())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "kernelgate.run.serve", *map(str, arguments)],
-                env=os.environ | self._options.device_environment(),
+                env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a kernel's prints stay out of the report

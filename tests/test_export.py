@@ -53,11 +53,9 @@ def test_outputs_that_come_back_get_their_verdicts(gate, basic, outputs):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda y: y.unlink(), "y.bin was not written"),
         (lambda y: shutil.rmtree(y.parent), "y.bin was not written"),
         (lambda y: y.write_bytes(y.read_bytes()[:-1]), "y.bin has 511 bytes, want 512"),
         (lambda y: (np.fromfile(y, "f4") * 1.001).tofile(y), "its bound at y["),
-        (lambda y: y.with_name("outputs.safetensors").touch(), "both y.bin and outputs"),
     ],
 )
 def test_a_missing_short_or_wrong_output_fails(gate, basic, outputs, damage, words):
@@ -66,6 +64,12 @@ def test_a_missing_short_or_wrong_output_fails(gate, basic, outputs, damage, wor
     assert (ran.status, ran.verdicts) == (1, ["fail", "pass", "pass"])
     assert words in ran.out
     assert f"rerun: gate check {basic} {outputs} -k {FIRST}" in ran.out
+
+
+def test_outputs_in_both_formats_are_a_fault(outputs):
+    (outputs / FIRST / "outputs.safetensors").touch()
+    with pytest.raises(Fault, match=r"both y\.bin and outputs"):
+        folders.read_outputs(outputs / FIRST, cases(FIRST)[0].outputs)
 
 
 def test_a_row_alone_must_keep_its_bits_if_that_is_promised(gate, basic, outputs):

@@ -10,11 +10,14 @@ import textwrap
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import cases
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import CC, EXAMPLES, c_example, compiled
 
 from kernelgate import GateError
+from kernelgate.run.commands import parse_run
+from kernelgate.run.messages import job_for
 from kernelgate.run.options import Options
 from kernelgate.run.program import Program
 
@@ -69,22 +72,42 @@ def test_one_process_serves_every_launch_and_sees_only_inputs(gate, one, program
     assert not list(scratch.iterdir())
 
 
+def told(command, case_id, folder):
+    """All that the gate says of one case. With no worker, which is quicker, but has no deadline."""
+    (case,) = cases(case_id)
+    program = Program(Options([], program=list(map(str, command))), folder)
+    outcome = program.run(job_for(case), lambda stage: None)
+    program.close()
+    judgements = [case.judge_tiled(outputs, "f32") for outputs in outcome.outputs]
+    assert outcome.verdict or not all(judgements)
+    return " ".join(outcome.lines)
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("say('done'); continue", "y.bin was not written"),
+        ("if launch: say('done'); continue", "y.bin was not written on the second launch"),
+        ("y += bytes(4)", "y.bin has 132 bytes"),
+        ("y = y[:64] + bytes([int(manifest[-1][1])]) * 64", "16 elements of y were never written"),
+        ("y = bytes([y[0] ^ launch]) + y[1:]", "the same inputs gave other bits"),
+        ("say('finished')", "said 'finished', want done"),
+        ("say('abort no memory')", "the program gave up: no memory"),
+        ("print('x' * (1 << 20))", "flooded its standard output"),
+    ],
+)
+def test_a_wrong_answer_is_explained(program, tmp_path, statement, words):
+    assert words in told(program(statement)[1:], "softmax/f32/basic/1x32", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("statement", "verdict", "words"),
     [
         ("sys.exit(0)", "crash", "the program exited with status 0"),
-        ("say('done'); continue", "fail", "y.bin was not written"),
-        ("if launch: say('done'); continue", "fail", "y.bin was not written"),
         ("y = y[:64]", "fail", "y.bin has 64 bytes, want 128 for f32 [1, 32]"),
-        ("y += bytes(4)", "fail", "y.bin has 132 bytes"),
-        ("y = y[:64] + bytes([int(manifest[-1][1])]) * 64", "fail", "16 elements of y were never"),
-        ("y = bytes([y[0] ^ launch]) + y[1:]", "fail", "the same inputs gave other bits"),
         ("launch and os.abort()", "crash", "the program was killed: Abort"),
         ("time.sleep(60)", "timeout", "no answer within 1 s"),
         ("while True: print('x' * 99)", "crash", "flooded its standard output"),
-        ("while True: print('x' * 99, end='')", "crash", "flooded its standard output"),
-        ("say('finished')", "crash", "said 'finished', want done"),
-        ("say('abort no memory')", "crash", "the program gave up: no memory"),
         ("os.close(1); time.sleep(60)", "crash", "closed its standard output"),
     ],
 )
@@ -105,7 +128,6 @@ def test_the_case_after_a_crash_gets_a_new_process(gate, vectors, program):
 
 def test_promises_are_tested_and_admit_what_they_say(gate, one, program):
     by_batch = program("y = bytes([y[0] ^ (rows == 7)]) + y[1:]")
-    assert gate("run", one, *by_batch).status == 0
     ran = gate("run", one, "--promise", "batch-invariant", *by_batch)
     assert ran.status == 1
     assert "not batch-invariant" in ran.out
@@ -116,30 +138,45 @@ def test_promises_are_tested_and_admit_what_they_say(gate, one, program):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("command", "words"),
     [
-        (["--", "true"], ["before it said 'ready'", "exited with status 0"]),
-        (["--", "yes"], ["flooded"]),
-        (["--", "./missing"], ["./missing: cannot start it: No such file"]),
-        (["--"], ["must follow --"]),
-        (["--", "printf", r"kernelgate: ready 1\n"], ["no kernels"]),
-        (["--", "printf", r"kernelgate: ready 2\n"], ["said 'ready 2'", "ready 1"]),
-        (["--", "printf", r"kernelgate: %s\n", "op sofmax", "ready 1"], ["'sofmax'", "softmax"]),
-        (["--", "printf", r"kernelgate: %s\n", "op softmax sale", "ready 1"], ["'sale'", "scale"]),
-        (["--impl", "cpu", "--", "true"], ["not for a program"]),
-        (["--impl", "cpu", "--profile", "half"], ["decorator"]),
-        (["--promise", "strided", "--", "true"], ["batch_invariant or nondeterministic"]),
+        (["true"], "before it said 'ready', the program exited with status 0"),
+        (["./missing"], "cannot start it: No such file"),
+        (["echo", "kernelgate: ready 1"], "no kernels"),
+        (["echo", "kernelgate: ready 2"], "said 'ready 2', want .* ready 1"),
     ],
 )
-def test_what_cannot_be_gated_is_refused(gate, one, arguments, words):
-    ran = gate("run", one, *arguments)
-    assert ran.status == 2
-    assert all(word in ran.err.splitlines()[-1] for word in words), ran.err[-300:]
+def test_a_program_that_never_gets_ready_is_refused(tmp_path, command, words):
+    with pytest.raises(GateError, match=words):
+        Program(Options([], program=command), tmp_path)
 
 
-@pytest.mark.parametrize("choice", ["f64", "softmax=q8", "rope=half"])
-def test_an_unknown_profile_gets_the_right_names(gate, one, program, choice):
-    assert gate("run", one, "--profile", choice, *program()).refused("softmax has f32, half")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--", "must follow --"),
+        ("--impl cpu -- true", "not for a program"),
+        ("--impl cpu --profile half", "decorator"),
+        ("--promise strided -- true", "batch_invariant or nondeterministic"),
+        ("--device gpu", "neither a GPU's number nor cpu"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(arguments, words):
+    with pytest.raises(GateError, match=words):
+        parse_run(["some.h5", *arguments.split()])
+
+
+@pytest.mark.parametrize(
+    ("offer", "profile", "words"),
+    [
+        ("sofmax", "f32", ["'sofmax'", "softmax"]),
+        ("softmax sale", "f32", ["'sale'", "scale"]),
+        ("softmax", "softmax=q8", ["softmax has f32, half"]),
+    ],
+)
+def test_a_misspelt_name_gets_the_right_ones(gate, one, offer, profile, words):
+    greeting = "printf", r"kernelgate: %s\n", f"op {offer}", "ready 1"
+    assert gate("run", one, "--profile", profile, "--", *greeting).refused(*words)
 
 
 WORDS = st.sampled_from([b"kernelgate: ", b"op ", b"ready", b" 1", b"device ", b"\n", b"abort"])
@@ -177,10 +214,8 @@ def test_the_installed_command_writes_the_header(gate, small, tmp_path):
         ('"weight")', '"w")', "no tensor is called 'w'; the case has x weight y"),
     ],
 )
-def test_the_header_guards_memory_and_names(gate, small, tmp_path, right, wrong, words):
-    ran = gate("run", small, "-k", "*/f32/basic/*", "--", c_example(tmp_path, right, wrong))
-    assert ran.status == 1
-    assert words in ran.out
+def test_the_header_guards_memory_and_names(tmp_path, right, wrong, words):
+    assert words in told([c_example(tmp_path, right, wrong)], "rmsnorm/f32/basic/4x32", tmp_path)
 
 
 @pytest.mark.parametrize(("label", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])

@@ -121,6 +121,11 @@ def test_failures_are_saved_for_numpy(gate, norm, basic, tmp_path):
     assert f"saved: {ran.cases[2]['saved']}" in ran.out
 
 
+def test_a_case_that_does_not_fit_in_memory_does_not_blame_the_kernel(gate, norm, basic):
+    mine = norm(declared='"rmsnorm", scratch=lambda: 1 << 60')
+    assert gate("run", basic, "--impl", mine).refused("basic/4x32: no memory")
+
+
 def test_pdb_works_in_process(gate, norm, basic):
     arguments = "run", basic, "-k", "*/f32/*", "--impl", norm("breakpoint()"), "--in-process"
     ran = gate(*arguments, input="p x.shape\nc\nc\n")

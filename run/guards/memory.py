@@ -7,6 +7,7 @@ second has unmapped pages there, which also stop reads.
 import numpy as np
 
 from kernelgate.dtypes import bits_of
+from kernelgate.errors import GateError
 from kernelgate.run.arrays import Unavailable
 from kernelgate.run.buffers import FINITE_POISON, NAN_POISON, Fault, Placement
 from kernelgate.run.compare import aligned, first_change
@@ -25,7 +26,12 @@ _SECOND_AT_FENCES = Stage(
 
 
 def check_memory_and_repeats(trial: Trial) -> None:
-    launch = trial.launch()
+    try:
+        launch = trial.launch()
+    except (MemoryError, trial.library.OutOfMemory) as error:  # no fault of the kernel's
+        raise GateError(
+            f"{trial.job.id}: no memory for its tensors; -k can leave it out"
+        ) from error
     unseen = _list_guards(trial, launch)
     launch.poison(NAN_POISON)
     first = launch.run()

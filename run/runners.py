@@ -1,0 +1,30 @@
+"""Where outputs come from: a worker, this process, or the folder that `gate check` reads.
+
+This module imports little, so that a worker can start while the gate imports the rest.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from kernelgate.run.messages import Job, KernelInfo, Outcome
+from kernelgate.run.options import Options
+from kernelgate.run.worker import Worker
+
+
+class Runner(Protocol):
+    def kernels(self) -> list[KernelInfo]:
+        """Raises GateError if there are none to be had. Until then, a runner raises nothing."""
+
+    def run(self, job: Job) -> Outcome: ...
+
+
+def open_runner(options: Options) -> AbstractContextManager[Runner]:
+    if options.delivered:
+        from kernelgate.run.export import Delivered
+
+        return nullcontext(Delivered(options, options.delivered))
+    if options.in_process:
+        from kernelgate.run.in_process import InProcess
+
+        return nullcontext(InProcess(options))
+    return Worker(options)
