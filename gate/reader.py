@@ -21,7 +21,6 @@ from kernelgate.rules import RULES, Rule
 from kernelgate.tiled import Layout, Shape, Tiled
 
 _LFS_POINTER = b"version https://git-lfs"
-_METADATA_CACHE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -134,13 +133,7 @@ class VectorFile:
             raise self._error("a Git LFS pointer, not the file; run `git lfs pull`")
         if not h5py.is_hdf5(self.path):
             raise self._error("not a vector file: it lacks the HDF5 signature")
-        file = h5py.File(self.path, "r", locking=False)
-        # Each tensor is looked up once, and HDF5 would keep 5 kB on every one.
-        cache = file.id.get_mdc_config()
-        cache.set_initial_size = True
-        cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE_BYTES
-        file.id.set_mdc_config(cache)
-        return file
+        return fileformat.with_small_cache(h5py.File(self.path, "r", locking=False))
 
     def _attribute(self, name: str) -> Any:
         """Only fixed-length scalars are read: damaged variable-length ones can crash HDF5."""

@@ -23,7 +23,7 @@ def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) 
     with (
         replacing(path) as partial,
         partial.open("w+b") as stream,
-        h5py.File(stream, "w", libver=("v108", "v108")) as file,
+        fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
     ):
         tensors = _Tensors(file.create_group("tensors"))
         operations, entries = {}, {}

@@ -3,6 +3,7 @@
 import os
 import resource
 import subprocess
+import sys
 from dataclasses import replace
 
 import h5py
@@ -19,6 +20,13 @@ CAPPED = {
     "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
     "env": os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each thread reserves address space
 }
+# From a small process, since a child's peak memory starts at its parent's.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss)
+"""
 
 
 @pytest.fixture
@@ -47,7 +55,7 @@ def test_too_large_a_manifest_under_a_memory_cap(gate, path):
     assert gate("verify", path, **CAPPED).refused(path, "manifest", "past the limit")
 
 
-@pytest.mark.parametrize(("excess", "cause"), [(0, "Unable to allocate"), (1, "past the limit")])
+@pytest.mark.parametrize(("excess", "cause"), [(0, "no memory"), (1, "past the limit")])
 def test_the_largest_repeated_tensor_under_a_memory_cap(gate, path, excess, cause):
     def enlarge(manifest):
         shape = [fileformat.MAX_REPEATED_BYTES // (33 * 4) + excess, 33]
@@ -55,8 +63,7 @@ def test_the_largest_repeated_tensor_under_a_memory_cap(gate, path, excess, caus
         manifest["cases"][0]["outputs"]["y"]["shape"] = shape
 
     edit_manifest(path, enlarge)
-    ran = gate("run", path, "--impl", "cpu", **CAPPED)
-    assert ran.status != 0 and cause in ran.out + ran.err and "Traceback" not in ran.err
+    assert gate("run", path, "--impl", "cpu", **CAPPED).refused("softmax/f32/low/5x33", cause)
 
 
 @pytest.mark.slow
@@ -78,10 +85,8 @@ def test_ten_times_the_cases_take_no_more_than_tenfold_time_and_flat_memory(tmp_
     def usage(count):
         write_vectors(tmp_path / "v.h5", map(copy, range(count)), {"seed": 0})
         words = [*GATE, "run", "v.h5", "--impl", "cpu", "--json", "r.json", "--html", "r.html"]
-        with subprocess.Popen(words, cwd=tmp_path) as process:
-            _, status, used = os.wait4(process.pid, 0)
-        assert status == 0
-        return used.ru_utime + used.ru_stime, used.ru_maxrss
+        out = subprocess.check_output([sys.executable, "-c", MEASURE, *words], cwd=tmp_path)
+        return map(float, out.splitlines()[-1].split())
 
     (seconds, memory), (more_seconds, more_memory) = usage(200), usage(2000)
     assert more_seconds < 12 * seconds
