@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import os
 import shutil
 import subprocess
 import xml.etree.ElementTree as ET
@@ -45,8 +46,10 @@ def documents(shards):
 
 
 def on(gpu, documents, **changes):
+    device = f"{gpu} (sm_90), CUDA driver 13.0"
+    changes["devices"] = [device]
     return [
-        replace(one, cases=[replace(c, device=f"{gpu}, driver") for c in one.cases], **changes)
+        replace(one, cases=[replace(case, device=device) for case in one.cases], **changes)
         for one in documents
     ]
 
@@ -188,8 +191,12 @@ def test_shards_are_even_and_share_out_every_case_in_any_order(family, total, ra
     assert max(loads) - min(loads) <= min(map(cost, max(parts, key=lambda p: sum(map(cost, p)))))
 
 
-def test_a_result_says_what_it_ran_on(vectors, shards):
-    record = json.loads(shards[0].read_text())
+def test_a_result_says_what_it_ran_on(gate, vectors, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 580.65.06; echo 580.65.06")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    gate("run", vectors(*SOME), "--impl", "cpu", env=os.environ | {"PATH": str(tmp_path)})
+    record = json.loads((tmp_path / "results.json").read_text())
+    assert record["versions"]["NVIDIA driver"] == "580.65.06"
     with VectorFile(vectors(*SOME)) as file:
         assert [one["manifest_sha256"] for one in record["vectors"]] == [file.sha256]
     assert record["versions"]["numpy"] == np.__version__

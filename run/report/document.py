@@ -3,11 +3,13 @@
 import hashlib
 import json
 import platform
+import subprocess
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,8 @@ class Document:
     shard: Sequence[int]  # I and N
     time: str
     host: str
-    versions: Mapping[str, str]  # on the side that judges; a case's `device` has the kernel's side
+    devices: Sequence[str]  # each with its array library
+    versions: Mapping[str, str]  # of the driver, and on the side that judges
     impl: str
     settings: Mapping[str, bool]
     vectors: Sequence[Mapping[str, str]]
@@ -68,14 +71,25 @@ def describe_run(options: Options, planned: Sequence[Task], results: Sequence[Re
         shard=options.shard,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         host=platform.node(),
-        versions={"python": platform.python_version()}
-        | {library.__name__: library.__version__ for library in (np, ml_dtypes, h5py)},
+        devices=sorted({task.kernel.device for task in planned}),
+        versions=_versions(),
         impl=options.impl,
         settings=settings,
         vectors=[_describe_file(file) for file in files],
         run={key: json_digest(value) for key, value in shared.items()},
         cases=results,
     )
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    versions |= {library.__name__: library.__version__ for library in (np, ml_dtypes, h5py)}
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError, IndexError):  # no GPU, or a broken one
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10)
+        versions["NVIDIA driver"] = answer.stdout.split()[0]
+    return versions
 
 
 def _describe_file(vectors: VectorFile) -> dict[str, str]:

@@ -24,7 +24,7 @@ def _suites(report: Report) -> Iterator[Element]:
         yield tag("testsuite", *errors, name="kernelgate", **_totals(errors))
     for document in report.documents:
         facts = [tag("property", name=name, value=value) for name, value in provenance(document)]
-        for (op, gpu), cases in grouped(document.cases, lambda c: (c.op, gpu_of(c))).items():
+        for (op, gpu), cases in grouped(document.cases, lambda c: (c.op, gpu_of(c.device))).items():
             tests = [_test(case, document.settings["strict"]) for case in cases]
             yield tag(
                 "testsuite",

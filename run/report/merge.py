@@ -47,7 +47,7 @@ def merge(documents: Sequence[Document]) -> Report:
 
 
 def _gpus(document: Document) -> str:
-    return " + ".join(sorted(set(map(gpu_of, document.cases))))
+    return " + ".join(sorted(set(map(gpu_of, document.devices))))
 
 
 def _unfinished(shards: Sequence[Document]) -> Iterator[str]:

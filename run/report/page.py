@@ -70,7 +70,7 @@ def _details(summary: Sequence[Element], content: Sequence[Element], is_open: bo
 
 def _failures(failures: Sequence[Result]) -> Iterator[Element]:
     """The first of each kernel, verdict and known mistake stands open; the others fold up."""
-    kinds = grouped(failures, lambda c: (c.op, c.kernel, gpu_of(c), c.verdict, c.looks_like))
+    kinds = grouped(failures, lambda c: (c.op, c.kernel, gpu_of(c.device), c.verdict, c.looks_like))
     for place, (first, *others) in enumerate(kinds.values()):
         yield _failure(first, place < _MOST_OPEN)
         if others:
@@ -140,7 +140,7 @@ def _cases(op: str, cases: Sequence[Result]) -> Element:
             tag("td", _badge(case)),
             tag("td", tag("code", case.id), title=case.hazard),
             tag("td", *_share(case), class_="share"),
-            tag("td", f"{case.kernel}, {case.profile}, {gpu_of(case)}", class_="note"),
+            tag("td", f"{case.kernel}, {case.profile}, {gpu_of(case.device)}", class_="note"),
         )
         for case in ordered
     ]

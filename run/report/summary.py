@@ -56,7 +56,7 @@ class Report:
         has_impl = several and len({case.impl for case in cases}) > 1
 
         def column(case: Result) -> str:
-            return f"{gpu_of(case)}, {case.impl}" if has_impl else gpu_of(case)
+            return f"{gpu_of(case.device)}, {case.impl}" if has_impl else gpu_of(case.device)
 
         columns = sorted(set(map(column, cases)))
         return columns, {
@@ -72,9 +72,9 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return groups
 
 
-def gpu_of(case: Result) -> str:
-    """A device is named before its driver and libraries."""
-    return case.device.partition(", ")[0]
+def gpu_of(device: str) -> str:
+    """The name alone, without the architecture, driver and library that may follow it."""
+    return device.partition(", ")[0].partition(" (sm_")[0]
 
 
 def tally(cases: Iterable[Result]) -> str:
@@ -96,7 +96,7 @@ def provenance(document: Document) -> Iterator[tuple[str, str]]:
     versions = {"kernelgate": document.kernelgate, **document.versions}
     yield "host", f"{document.host}, {document.time}"
     yield "shard", "/".join(map(str, document.shard))
-    yield "device", "; ".join(dict.fromkeys(case.device for case in document.cases))
+    yield "device", "; ".join(document.devices)
     yield "versions", ", ".join(f"{name} {version}" for name, version in versions.items())
     yield "impl", document.impl + "".join(f" --{k}" for k, on in document.settings.items() if on)
     yield "guards", ", ".join(dict.fromkeys(g for case in document.cases for g in case.guards))

@@ -55,7 +55,7 @@ def _render(report: Report, junit_path: Path | None, html_path: Path | None) -> 
 def _lines(report: Report) -> Iterator[str]:
     failures = report.failures
     for case in failures[:_MOST_FAILURES]:
-        yield f"{case.verdict.upper():5} {case.id} on {gpu_of(case)}   {case.lines[0]}"
+        yield f"{case.verdict.upper():5} {case.id} on {gpu_of(case.device)}   {case.lines[0]}"
     if len(failures) > _MOST_FAILURES:
         yield f"... and {len(failures) - _MOST_FAILURES:,} more, which --html shows"
     columns, cells = report.table()
