@@ -12,6 +12,7 @@ from typing import Any
 from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
 from kernelgate.run.arrays import Library, on_gpu
+from kernelgate.run.arrays import numpy as host_library
 from kernelgate.run.buffers import NAN_POISON
 from kernelgate.run.launch import Launch, Weights
 from kernelgate.run.messages import Job, Outcome, Timing, TimingStep
@@ -21,7 +22,8 @@ _MOST_COPIES = 64  # so weights under 1/64 of the cache stay in it
 _FEWEST_CALLS = 16
 _FEWEST_SAMPLES = 3
 _SECONDS_OF_SAMPLES = 0.25  # after this long, a slow kernel sits out the remaining rounds
-_COPY_CALLS, _EMPTY_CALLS, _DEVICE_SAMPLES = 2, 64, 5
+_EMPTY_LAUNCHES = 64
+_DEVICE_SAMPLES = 5
 
 _Steps = Generator[Outcome, TimingStep | None, None]
 _begun: dict[int, _Steps] = {}  # by kernel
@@ -73,31 +75,36 @@ def _steps(kernel: Kernel, library: Library, job: Job) -> _Steps:
 
 
 def _copy(library: Library) -> Outcome:
-    """The seconds that a large copy takes for each byte that it reads or writes."""
+    """The seconds that a large copy takes for each byte that it reads or writes.
+
+    By the wall clock: inside a graph, a driver may copy by other and slower means.
+    """
     if library.IMMUTABLE:
         raise Unsupported("its buffers are not on its device")
-    source, target = (library.empty(4 * library.cache_bytes()) for _ in range(2))
+    cache_fills, times = (16, 8) if library.ON_GPU else (4, 1)
+    source, target = (library.empty(cache_fills * library.cache_bytes()) for _ in range(2))
     library.fill(source, 1)
 
-    def copy() -> None:
-        target[:] = source
+    def copies() -> None:
+        for _ in range(times):
+            target[:] = source
+        library.synchronize()
 
-    return _repeated(library, copy, _COPY_CALLS, units=2 * len(source))
+    copies()
+    return _sampled(*host_library.stopwatch(copies), units=times * 2 * len(source))
 
 
 def _empty(library: Library) -> Outcome:
     """The seconds from one launch to the next, of a kernel that does nothing."""
     if not library.ON_GPU:
         raise Unsupported("only a GPU has launches")
-    return _repeated(library, lambda: on_gpu(library).stall(0), _EMPTY_CALLS)
+
+    def launches() -> None:
+        for _ in range(_EMPTY_LAUNCHES):
+            on_gpu(library).stall(0)
+
+    return _sampled(*library.stopwatch(launches), units=_EMPTY_LAUNCHES)
 
 
-def _repeated(library: Library, call: Callable[[], None], times: int, units: int = 1) -> Outcome:
-    def calls() -> None:
-        for _ in range(times):
-            call()
-
-    call()
-    method, stopwatch = library.stopwatch(calls)
-    samples = [stopwatch() / times / units for _ in range(_DEVICE_SAMPLES)]
-    return Outcome(timing=Timing(method, 1, samples))
+def _sampled(method: str, stopwatch: Callable[[], float], units: int) -> Outcome:
+    return Outcome(timing=Timing(method, 1, [stopwatch() / units for _ in range(_DEVICE_SAMPLES)]))
