@@ -1,6 +1,6 @@
 """Checks that result documents add up to whole runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from kernelgate.run.report.document import Document
@@ -13,50 +13,64 @@ def alone(document: Document) -> Report:
     """One run's own report, which asks for no other shard."""
     index, total = document.shard
     part = f"this is shard {index} of {total}; `gate report` gives the verdict of the whole run"
-    return Report([document], list(_unfinished([document])), [part] * (total > 1))
+    problems = [*_unfinished([document]), *_passless([document])]
+    return Report([document], problems, [part] * (total > 1))
 
 
 def merge(documents: Sequence[Document]) -> Report:
     problems = [f"{b.name} repeats {a.name}" for a, b in combinations(documents, 2) if a == b]
-    notes, ragged = [], []
-    runs = grouped(documents, lambda one: (one.shard[1], *sorted(one.run.items())))
-    for shards in runs.values():
-        by_gpu = grouped(shards, _gpus)
-        # Either one set of shards is spread over the GPUs, or each GPU has a set of its own.
-        if len({one.shard[0] for one in shards}) == len(shards):
-            if len(by_gpu) > 1:
-                notes.append(f"one run is spread over {' and '.join(by_gpu)}: none ran every case")
-            by_gpu = {"": shards}
-        for gpu, own in by_gpu.items():
-            problems += _unfinished(own)
-            if gaps := list(_gaps(own)):
-                problems += [f"{gpu}: {gap}" if gpu else gap for gap in gaps]
-                ragged.append(own[0])
-        if len({frozenset(f["manifest_sha256"] for f in one.vectors) for one in shards}) > 1:
-            notes.append(
-                "the vector files have equal inputs but other bytes, as when each host generates "
-                "its own; `gate diff` compares their bounds"
-            )
-    strangers = [shards[0] for shards in runs.values() if shards[0].cases]
+    problems += _unfinished(documents)
+    notes: list[str] = []
+    ragged = []
+    begun = [one for one in documents if one.vectors]  # the others cannot say what run they are of
+    for shards in grouped(begun, lambda one: (one.shard[1], *sorted(one.run.items()))).values():
+        sets = _sets(shards)
+        gaps = [prefix + gap for prefix, own in sets.items() for gap in _gaps(own)]
+        problems += [*gaps, *(line for own in sets.values() for line in _passless(own))]
+        notes += _notes(shards)
+        if gaps:
+            ragged.append(shards[0])
     problems += [
-        f"{a.name} and {b.name} are not shards of one run: they differ in {differences}"
-        for a, b in combinations(strangers, 2)
-        if a in ragged and b in ragged and (differences := _differences(a, b))
+        f"{a.name} and {b.name} are not shards of one run: they differ in {_differences(a, b)}"
+        for a, b in combinations(ragged, 2)
     ]
     return Report(documents, problems, list(dict.fromkeys(notes)))
+
+
+def _sets(shards: Sequence[Document]) -> Mapping[str, Sequence[Document]]:
+    """Either one set of shards is spread over the GPUs, or each GPU must have its own."""
+    if len({one.shard[0] for one in shards}) == len(shards):
+        return {"": shards}
+    return grouped(shards, lambda one: f"{_gpus(one)}: ")
+
+
+def _notes(shards: Sequence[Document]) -> Iterator[str]:
+    gpus = sorted(set(map(_gpus, shards)))
+    if len(gpus) > len(_sets(shards)):
+        yield f"one run is spread over {' and '.join(gpus)}: none ran every case"
+    if len({frozenset(file["manifest_sha256"] for file in one.vectors) for one in shards}) > 1:
+        yield (
+            "the vector files have equal inputs but other bytes, as when each host generates its "
+            "own; `gate diff` compares their bounds"
+        )
 
 
 def _gpus(document: Document) -> str:
     return " + ".join(sorted(set(map(gpu_of, document.devices))))
 
 
-def _unfinished(shards: Sequence[Document]) -> Iterator[str]:
-    if broken := [one for one in shards if not one.complete]:
-        for one in broken:
+def _unfinished(documents: Sequence[Document]) -> Iterator[str]:
+    for one in documents:
+        if not one.complete:
             index, total = one.shard
             which = f" (shard {index}/{total})" * (total > 1)
             yield f"{one.name}{which} is incomplete: it stopped before its last case"
-    elif not any(case.verdict == "pass" for one in shards for case in one.cases):
+
+
+def _passless(shards: Sequence[Document]) -> Iterator[str]:
+    """Skips and known failures alone are no pass."""
+    cases = [case for one in shards for case in one.cases]
+    if cases and not any(case.verdict == "pass" or case.failed for case in cases):
         yield f"no case passed in {_listed([one.name for one in shards])}"
 
 
