@@ -29,10 +29,12 @@ template <class Block> INLINE float group_scale(const Block& block, u32 group) {
 template <class Block> INLINE Vector<float, 4> decode_quad(const Block& block, u32 quad) {
   u32 group = quad / (Block::GROUP / 4);
   float scale = group_scale(block, group);
+  u32 levels = Block::biased_levels(block.codes(quad));
   Vector<float, 4> weights;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    weights.at[i] = times(scale, Block::level(block.code(4 * quad + i)));
+    float in_mantissa = __uint_as_float(pick_bytes(0x4b000000, levels, 0x3004 + i));
+    weights.at[i] = times(scale, in_mantissa - (0x1p23f + Block::ZERO));
     if constexpr (Block::SCALING == Scaling::GroupsAndMins)
       weights.at[i] -= times(to_float(block.dmin), block.min(group));
   }
@@ -40,23 +42,24 @@ template <class Block> INLINE Vector<float, 4> decode_quad(const Block& block, u
 }
 
 // q: `count` blocks. y: [count, Block::SIZE].
-// Most of the traffic is y, so a warp stores 512 consecutive bytes and reads q bytewise through L1.
+// Most of the traffic is y, so a warp stores 512 consecutive bytes and reads q in pieces.
 // A thread has the same place in each of its blocks, and works out its shifts and offsets once.
 template <class Block>
 __global__ void __launch_bounds__(THREADS)
-    dequantize(const Block* __restrict__ q, float* __restrict__ y, i64 count) {
+    dequantize(const Block* q, float* y, i64 count) {
   constexpr int QUADS = Block::SIZE / 4, BLOCKS_PER_PASS = THREADS / QUADS;
-  i64 first = i64(blockIdx.x) * PASSES * BLOCKS_PER_PASS + threadIdx.x / QUADS;
-  u32 quad = threadIdx.x % QUADS;
+  const i64 first = i64(blockIdx.x) * PASSES * BLOCKS_PER_PASS;
+  const u32 last = min(count - first, i64(PASSES * BLOCKS_PER_PASS)) - 1;
+  const u32 block = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
+  q += first, y += first * Block::SIZE + 4 * threadIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
   Vector<float, 4> weights[PASSES];
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass)
-    weights[pass] = decode_quad(q[min(first + pass * BLOCKS_PER_PASS, count - 1)], quad);
+    weights[pass] = decode_quad(q[min(block + pass * BLOCKS_PER_PASS, last)], quad);
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass)
-    if (i64 block = first + pass * BLOCKS_PER_PASS; block < count)
-      store_vector(y + block * Block::SIZE + 4 * quad, weights[pass]);
+    if (block + pass * BLOCKS_PER_PASS <= last) store_vector(y + 4 * THREADS * pass, weights[pass]);
 }

@@ -2,20 +2,16 @@
 // compile-check: split_x
 #include "matvec_x.cuh"
 
-constexpr int ALL_EXPONENTS = 256;
-
-// x: [n, cols]. split: [chunks, n]. A warp splits one chunk.
-__global__ void split_x(const float* x, SplitChunk* split, int n, int cols, int group) {
+// x: [n, cols]. panels: [chunks, n / 8], both rounded up. A block of four warps fills one.
+__global__ void split_x(const float* x, Panel* panels, int n, int cols, int group) {
   let_next_kernel_start();
-  int chunks = (cols + CHUNK - 1) / CHUNK, task = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  int column = task / chunks, chunk = task % chunks;
+  u32 chunks = (cols + CHUNK - 1) / CHUNK, panel = blockIdx.x / chunks, chunk = blockIdx.x % chunks;
+  Panel& mine = panels[i64(chunk) * ((n + 7) / 8) + panel];
   wait_for_previous_kernel();
-  if (column < n)
-    split_chunk(split[i64(chunk) * n + column], x + i64(column) * cols, cols, chunk, group,
-                ALL_EXPONENTS);
+  split_panel<true>(mine, x + i64(8 * panel) * cols, n - 8 * panel, cols, chunk, group);
 }
 
-// partial: [slices, size]. y: [size].
+// partial: [slices, size]. y: [size]. Eight loads are in flight at a time.
 __global__ void add_slices(const float* partial, float* y, i64 size, int slices) {
   let_next_kernel_start();
   i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -29,5 +25,5 @@ __global__ void add_slices(const float* partial, float* y, i64 size, int slices)
 #pragma unroll
     for (float term : terms) sum += term;
   }
-  y[i] = sum + 0.0f;
+  y[i] = sum + 0.0f;  // as in multiply
 }

@@ -12,7 +12,9 @@ template <int ROWS, int COLUMNS>
 __global__ void __launch_bounds__(THREADS)
     multiply_f32(const float* w, const float* x, float* y, int rows, int cols, int n) {
   constexpr int OUTPUTS = ROWS * COLUMNS, UNROLL = 64 / (ROWS + COLUMNS);
-  const int first_row = blockIdx.x * ROWS, first_column = blockIdx.y * COLUMNS;
+  const u32 row_blocks = (rows + ROWS - 1) / ROWS;
+  const int first_row = blockIdx.x % row_blocks * ROWS;
+  const int first_column = blockIdx.x / row_blocks * COLUMNS;
   let_next_kernel_start();
   wait_for_previous_kernel();
 

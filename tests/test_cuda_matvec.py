@@ -1,0 +1,44 @@
+"""What the bundled CUDA matvec promises beyond profile f32, whose bounds follow a column's peak."""
+
+import numpy as np
+import pytest
+
+from kernelgate.gen.draws import Draws
+from kernelgate.gen.matvec import weights
+from kernelgate.gen.matvec_cases import KINDS, QTYPES
+
+pytestmark = pytest.mark.gpu
+ROWS, COLS = 67, 1024
+
+
+def multiply(w, x, qtype):
+    import cupy
+
+    from kernelgate.kernels.cuda import matvec as cuda
+
+    w, y = cupy.asarray(w), cupy.empty((len(x), len(w)), np.float32)
+    w = cuda._repack(w, qtype).get("w", w)
+    scratch = cupy.asarray(np.full(cuda._scratch_bytes(w, y, qtype), 0xFF, np.uint8))
+    cuda.matvec(w, cupy.asarray(x), y, scratch, qtype=qtype)
+    return y.get()
+
+
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_elements_of_very_different_sizes_keep_their_precision(qtype):
+    rng = np.random.default_rng(0)
+    w = KINDS["batch"].weights(Draws(0, qtype), qtype, (ROWS, COLS))
+    decoded = weights(w, qtype)
+    x = rng.standard_normal((70, COLS))
+    x[::3] = np.ldexp(x[::3], rng.integers(-90, 90, x[::3].shape))
+    # Only the small elements count in a row where the huge one meets a zero weight.
+    x[1::3, np.argmax((decoded.values == 0).sum(axis=0))] *= 2.0**70
+    x = x.astype(np.float32)
+
+    y = multiply(w, x, qtype)
+    exact = x.astype(np.float64)
+    squares = decoded.squares if decoded.unpacked.minimums.any() else decoded.values**2
+    size = np.sqrt(exact**2 @ squares.T)
+    assert (np.abs(y - exact @ decoded.values.T) <= 2.0**-19 * size).all()
+    for start, width in (0, 1), (1, 1), (2, 1), (2, 9), (5, 17), (1, 33):
+        columns = slice(start, start + width)
+        assert multiply(w, x[columns], qtype).tobytes() == y[columns].tobytes()
