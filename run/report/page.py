@@ -153,7 +153,8 @@ def _cases(op: str, cases: Sequence[Result]) -> Element:
 def _share(case: Result) -> list[Element]:
     if case.used is None or case.used == float("inf"):
         return [tag("span", case.lines[0])]
-    words = f"{case.used:.0%}" if case.used <= 1 else f"{case.used:.3g}x"
+    times = f"{case.used:,.0f}x" if 100 <= case.used < 1e9 else f"{case.used:.3g}x"
+    words = f"{case.used:.0%}" if case.used <= 1 else times
     bar = tag("i", style=f"width:{min(case.used, 1):.0%}", class_="over" * (case.used > 1))
     return [tag("span", bar, class_="bar"), tag("span", words)]
 
