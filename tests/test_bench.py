@@ -115,6 +115,14 @@ def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors)
     assert by_batch[1]["weight_copies"] > 1
 
 
+def test_an_interrupted_run_keeps_its_figures(bench, casts, tmp_path):
+    interrupt = "if x.size == 256: os.kill(os.getppid(), 2), time.sleep(9)"
+    ran = bench(casts("mine.py", mine=interrupt), pattern="*25[56]")
+    assert ran.status not in (0, 1)
+    assert [case["median_us"] > 0 for case in ran.cases] == [True]
+    assert not json.loads((tmp_path / "results.json").read_text())["complete"]
+
+
 def test_it_needs_cases_worth_timing(gate, vectors):
     ran = gate("bench", vectors("cast_e4m3/tails/1x25[567]"), "--impl", "cpu")
     assert ran.refused("no model-sized case", "-k")
