@@ -101,11 +101,21 @@ def gate() -> None:
     """
 
 
+def _exit_anyway(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exit that a signal raises inside a finalizer, and h5py runs many of those."""
+    if isinstance(stop := unraisable.exc_value, SystemExit):
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(stop.code))
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main() -> None:
     # As exceptions, these signals run the clean-up of workers and partial files.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.unraisablehook = _exit_anyway
     try:
         gate(prog_name="gate")
     except GateError as error:
