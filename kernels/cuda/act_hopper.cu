@@ -88,10 +88,6 @@ template <int BITS, Codebook CODEBOOK, int TOKENS>
 INLINE void multiply(float (&sums)[TOKENS / 2], Turn<Stage<BITS, TOKENS>>& stage, int chunks,
                      const StrandReader<BITS, CODEBOOK>& read) {
   auto previous = stage;
-  auto release_previous = [&] {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) previous->is_free.arrive();
-  };
   pin(sums);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk, previous = stage, stage.advance()) {
@@ -112,12 +108,12 @@ INLINE void multiply(float (&sums)[TOKENS / 2], Turn<Stage<BITS, TOKENS>>& stage
         wgmma_e4m3(sums, w[step], swizzled_rows(stage.address, 64 * half + 32 * step));
       wgmma_commit();
       wgmma_wait<1>();
-      if (half == 0 && chunk > 0) release_previous();
+      if (half == 0 && chunk > 0) previous->is_free.arrive();
     }
   }
   wgmma_wait<0>();
   pin(sums);
-  release_previous();
+  previous->is_free.arrive();
 }
 #endif
 
@@ -134,7 +130,8 @@ product(const __grid_constant__ Layer layer, int stages) {
   const int warp = uniform(threadIdx.x / 32);
   let_next_kernel_start();
   if (warp < stages && is_elected_lane()) {
-    ring[warp].has_code.init(1), ring[warp].has_activations.init(1), ring[warp].is_free.init(8);
+    ring[warp].has_code.init(1), ring[warp].has_activations.init(1);
+    ring[warp].is_free.init(MULTIPLYING_THREADS);  // racecheck wants each reader to arrive itself
     if (PARTS > 1 && warp == 0) gatherer->has_parts.init(1);
     publish_barriers();
   }
