@@ -81,6 +81,8 @@ def split_rows(fault):
     def rmsnorm(x, weight, y, scratch, *, eps):
         rows, arrivals = len(x), scratch.data
         if fault in ("never_resets_counter", "counts_epochs"):
+            if rows > len(own_counters):
+                raise kernelgate.Unsupported("more rows than counters")
             arrivals = own_counters.data
         elif fault == "clears_on_default_stream":
             arrivals.memset_async(0, 4 * rows, cupy.cuda.Stream.null)
