@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from kernelgate.run.processes import exit_words
 
 _EXIT_GRACE_SECONDS = 2
 _PROGRAM_START_SECONDS = 5
+_MEMORY_FOLDER, _ROOM_BYTES = "/dev/shm", 4 << 30
 _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
 
 
@@ -32,7 +34,7 @@ class Worker:
     def __init__(self, options: Options) -> None:
         self._options = options
         # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
-        self._folder = tempfile.TemporaryDirectory(prefix="gate-") if options.program else None
+        self._folder = _temporary_folder() if options.program else None
         with suppress(GateError):  # `kernels` tries again, and raises it
             self._start()
 
@@ -126,3 +128,11 @@ class Worker:
         if status is None:
             return Outcome("crash", ["the process closed its connection to the gate"])
         return Outcome("crash", [f"the process {exit_words(status)}"])
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """In memory if there is room, where a small case takes a quarter of the time."""
+    with suppress(OSError):
+        if "TMPDIR" not in os.environ and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOM_BYTES:
+            return tempfile.TemporaryDirectory(prefix="gate-", dir=_MEMORY_FOLDER)
+    return tempfile.TemporaryDirectory(prefix="gate-")
