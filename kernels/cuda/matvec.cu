@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(32 * WARPS, 1)
 
   auto fetch_w = [&](u32 chunk, int stage) {
     auto from = tiles + u64(first_chunk + chunk) * row_tiles + first_tile;
-    Ring<WARPS>::copy(stage, staged[stage].w, from, live_tiles * sizeof(Tile<Block>));
+    Ring<WARPS>::stream(stage, staged[stage].w, from, live_tiles * sizeof(Tile<Block>));
   };
   auto fetch_x = [&](u32 chunk, int stage) {
     auto from = panels + u64(first_chunk + chunk) * all_panels + first_panel;

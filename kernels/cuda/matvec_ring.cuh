@@ -1,7 +1,7 @@
 // A ring of two or three stages in shared memory, through which a block streams its items.
 //
-// An item comes in two copies: first(item, stage) and second(item, stage) each call copy() once.
-// Only the second may depend on the previous kernel.
+// An item comes in two copies: first(item, stage) and second(item, stage) each call copy() or
+// stream() once. Only the second may depend on the previous kernel.
 #pragma once
 #include "bulk_copy.cuh"
 #include "mma.cuh"
@@ -30,11 +30,22 @@ template <int WARPS> struct Ring {
     bulk_copy(shared, global, bytes, filled(stage));
   }
 
+  // For bytes that are read once: L2 drops them first, and keeps x and the other kernels' data.
+  static INLINE void stream(int stage, void* shared, const void* global, int bytes) {
+    filled(stage).arrive_expecting(bytes);
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
+        "r"(shared_address(&filled(stage))) : "memory");
+  }
+
   // Lets the tensor cores read, and later copies overwrite, what this thread has stored.
   static INLINE void publish_stores() { publish_to_copy_engine(); }
 
   template <class First, class Second> INLINE void start(First first, Second second) {
-    if (threadIdx.x < MOST_STAGES) filled(threadIdx.x).init(2), emptied(threadIdx.x).init(WARPS);
+    if (threadIdx.x < MOST_STAGES)
+      filled(threadIdx.x).init(2), emptied(threadIdx.x).init(32 * WARPS);
     publish_stores();
     __syncthreads();
     int item = warp;
@@ -47,10 +58,9 @@ template <int WARPS> struct Ring {
 
   INLINE void wait() { filled(stage).wait(parity); }
 
-  // The warp has finished with `item`.
+  // The thread has finished with `item`. Each arrives for itself, so that racecheck sees the order.
   template <class First, class Second> INLINE void advance(int item, First first, Second second) {
-    __syncwarp();
-    if (is_elected_lane()) emptied(stage).arrive();
+    emptied(stage).arrive();
     if (warp == u32(item) % WARPS && item + stages < items) {
       emptied(stage).wait(parity);
       if (is_elected_lane()) first(item + stages, stage), second(item + stages, stage);
@@ -71,6 +81,10 @@ template <int WARPS> struct Ring {
 #pragma unroll 1
     for (int at = 16 * threadIdx.x; at < bytes; at += 16 * 32 * WARPS)
       copy_async(static_cast<u8*>(shared) + at, static_cast<const u8*>(global) + at);
+  }
+
+  static INLINE void stream(int stage, void* shared, const void* global, int bytes) {
+    copy(stage, shared, global, bytes);
   }
 
   static INLINE void publish_stores() {}
