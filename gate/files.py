@@ -4,8 +4,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from kernelgate.errors import GateError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def placeholder(stream: BinaryIO) -> str | None:
+    """Why a file is not what its name promises, if its first bytes show that."""
+    head = stream.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
+        return "a Git LFS pointer, not the file; run `git lfs pull`"
+    return None if head else "the file is empty"
 
 
 def vector_files(paths: Iterable[Path]) -> list[Path]:

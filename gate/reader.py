@@ -17,10 +17,9 @@ from kernelgate import fileformat
 from kernelgate.case import Case, Signature
 from kernelgate.dtypes import DTYPES, U8
 from kernelgate.errors import GateError
+from kernelgate.files import placeholder
 from kernelgate.rules import RULES, Rule
 from kernelgate.tiled import Layout, Shape, Tiled
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -126,11 +125,8 @@ class VectorFile:
             raise self._error(f"{cause}: {' '.join(str(error).split())}") from error
 
     def _open(self) -> h5py.File:
-        head = self._stream.read(len(_LFS_POINTER))
-        if not head:
-            raise self._error("the file is empty")
-        if head == _LFS_POINTER:
-            raise self._error("a Git LFS pointer, not the file; run `git lfs pull`")
+        if cause := placeholder(self._stream):
+            raise self._error(cause)
         if not h5py.is_hdf5(self.path):
             raise self._error("not a vector file: it lacks the HDF5 signature")
         return fileformat.with_small_cache(h5py.File(self.path, "r", locking=False))

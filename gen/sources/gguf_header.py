@@ -66,8 +66,8 @@ def _tensor(path: Path, start: int, field: gguf.ReaderField) -> Tensor:
 
 def _read_part(path: Path) -> tuple[list[Tensor], int]:
     """A file's tensors, and the number of files that its model is split into."""
-    with reading(path) as head, _Head(path) as stream:
-        require(head.startswith(b"GGUF"), "not a GGUF file")
+    with reading(path), _Head(path) as stream:
+        require(stream.read(4) == b"GGUF", "not a GGUF file")
         try:
             header = _Header(stream)
             require(header.endianess == gguf.GGUFEndian.LITTLE, "big-endian, which is unsupported")

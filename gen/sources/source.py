@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from kernelgate.errors import GateError
+from kernelgate.files import placeholder
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import require
 from kernelgate.gen.operation import Arrays, Draft, Operation
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,14 @@ def notable_first(scores: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[bytes]:
-    """Yield the file's first bytes. Every complaint in the block gets the file's name."""
+def reading(path: Path) -> Iterator[None]:
+    """Every complaint in the block gets the file's name."""
     try:
         require(path.is_file() or not path.exists(), "not a regular file")
         with path.open("rb") as stream:
-            head = stream.read(len(_LFS_POINTER))
-        require(head, "the file is empty")
-        require(head != _LFS_POINTER, "a Git LFS pointer, not the file; run `git lfs pull`")
-        yield head
+            if cause := placeholder(stream):
+                raise GateError(cause)
+        yield
     except OSError as error:
         raise GateError(f"{path}: {(error.strerror or str(error)).lower()}") from error
     except GateError as error:
