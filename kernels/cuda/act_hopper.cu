@@ -3,7 +3,7 @@
 // compile-check: product<3, Codebook::mul1, 256, 1>
 #include "act_tile.cuh"
 #if TARGET_ARCH == 90
-#include "wgmma_e4m3.cuh"
+#include "wgmma.cuh"
 
 template <int BITS, int TOKENS> struct alignas(1024) Stage {
   u8 activations[TOKENS * TOKEN_BYTES];

@@ -53,6 +53,12 @@ INLINE u32 pack_bfloat2(float low, float high) {
 #endif
 }
 
+INLINE u32 fma_half2(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
 template <class T> INLINE T from_float(float v);
 template <> INLINE float from_float<float>(float v) { return v; }
 template <> INLINE Half from_float<Half>(float v) { return {u16(pack_half2(v, 0))}; }

@@ -4,12 +4,6 @@
 
 constexpr float E4M3_MAX = 448.0f;
 
-INLINE u32 fma_half2(u32 a, u32 b, u32 c) {
-  u32 d;
-  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-  return d;
-}
-
 // The nearest e4m3 value, as a float. Adding 2^20 times its binade pushes the surplus bits out.
 INLINE float round_to_e4m3(float v) {
   float magnitude = fminf(fabsf(v), E4M3_MAX);

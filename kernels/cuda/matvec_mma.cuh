@@ -5,7 +5,7 @@
 #pragma once
 #include "matvec_x.cuh"
 #include "mma.cuh"
-#include "wgmma_e4m3.cuh"
+#include "wgmma.cuh"
 
 // Two neighbouring operands of every panel. Products go between begin() and finish().
 // d is laid out as mma's sums for each panel in turn, and must start as zeros.

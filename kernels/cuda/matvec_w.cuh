@@ -8,11 +8,6 @@
 
 constexpr int TILE_ROWS = 16;
 
-INLINE u32 fma_half2(u32 a, u32 b, u32 c) {
-  u32 sum;
-  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
-  return sum;
-}
 INLINE u32 multiply_half2(u32 a, u32 b) { return fma_half2(a, b, 0); }
 INLINE u32 negate_half2(u32 a) {
   asm("neg.f16x2 %0, %0;" : "+r"(a));

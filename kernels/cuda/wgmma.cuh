@@ -1,4 +1,4 @@
-// Hopper's warpgroup product in fp8, with A in registers and B in shared memory.
+// Hopper's warpgroup products, with A in registers and B in shared memory.
 #pragma once
 #include "common.cuh"
 
