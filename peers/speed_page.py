@@ -138,7 +138,7 @@ def grid_targets(op: str, shapes: Shapes) -> Iterator[list[str]]:
     ratios = [cell.ratio for cell in cells if cell.ours["batch"] <= grid.mean_up_to]
     mean = geometric_mean(ratios)
     goal = f"geometric mean ≥ {TARGET_RATIO}× {grid.peer}, {grid.batch_name} ≤ {grid.mean_up_to}"
-    yield target(f"`{op}`", goal, f"{mean:.2f}× over {len(ratios)} cells", mean >= TARGET_RATIO)
+    yield target(f"`{op}`", goal, f"{mean:.3f}× over {len(ratios)} cells", mean >= TARGET_RATIO)
     under = sum(cell.ratio < grid.lowest for cell in cells)
     result = f"{under} of {len(cells)} are; the lowest is {min(c.ratio for c in cells):.2f}×"
     yield target(f"`{op}`", f"no cell under {grid.lowest:g}×", result, not under)

@@ -49,7 +49,7 @@ timeout_option = click.option(
     default=DEFAULT_TIMEOUT_SECONDS,
     show_default=True,
     metavar="S",
-    help="Seconds that one case may take, compiling included.",
+    help="Seconds that one launch may take, compiling included.",
 )
 promise_option = click.option(
     "--promise",

@@ -17,4 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - uses: mamba-org/setup-micromamba@v2
+      # It installs system packages, so it runs as root.
+      - run: sudo env "PATH=$PATH" .ci/run
