@@ -8,13 +8,15 @@ import pytest
 from kernelgate.gen.build import operations
 
 FAMILIES = sorted({operation.family for operation in operations().values()})
+BUNDLED_TYPES = {"q8_K"} | {draft.params["qtype"] for draft in operations()["matvec"].drafts()}
 AS_OLDER_GPU = Path(__file__).parent / "impls" / "as_older_gpu.py"
 
 
 def assert_all_pass(ran):
     assert ran.status == 0, ran.out + ran.err
     assert "left out" not in ran.out
-    assert {case["op"] for case in ran.cases if case["verdict"] != "pass"} <= {"dequantize"}
+    skipped = {tuple(case["id"].split("/")[:2]) for case in ran.cases if case["verdict"] != "pass"}
+    assert all(op == "dequantize" and qtype not in BUNDLED_TYPES for op, qtype in skipped), skipped
 
 
 @pytest.mark.parametrize("name", FAMILIES)

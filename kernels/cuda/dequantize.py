@@ -16,6 +16,9 @@ _WEIGHTS_PER_THREAD = 16
 
 @kernelgate.kernel("dequantize", arrays="cupy")
 def dequantize(q: cupy.ndarray, y: cupy.ndarray, *, qtype: str) -> None:
+    if qtype == "f32":
+        y.view(np.uint8)[:] = q
+        return
     if qtype not in BLOCK_WEIGHTS:
         raise kernelgate.Unsupported("only the matvec types and q8_K")
     grid = ceil_div(y.size, _THREADS * _WEIGHTS_PER_THREAD)
