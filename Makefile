@@ -36,7 +36,7 @@ bench: peers vectors $(VENV)/.$(or $(GPU_EXTRA),base)
 	  status=$$?; [ $$status -le 1 ] && $(BIN)/python peers/speed_page.py build/bench.json && exit $$status
 
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 # mypy cannot follow package-dir, so it gets the package as a tree of links.
 lint: $(VENV)/.dev
