@@ -52,6 +52,15 @@ INLINE void bulk_copy(void* shared, const void* global, int bytes, Barrier& done
       : "memory");
 }
 
+// For bytes that are read once: L2 drops them first, and keeps the other data.
+INLINE void bulk_stream(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
+      "r"(shared_address(&done)) : "memory");
+}
+
 // From this block's shared memory to `to` in the cluster's block `rank`, completing on its `done`.
 // The threads that wrote the source must first call publish_to_copy_engine(), then meet.
 INLINE void bulk_send(int rank, void* to, const void* from, int bytes, Barrier& done) {

@@ -30,14 +30,9 @@ template <int WARPS> struct Ring {
     bulk_copy(shared, global, bytes, filled(stage));
   }
 
-  // For bytes that are read once: L2 drops them first, and keeps x and the other kernels' data.
   static INLINE void stream(int stage, void* shared, const void* global, int bytes) {
     filled(stage).arrive_expecting(bytes);
-    asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
-        "r"(shared_address(&filled(stage))) : "memory");
+    bulk_stream(shared, global, bytes, filled(stage));
   }
 
   // Lets the tensor cores read, and later copies overwrite, what this thread has stored.
