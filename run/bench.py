@@ -12,7 +12,7 @@ from kernelgate.run import figures
 from kernelgate.run.catalog import Catalog
 from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.figures import Limits, Timed
-from kernelgate.run.messages import Job, Outcome, TimingStep
+from kernelgate.run.messages import Job, Outcome, TimingStep, job_for
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Selection, Task, make_plan, names, selected
 from kernelgate.run.results import Result, counts, exit_status, write_json
@@ -20,7 +20,8 @@ from kernelgate.run.verdict import Finished, run_task
 from kernelgate.run.worker import Worker
 from kernelgate.terminal import progress, say
 
-_ROUNDS = 15
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 15
+_SECONDS_OF_ROUNDS = 0.2  # a case of slow kernels gets fewer
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,11 @@ class _Entrant:
         return run_task(self.worker, self.options, self.task, timed=step)
 
     def take(self, step: TimingStep) -> Outcome:
-        """A step that needs none of the case's tensors."""
-        return self.worker.run(Job(self.task.kernel_index, {}, {}, {}, {}, {}, timed=step))
+        """A step that gives no outputs. Only the first needs the case's tensors."""
+        job = Job(self.task.kernel_index, {}, {}, {}, {}, {})
+        if step in ("capture", "begin"):
+            job = job_for(self.task.vectors.read(self.task.entry), self.task.kernel_index)
+        return self.worker.run(replace(job, timed=step))
 
 
 def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
@@ -111,7 +115,7 @@ def _heats(
 def _limits(entrant: _Entrant) -> Limits:
     copy, empty = entrant.take("copy").timing, entrant.take("empty").timing
     return Limits(
-        copy_gb_per_s=1e-9 / statistics.median(copy.seconds) if copy else None,
+        copy_gb_per_s=1e-9 * copy.moved / statistics.median(copy.seconds) if copy else None,
         empty_launch_us=1e6 * statistics.median(empty.seconds) if empty else None,
     )
 
@@ -121,18 +125,29 @@ def _race(heat: Sequence[_Entrant]) -> list[Finished]:
     gated = [entrant.judged() for entrant in heat]
     latest = list(gated)
 
-    def passing() -> list[tuple[int, _Entrant]]:
-        return [(i, one) for i, one in enumerate(heat) if latest[i].result.verdict == "pass"]
+    def passing() -> list[int]:
+        return [i for i, one in enumerate(latest) if one.result.verdict == "pass"]
 
-    for i, entrant in passing():
-        latest[i] = entrant.judged("begin")
-    for _ in range(_ROUNDS):
-        for i, entrant in passing():
-            if verdict := (outcome := entrant.take("sample")).verdict:
-                result = replace(latest[i].result, verdict=verdict, lines=outcome.lines)
-                latest[i] = replace(latest[i], result=result)
-    for i, entrant in passing():
-        latest[i] = entrant.judged("end")
+    def advance(i: int, step: TimingStep) -> None:
+        if verdict := (outcome := heat[i].take(step)).verdict:
+            result = replace(latest[i].result, verdict=verdict, lines=outcome.lines)
+            latest[i] = replace(latest[i], result=result)
+
+    # Every probe comes before any graph, whose memory a later launch could take.
+    probes = {i: heat[i].judged("probe") for i in passing()}
+    for i, probe in probes.items():
+        if probe.result.verdict in ("crash", "timeout"):
+            latest[i] = probe
+        else:
+            advance(i, "capture" if probe.result.verdict == "pass" else "begin")
+    start = time.perf_counter()
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
+            break
+        for i in passing():
+            advance(i, "sample")
+    for i in passing():
+        latest[i] = heat[i].judged("end")
     # The gate's own result says which guards ran.
     return [
         replace(first, timing=last.timing) if last.timing else last

@@ -23,7 +23,7 @@ class Crash(Exception):
 def execute(kernel: Kernel, job: Job, announce: Announce = lambda stage: None) -> Outcome:
     trial = Trial(kernel, open_library(kernel.arrays), job, announce)
     try:
-        return run_timed(kernel, trial.library, job) if job.timed else run_guarded(trial)
+        return run_timed(trial) if job.timed else run_guarded(trial)
     except Fault as fault:
         return trial.ended("fail", fault.args)
     except Crash as crash:

@@ -37,6 +37,7 @@ class Figures:
     method: str
     samples: int
     weight_copies: int
+    in_cache: bool
     batch: int | None
     batching_gain: float | None = None  # the time of `batch` calls with one row, over this
     ratio: float | None = None  # this time over the first implementation's best
@@ -113,20 +114,18 @@ def of_heat(
 
 
 def _measure(task: Task, timing: Timing, limits: Limits) -> Figures:
-    case = task.vectors.read(task.entry)
     low, median, high = statistics.quantiles(timing.seconds, method="inclusive")
-    moved = sum(tiled.nbytes for tiled in case.tiles.values())
-    moved += sum(layout.nbytes for layout in case.outputs.values())
-    gb_per_s = moved / median / 1e9
+    gb_per_s = timing.moved / median / 1e9
     return Figures(
         median_us=median * 1e6,
         spread=(high - low) / median,
         gb_per_s=gb_per_s,
-        tflop_per_s=(case.flops or 0) / median / 1e12,
+        tflop_per_s=(task.entry.record["flops"] or 0) / median / 1e12,
         copy_share=gb_per_s / limits.copy_gb_per_s if limits.copy_gb_per_s else None,
         method=timing.method,
         samples=len(timing.seconds),
         weight_copies=timing.copies,
+        in_cache=timing.in_cache,
         batch=batch_size(task.entry),
     )
 
@@ -198,4 +197,4 @@ def row(one: Timed, width: int) -> str:
     cells = "".join(f" {'' if value is None else format(value, spec):>8}" for value, spec in values)
     result = one.result
     kernel = f"{result.impl}:{result.kernel}, profile {result.profile}, {one.figures.method}"
-    return f"{result.id:{width}}{cells}  {kernel}"
+    return f"{result.id:{width}}{cells}  {kernel}" + ", in cache" * one.figures.in_cache

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernelgate.decorator import Promises
-from kernelgate.tiled import Layout, Tiled
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.case import Case
+    from kernelgate.tiled import Layout, Tiled
 
 Verdict = Literal["pass", "fail", "error", "crash", "timeout", "skip"]
-TimingStep = Literal["begin", "sample", "end", "copy", "empty"]  # see timing.py
-Outputs = Mapping[str, Tiled]
+TimingStep = Literal["probe", "capture", "begin", "sample", "end", "copy", "empty"]  # timing.py
+Outputs = Mapping[str, "Tiled"]
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class KernelInfo:
 @dataclass(frozen=True)
 class Job:
     kernel: int  # its place in the worker's list
-    inputs: Mapping[str, Tiled]
+    inputs: Mapping[str, "Tiled"]
     params: Mapping[str, Any]
     defaults: Mapping[str, Any]  # of the options, for a function that names one without a default
-    outputs: Mapping[str, Layout]
+    outputs: Mapping[str, "Layout"]
     batch: Mapping[str, int]
     timed: TimingStep | None = None
     stress: bool = False
@@ -52,8 +52,10 @@ def job_for(case: "Case", kernel: int = 0) -> Job:
 @dataclass(frozen=True)
 class Timing:
     method: str
-    copies: int  # of the weights
     seconds: Sequence[float]  # a call, in each sample
+    moved: int  # the bytes of a call's inputs and outputs
+    copies: int = 1  # of the weights
+    in_cache: bool = False  # those copies and the other tensors together fit there
 
 
 @dataclass(frozen=True)

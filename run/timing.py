@@ -1,27 +1,33 @@
 """The worker's side of `gate bench`.
 
-A kernel is timed in steps, so that the samples of rivals can alternate: "begin", any number of
-"sample", and "end", which gives the outputs of the timed calls. The steps "copy" and "empty" time
-the device itself.
+A kernel is timed in steps, so that the samples of rivals can alternate:
+
+    "probe"             one launch on a busy stream; it passes if a graph can hold the whole call
+    "capture", "begin"  get ready, with a graph or without
+    "sample"            any number of times
+    "end"               gives the samples, and the outputs of the timed calls
+
+The steps "copy" and "empty" time the device itself.
 """
 
 import math
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
-from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
 from kernelgate.run.arrays import Library, on_gpu
 from kernelgate.run.arrays import numpy as host_library
 from kernelgate.run.buffers import NAN_POISON
+from kernelgate.run.guards.streams import launch_on_busy_stream
+from kernelgate.run.guards.trial import Trial
 from kernelgate.run.launch import Launch, Weights
-from kernelgate.run.messages import Job, Outcome, Timing, TimingStep
+from kernelgate.run.messages import Outcome, Timing, TimingStep
 
 _CACHE_FILLS = 3
 _MOST_COPIES = 64  # so weights under 1/64 of the cache stay in it
-_FEWEST_CALLS = 16
-_FEWEST_SAMPLES = 3
-_SECONDS_OF_SAMPLES = 0.25  # after this long, a slow kernel sits out the remaining rounds
+_SAMPLE_CALLS = 16  # to hide what starting a sample costs
+_SAMPLE_SECONDS = 0.01  # so does this much work; a slow kernel on the host stops there
 _EMPTY_LAUNCHES = 64
 _DEVICE_SAMPLES = 5
 
@@ -29,28 +35,42 @@ _Steps = Generator[Outcome, TimingStep | None, None]
 _begun: dict[int, _Steps] = {}  # by kernel
 
 
-def run_timed(kernel: Kernel, library: Library, job: Job) -> Outcome:
-    if job.timed == "copy":
-        return _copy(library)
-    if job.timed == "empty":
-        return _empty(library)
-    if job.timed == "begin":
-        _begun[job.kernel] = _steps(kernel, library, job)
-        return next(_begun[job.kernel])
-    if job.kernel not in _begun:
+def run_timed(trial: Trial) -> Outcome:
+    step, index = trial.job.timed, trial.job.kernel
+    if step == "copy":
+        return _copy(trial.library)
+    if step == "empty":
+        return _empty(trial.library)
+    if step == "probe":
+        return _probe(trial)
+    if step in ("capture", "begin"):
+        _begun[index] = _steps(trial)
+        return next(_begun[index])
+    if index not in _begun:
         raise Unsupported("another kernel of its file ended the process during the timing")
-    steps = _begun.pop(job.kernel) if job.timed == "end" else _begun[job.kernel]
-    return steps.send(job.timed)
+    return (_begun.pop(index) if step == "end" else _begun[index]).send(step)
 
 
-def _steps(kernel: Kernel, library: Library, job: Job) -> _Steps:
+def _probe(trial: Trial) -> Outcome:
+    """Work on another stream, which a capture would silently leave out, spoils these outputs."""
+    if not (trial.library.ON_GPU and launch_on_busy_stream(trial)):
+        raise Unsupported("the call does not just queue work on a GPU")
+    return trial.outcome()
+
+
+def _steps(trial: Trial) -> _Steps:
     """Times calls over enough copies of the weights to overflow the cache."""
+    kernel, library, job = trial.kernel, trial.library, trial.job
     weight_bytes = sum(tiled.nbytes for name, tiled in job.inputs.items() if name not in job.batch)
     needed = math.ceil(_CACHE_FILLS * library.cache_bytes() / weight_bytes) if weight_bytes else 1
     copies = [Weights(kernel, library, job) for _ in range(min(needed, _MOST_COPIES))]
     launch = Launch(kernel, library, job, copies[0])
     callers = [launch.caller(weights) for weights in copies]
-    callers *= math.ceil(_FEWEST_CALLS / len(callers))
+    launch.poison(NAN_POISON)
+    start = time.perf_counter()
+    launch.call()
+    enough = math.inf if library.ON_GPU else _SAMPLE_SECONDS / (time.perf_counter() - start)
+    callers *= math.ceil(min(_SAMPLE_CALLS, enough) / len(callers))
     result: Any = None
 
     def calls() -> None:
@@ -58,24 +78,22 @@ def _steps(kernel: Kernel, library: Library, job: Job) -> _Steps:
         for caller in callers:
             result = caller()
 
-    launch.poison(NAN_POISON)
-    first = launch.run()
-    method, stopwatch = library.stopwatch(calls)
+    method, stopwatch = library.stopwatch(calls, capture=job.timed == "capture")
     launch.poison(NAN_POISON)  # so the last outputs come from the timed calls
     library.synchronize()
 
-    samples: list[float] = []
-    step = yield Outcome(outputs=[first])
-    while step == "sample":
-        if len(samples) < _FEWEST_SAMPLES or sum(samples) < _SECONDS_OF_SAMPLES:
-            samples.append(stopwatch())
-        step = yield Outcome()
-    timing = Timing(method, len(copies), [sample / len(callers) for sample in samples])
+    samples = []
+    while (yield Outcome()) == "sample":
+        samples.append(stopwatch() / len(callers))
+    moved = sum(tiled.nbytes for tiled in job.inputs.values())
+    moved += sum(layout.nbytes for layout in job.outputs.values())
+    in_cache = moved + (len(copies) - 1) * weight_bytes <= library.cache_bytes()
+    timing = Timing(method, samples, moved, len(copies), in_cache)
     yield Outcome(outputs=[launch.collect(result)], timing=timing)
 
 
 def _copy(library: Library) -> Outcome:
-    """The seconds that a large copy takes for each byte that it reads or writes.
+    """A large copy.
 
     By the wall clock: inside a graph, a driver may copy by other and slower means.
     """
@@ -91,7 +109,7 @@ def _copy(library: Library) -> Outcome:
         library.synchronize()
 
     copies()
-    return _sampled(*host_library.stopwatch(copies), units=times * 2 * len(source))
+    return _sampled(*host_library.stopwatch(copies), calls=times, moved=2 * len(source))
 
 
 def _empty(library: Library) -> Outcome:
@@ -103,8 +121,9 @@ def _empty(library: Library) -> Outcome:
         for _ in range(_EMPTY_LAUNCHES):
             on_gpu(library).stall(0)
 
-    return _sampled(*library.stopwatch(launches), units=_EMPTY_LAUNCHES)
+    return _sampled(*library.stopwatch(launches), calls=_EMPTY_LAUNCHES, moved=0)
 
 
-def _sampled(method: str, stopwatch: Callable[[], float], units: int) -> Outcome:
-    return Outcome(timing=Timing(method, 1, [stopwatch() / units for _ in range(_DEVICE_SAMPLES)]))
+def _sampled(method: str, stopwatch: Callable[[], float], calls: int, moved: int) -> Outcome:
+    samples = [stopwatch() / calls for _ in range(_DEVICE_SAMPLES)]
+    return Outcome(timing=Timing(method, samples, moved))

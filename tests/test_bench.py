@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from pathlib import Path
 
 import pytest
 
@@ -62,21 +63,28 @@ def test_there_is_no_ratio_to_a_failed_kernel(bench, casts):
     ("fault", "verdict"), [("x = -x", "fail"), ("raise OSError", "error"), ("os.abort()", "crash")]
 )
 def test_a_fault_in_the_timed_calls_gets_no_time(bench, casts, fault, verdict):
-    ran = bench(casts("tired.py", tired=f"if next(calls) > 20: {fault}"), "cpu")
+    ran = bench(casts("tired.py", tired=f"if next(calls) > 6: {fault}"), "cpu")
     assert (ran.status, ran.verdicts) == (1, [verdict, "pass"])
     assert "median_us" not in ran.cases[0]
 
 
 def test_a_crash_is_not_blamed_on_its_neighbour(bench, casts):
-    ran = bench(casts("two.py", fine="pass", tired="if next(calls) > 20: os.abort()"))
+    ran = bench(casts("two.py", fine="pass", tired="if next(calls) > 6: os.abort()"))
     assert (ran.status, ran.verdicts) == (1, ["skip", "crash"])
 
 
 def test_samples_alternate(bench, casts, tmp_path):
     log = "open('calls', 'a').write({!r})"
     ran = bench(casts("a.py", a=log.format("a")), casts("b.py", b=log.format("b")))
-    assert ran.cases[0]["samples"] == 15
-    assert (tmp_path / "calls").read_text().count("ab") >= 15
+    assert 5 <= ran.cases[0]["samples"] == ran.cases[1]["samples"] <= 15
+    assert (tmp_path / "calls").read_text().count("ab") > ran.cases[0]["samples"]
+
+
+def test_a_slow_kernel_is_called_few_times(bench, casts, tmp_path):
+    ran = bench(casts("slow.py", slow="open('calls', 'a').write('.'), time.sleep(0.05)"))
+    assert ran.cases[0]["samples"] == 5
+    assert ran.cases[0]["median_us"] >= 50_000
+    assert len((tmp_path / "calls").read_text()) < 16
 
 
 def test_ratios_are_between_each_sides_fastest_kernel(bench, casts, tmp_path):
@@ -103,6 +111,8 @@ def test_rates_count_each_tensor_once(bench, tmp_path):
     assert 0.01 < limits["copy_gb_per_s"] < 1000
     assert limits["empty_launch_us"] is None
     assert case["batching_gain"] is None
+    assert case["in_cache"]
+    assert "wall clock, in cache" in ran.out
 
 
 def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors):
@@ -113,6 +123,7 @@ def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors)
     wanted = 2 * by_batch[1]["median_us"] / by_batch[2]["median_us"]
     assert gains == {1: None, 2: pytest.approx(wanted), 32: None}
     assert by_batch[1]["weight_copies"] > 1
+    assert not by_batch[1]["in_cache"]
 
 
 def test_an_interrupted_run_keeps_its_figures(bench, casts, tmp_path):
@@ -126,3 +137,28 @@ def test_an_interrupted_run_keeps_its_figures(bench, casts, tmp_path):
 def test_it_needs_cases_worth_timing(gate, vectors):
     ran = gate("bench", vectors("cast_e4m3/tails/1x25[567]"), "--impl", "cpu")
     assert ran.refused("no model-sized case", "-k")
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_no_graph_can_hold_is_timed_with_events(gate, vectors):
+    kernels = Path(__file__).parent / "impls" / "uncapturable.py"
+    ran = gate("bench", vectors("softmax/f32/tails/5x100"), "--impl", kernels, "-k", "*")
+    assert ran.status == 0, ran.out
+    assert [case["method"] for case in ran.cases] == ["graph replay"] + ["events"] * 4
+    assert all(case["median_us"] > 400_000 / 3e3 for case in ran.cases)  # the stall, at 3 GHz
+
+
+@pytest.mark.gpu
+def test_pytorch_is_captured_again_after_a_kernel_that_reads_back(gate, vectors, impl):
+    pytest.importorskip("torch")
+    kernels = impl("""
+        @kernelgate.kernel("softmax", arrays="torch")
+        def reads_back(x):
+            return x.cpu().softmax(1).to(x.device)
+
+        @kernelgate.kernel("softmax", arrays="torch")
+        def plain(x):
+            return x.softmax(1)
+    """)
+    ran = gate("bench", vectors("softmax/f32/tails/5x100"), "--impl", kernels, "-k", "*")
+    assert [case.get("method") for case in ran.cases] == ["events", "graph replay"], ran.out

@@ -65,8 +65,13 @@ class Library(Protocol):
     def cache_bytes(self) -> int:
         """The cache that a benchmark's weights must overflow."""
 
-    def stopwatch(self, calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
-        """The method's name, and a function that runs `calls` once and gives the seconds."""
+    def stopwatch(
+        self, calls: Callable[[], None], capture: bool = True
+    ) -> tuple[str, Callable[[], float]]:
+        """The method's name, and a function that runs `calls` and gives the seconds of one run.
+
+        capture: replay them from a graph, if the library has graphs and one can hold them.
+        """
 
 
 class GpuLibrary(Library, Protocol):

@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelgate.dtypes import E4M3, U8, label
 from kernelgate.errors import GateError
+from kernelgate.run.events import event_stopwatch
 from kernelgate.run.fences import GpuPages
 from kernelgate.tiled import Shape, corner
 
@@ -153,18 +154,11 @@ def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
     return graph.launch
 
 
-def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
-    start, end = cupy.cuda.Event(), cupy.cuda.Event()
-    graph = captured(calls)
-    method, replay = ("graph replay", graph) if graph else ("events", calls)
-
-    def seconds() -> float:
-        with side_stream():
-            replay()  # keeps the GPU busy, so that the next launch's latency is not timed
-            start.record()
-            replay()
-            end.record()
-        synchronize()
-        return cupy.cuda.get_elapsed_time(start, end) / 1e3
-
-    return method, seconds
+def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
+    return event_stopwatch(
+        calls,
+        captured(calls) if capture else None,
+        event=cupy.cuda.Event,
+        elapsed_ms=cupy.cuda.get_elapsed_time,
+        synchronize=synchronize,
+    )

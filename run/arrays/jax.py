@@ -55,7 +55,7 @@ def cache_bytes() -> int:
     return 64 << 20  # JAX does not say; a large GPU's
 
 
-def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
+def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
     def finished_calls() -> None:
         calls()
         synchronize()

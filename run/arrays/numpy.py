@@ -65,7 +65,7 @@ def cache_bytes() -> int:
     return 32 << 20  # a typical last-level cache
 
 
-def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
+def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
     def seconds() -> float:
         start = time.perf_counter()
         calls()

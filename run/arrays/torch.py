@@ -12,6 +12,7 @@ import torch
 from kernelgate import tiled
 from kernelgate.dtypes import DTYPES
 from kernelgate.run.arrays import numpy as host_library
+from kernelgate.run.events import event_stopwatch
 from kernelgate.run.fences import GpuPages, host_pages
 from kernelgate.tiled import Shape
 
@@ -110,19 +111,13 @@ def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
     return graph.replay
 
 
-def stopwatch(calls: Callable[[], None]) -> tuple[str, Callable[[], float]]:
+def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
     if not ON_GPU:
         return host_library.stopwatch(calls)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph = captured(calls)
-    method, replay = ("graph replay", graph) if graph else ("events", calls)
-
-    def seconds() -> float:
-        replay()  # keeps the GPU busy, so that the next launch's latency is not timed
-        start.record()
-        replay()
-        end.record()
-        synchronize()
-        return start.elapsed_time(end) / 1e3
-
-    return method, seconds
+    return event_stopwatch(
+        calls,
+        captured(calls) if capture else None,
+        event=lambda: torch.cuda.Event(enable_timing=True),
+        elapsed_ms=torch.cuda.Event.elapsed_time,
+        synchronize=synchronize,
+    )

@@ -16,13 +16,18 @@ _CYCLES_A_SECOND = 3e9  # no GPU is faster, so a stall is never shorter than ask
 def check_streams(trial: Trial) -> None:
     waits = False
     with trial.guard("late-inputs"):
-        gpu = on_gpu(trial.library)
-        waits = not any(_launch_late(trial, gpu, seconds) for seconds in _STALL_SECONDS)
+        waits = not launch_on_busy_stream(trial)
     with trial.guard("graph-replay"):
         gpu = on_gpu(trial.library)
         if waits:  # not even tried, since a capture that fails can leave a library unusable
             raise Unavailable("the call waits for the GPU, so it cannot be captured")
         _replay_graph(trial, gpu)
+
+
+def launch_on_busy_stream(trial: Trial) -> bool:
+    """False if the call waits for the GPU. Work on another stream makes the outputs wrong."""
+    gpu = on_gpu(trial.library)
+    return any(_launch_late(trial, gpu, seconds) for seconds in _STALL_SECONDS)
 
 
 def _launch_late(trial: Trial, gpu: GpuLibrary, seconds: float) -> bool:

@@ -1,0 +1,34 @@
+"""Times GPU work between two events, for the libraries that have them."""
+
+from collections.abc import Callable
+from typing import Any
+
+Action = Callable[[], object]
+
+
+def event_stopwatch(
+    calls: Action,
+    replay: Action | None,
+    *,
+    event: Callable[[], Any],
+    elapsed_ms: Callable[[Any, Any], float],
+    synchronize: Action,
+) -> tuple[str, Callable[[], float]]:
+    """A library's `stopwatch`. `replay` is of the calls' graph, if there is one."""
+    start, end = event(), event()
+
+    def finished_calls() -> None:
+        calls()
+        synchronize()  # they may use another stream, which an event does not wait for
+
+    work = replay or finished_calls
+
+    def seconds() -> float:
+        work()  # a replay keeps the GPU busy, so that the next one's latency is not timed
+        start.record()
+        work()
+        end.record()
+        synchronize()
+        return elapsed_ms(start, end) / 1e3
+
+    return "graph replay" if replay else "events", seconds
