@@ -8,7 +8,7 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 
 STAGE := build/release
 
-.PHONY: gate vectors peers bench test lint lock release
+.PHONY: gate vectors peers other-models bench test lint lock release
 
 gate: vectors $(if $(CUDA),$(VENV)/.$(GPU_EXTRA))
 ifeq ($(CUDA),)
@@ -26,13 +26,17 @@ peers: $(VENV)/.base
 	$(BIN)/pip install -q 'torch==2.11.*' transformers matplotlib
 	$(MAKE) -j$$(nproc) -f peers/build.mk PYTHON=$(BIN)/python
 
-BENCH_CASES := act/* matvec/*/4096x14336-* matvec/q4_K/model/8192x2048-* \
+other-models: $(VENV)/.base
+	$(BIN)/python benchmarks/other_models.py build/other-models
+
+BENCH_CASES := act/* matvec/*/4096x14336-* matvec/q4_K/model/8192x2048-* matvec/*/model/*/* \
   router/* rmsnorm/* softmax/* rope* dequantize/*
+BENCH_IMPLS := cuda peers/exllamav3_act.py peers/ggml_cuda.py peers/torch_speed.py
 
 # Status 1 is a failed kernel. It gets no time, and the page says so.
-bench: peers vectors $(VENV)/.$(or $(GPU_EXTRA),base)
-	$(BIN)/gate bench vectors $(BENCH_CASES:%=-k '%') --json build/bench.json --timeout 300 --impl cuda \
-	  --impl peers/exllamav3_act.py --impl peers/ggml_cuda.py --impl peers/torch_speed.py; \
+bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)
+	$(BIN)/gate bench vectors build/other-models $(BENCH_CASES:%=-k '%') $(BENCH_IMPLS:%=--impl %) \
+	  --json build/bench.json --timeout 300; \
 	  status=$$?; [ $$status -le 1 ] && $(BIN)/python peers/speed_page.py build/bench.json && exit $$status
 
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
