@@ -42,6 +42,14 @@ def topk(
     return {"ids": ids.int(), "weights": weights if scale == 1 else weights * scale}
 
 
+def rope(q: Tensor, k: Tensor, positions: Tensor, *, theta: float) -> dict[str, Tensor]:
+    """Llama's tables without its module, which torch.compile cannot build."""
+    width = q.shape[-1]
+    angles = positions[..., None] / theta ** (torch.arange(0, width, 2, device=q.device) / width)
+    angles = torch.cat((angles, angles), -1)
+    return torch_rope.rope_apply(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
+
+
 def eager_and_compiled(op: str, profile: str, function: Callable[..., Any]) -> None:
     compiled = torch.compile(function, fullgraph=True, dynamic=False)
     for name, form in ("eager", function), ("compiled", compiled):
@@ -54,3 +62,4 @@ eager_and_compiled("router", "unordered", topk)
 eager_and_compiled("rmsnorm", "f32", torch_rows.rms_norm)
 eager_and_compiled("softmax", "f32", torch_rows.softmax)
 eager_and_compiled("rope_apply", "half", torch_rope.rope_apply)
+eager_and_compiled("rope", "half", rope)
