@@ -23,6 +23,7 @@ vectors: $(VENV)/.base
 
 peers: $(VENV)/.base
 	@test -n "$(CUDA)" || { echo "No NVIDIA GPU found: the peers are built for the one at hand."; false; }
+	@command -v nvcc > /dev/null || { echo "No nvcc on the path: the peers need the CUDA 13 toolkit."; false; }
 	$(BIN)/pip install -q 'torch==2.11.*' transformers matplotlib
 	$(MAKE) -j$$(nproc) -f peers/build.mk PYTHON=$(BIN)/python
 
@@ -37,7 +38,7 @@ BENCH_IMPLS := cuda peers/exllamav3_act.py peers/ggml_cuda.py peers/torch_speed.
 bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)
 	$(BIN)/gate bench vectors build/other-models $(BENCH_CASES:%=-k '%') $(BENCH_IMPLS:%=--impl %) \
 	  --json build/bench.json --timeout 300; \
-	  status=$$?; [ $$status -le 1 ] && $(BIN)/python peers/speed_page.py build/bench.json && exit $$status
+	  status=$$?; [ $$status -le 1 ] && $(BIN)/python benchmarks/speed_page.py build/bench.json && exit $$status
 
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
