@@ -2,8 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import safetensors.numpy
@@ -100,7 +101,10 @@ class Delivered:
             ops = vectors.signatures
         return [KernelInfo(op, "outputs", device, self._promises, None, frozenset()) for op in ops]
 
-    def run(self, job: Job) -> Outcome:
+    def start(self, job: Job) -> Callable[[], Outcome]:
+        return partial(self._read, job)
+
+    def _read(self, job: Job) -> Outcome:
         folder = self._folder / folders.relative_path(job.id)
         outputs, guards, not_run, stage = [], [], dict(_UNSEEN), Stage()
         try:

@@ -2,8 +2,9 @@
 
 import faulthandler
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from kernelgate.run.loader import Functions
 from kernelgate.run.messages import Job, KernelInfo, Outcome
@@ -23,7 +24,10 @@ class InProcess:
     def kernels(self) -> list[KernelInfo]:
         return self._functions.kernels()
 
-    def run(self, job: Job) -> Outcome:
+    def start(self, job: Job) -> Callable[[], Outcome]:
+        return partial(self._run, job)
+
+    def _run(self, job: Job) -> Outcome:
         outcome = self._functions.run(job, lambda stage: None)
         guards = [guard for guard in outcome.guards if guard != "deadline"]
         not_run = {**outcome.guards_not_run, "deadline": "--in-process has no worker to stop"}

@@ -3,6 +3,7 @@
 This module imports little, so that a worker can start while the gate imports the rest.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -15,7 +16,8 @@ class Runner(Protocol):
     def kernels(self) -> list[KernelInfo]:
         """Raises GateError if there are none to be had. Until then, a runner raises nothing."""
 
-    def run(self, job: Job) -> Outcome: ...
+    def start(self, job: Job) -> Callable[[], Outcome]:
+        """Give what finishes the job. A worker begins at once, and the others when it is called."""
 
 
 def open_runner(options: Options) -> AbstractContextManager[Runner]:

@@ -15,7 +15,7 @@ from kernelgate.run.report.write import write_results
 from kernelgate.run.results import Result, exit_status
 from kernelgate.run.runners import Runner
 from kernelgate.run.shards import sharded
-from kernelgate.run.verdict import Finished, run_task
+from kernelgate.run.verdict import Finished, run_overlapped, run_task
 from kernelgate.terminal import progress, say
 
 _NOTICE_SECONDS = 2
@@ -58,10 +58,12 @@ def _run_kernel(
     """Failures print by cause after the last case; if that takes long, the first is announced."""
     finished: list[Finished] = []
     notice = None
+    in_turn = (run_task(runner, options, task, known) for task in tasks)  # -x starts no more
+    overlapped = run_overlapped(runner, options, tasks, known)
     try:
-        for task in tasks:
-            finished.append(run_task(runner, options, task, known))
-            result = finished[-1].result
+        for one in in_turn if options.stop_at_failure else overlapped:
+            finished.append(one)
+            result = one.result
             step()
             if _ends_run(options, result):
                 break

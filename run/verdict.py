@@ -1,7 +1,7 @@
-"""Takes one case through the worker and the rules, to its result."""
+"""Takes cases through the worker and the rules, to their results."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -26,6 +26,16 @@ class Finished:
     asides: Sequence[str] = ()  # what the guards say of those outputs
 
 
+@dataclass(frozen=True)
+class _Answered:
+    """A task whose outputs are still to be judged."""
+
+    task: Task
+    case: Case
+    outcome: Outcome
+    seconds: float  # that the gate has spent on it so far
+
+
 def run_task(
     runner: Runner,
     options: Options,
@@ -35,7 +45,46 @@ def run_task(
     timed: TimingStep | None = None,
 ) -> Finished:
     """`known` holds the reasons of the known failures, by glob."""
+    return _judge(options, _start(runner, options, task, timed)(), known)
+
+
+def run_overlapped(
+    runner: Runner, options: Options, tasks: Iterable[Task], known: Mapping[str, str]
+) -> Iterator[Finished]:
+    """As `run_task` on each, but a worker runs the next case while this one is judged."""
+    last = None
+    for task in tasks:
+        answer = _start(runner, options, task, None)
+        if last:
+            yield _judge(options, last, known)
+        last = answer()
+    if last:
+        yield _judge(options, last, known)
+
+
+def _start(
+    runner: Runner, options: Options, task: Task, timed: TimingStep | None
+) -> Callable[[], _Answered]:
+    """Hand the case to the runner, and give what waits for its outcome."""
     start = time.perf_counter()
+    case = task.vectors.read(task.entry)
+    if missing := task.cannot_take():
+        skip = Outcome("skip", [f"the kernel takes no {', '.join(missing)}"])
+        return lambda: _Answered(task, case, skip, 0.0)
+    job = replace(job_for(case, task.kernel_index), timed=timed, stress=options.stress)
+    finish = runner.start(job)
+    handing_over = time.perf_counter() - start
+
+    def answer() -> _Answered:
+        start = time.perf_counter()
+        outcome = finish()
+        return _Answered(task, case, outcome, handing_over + time.perf_counter() - start)
+
+    return answer
+
+
+def _judge(options: Options, answered: _Answered, known: Mapping[str, str]) -> Finished:
+    start, task, case, outcome = time.perf_counter(), answered.task, answered.case, answered.outcome
     result = Result(
         id=task.entry.id,
         op=task.entry.op,
@@ -46,16 +95,12 @@ def run_task(
         profile=task.profile,
         device=task.kernel.device,
         hazard=task.entry.record["hazard"],
+        guards=outcome.guards,
+        guards_not_run=outcome.guards_not_run,
         known_failure=reason_for(task.entry.id, known),
     )
-    if missing := task.cannot_take():
-        return Finished(task, replace(result, lines=[f"the kernel takes no {', '.join(missing)}"]))
-    case = task.vectors.read(task.entry)
-    job = replace(job_for(case, task.kernel_index), timed=timed, stress=options.stress)
-    outcome = runner.run(job)
-    result = replace(result, guards=outcome.guards, guards_not_run=outcome.guards_not_run)
     finished = _decide(task, result, case, outcome)
-    result = replace(finished.result, seconds=time.perf_counter() - start)
+    result = replace(finished.result, seconds=answered.seconds + time.perf_counter() - start)
     if options.save_failures and result.failed:
         saved = save_failure(options.save_failures, case, result, _culprit(case, result, outcome))
         result = replace(result, saved=str(saved))

@@ -8,8 +8,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,7 +38,7 @@ class Worker:
         # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
         self._folder = _temporary_folder() if options.program else None
         with suppress(GateError):  # `kernels` tries again, and raises it
-            self._start()
+            self._spawn()
 
     def __enter__(self) -> Self:
         return self
@@ -49,7 +51,7 @@ class Worker:
 
     def kernels(self) -> list[KernelInfo]:
         if self._stopped:
-            self._start()
+            self._spawn()
         if self._kernels is None:
             # Importing a framework may well take longer than a short --timeout.
             least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
@@ -62,23 +64,37 @@ class Worker:
                 raise GateError(f"{self._options.impl}: {when}, {cause}") from error
         return self._kernels
 
-    def run(self, job: Job) -> Outcome:
-        outcome = self._attempt(job)
-        if outcome.verdict == "crash" and self._channel.stage.vague:
-            located = self._attempt(replace(job, locate=True))
-            return located if located.verdict == "crash" else outcome
-        return outcome
+    def start(self, job: Job) -> Callable[[], Outcome]:
+        if self._stopped:  # a new worker is slow and may fail: the last verdict must not wait
+            return partial(self.run, job)
+        if lost := self._send(job):
+            return lambda: lost
+        return partial(self._finish, job)
 
-    def _attempt(self, job: Job) -> Outcome:
+    def run(self, job: Job) -> Outcome:
+        return self._send(job) or self._finish(job)
+
+    def _send(self, job: Job) -> Outcome | None:
+        """An outcome only if the worker did not take the job."""
         self.kernels()
         self._channel.socket.settimeout(self._options.timeout)
         try:
             self._channel.send(job)
+        except _LOST as error:
+            return self._lost(error)
+        return None
+
+    def _finish(self, job: Job) -> Outcome:
+        try:
             outcome: Outcome = self._receive()
         except _LOST as error:
-            return self._channel.stage.explain(self._lost(error))
-        if outcome.verdict == "crash":
-            self._stop(0)
+            outcome = self._channel.stage.explain(self._lost(error))
+        if outcome.verdict != "crash":
+            return outcome
+        self._stop(0)
+        if self._channel.stage.vague and not job.locate:
+            located = self.run(replace(job, locate=True))
+            return located if located.verdict == "crash" else outcome
         return outcome
 
     def _receive(self) -> Any:
@@ -86,7 +102,7 @@ class Worker:
             raise answer
         return answer
 
-    def _start(self) -> None:
+    def _spawn(self) -> None:
         environment = os.environ | self._options.device_environment()
         self._kernels = None
         self._stopped = False

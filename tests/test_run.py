@@ -15,7 +15,12 @@ from conftest import GATE
 
 import kernelgate
 from kernelgate import GateError, terminal
+from kernelgate.decorator import Promises
 from kernelgate.run.known_failures import read_known_failures
+from kernelgate.run.messages import KernelInfo, Outcome
+from kernelgate.run.options import Options
+from kernelgate.run.plan import make_plan, selected
+from kernelgate.run.verdict import run_overlapped
 
 HEAD = """
 import ctypes, os, sys, time
@@ -85,8 +90,10 @@ def test_skips_are_counted_by_reason(gate, faulty, three, flags, status):
 
 
 def test_x_stops_at_the_first_failure(gate, faulty, three, tmp_path):
-    ran = gate("run", three, "--impl", faulty("return right(-x)"), "-x")
+    mine = faulty("print(x.shape[1]); return right(-x)", "x.shape[1] >= 256")
+    ran = gate("run", three, "--impl", mine, "-x")
     assert (ran.status, ran.verdicts) == (1, ["pass", "fail"])
+    assert set(ran.err.split()) == {"256"}  # the next case was not even started
     assert "1 not run" in ran.out
     assert not json.loads((tmp_path / "results.json").read_text())["complete"]
 
@@ -118,6 +125,32 @@ def test_each_accident_gets_its_verdict_and_the_run_goes_on(gate, faulty, vector
         assert case["verdict"] == verdict
         assert words in case["lines"][0]
         assert words in ran.out
+
+
+def test_a_crash_is_reported_even_if_no_new_worker_can_load(gate, faulty, three):
+    ran = gate("run", three, "--impl", faulty("os.remove(__file__); os._exit(3)"))
+    assert ran.refused("no such Python file")
+    assert "CRASH cast_e4m3/tails/1x256   the process exited with status 3" in ran.out
+
+
+def test_a_case_is_judged_while_the_next_one_runs(three):
+    events = []
+
+    class Recorder:
+        def start(self, job):
+            events.append(f"start {job.id[-3:]}")
+            return lambda: events.append(f"wait {job.id[-3:]}") or Outcome("skip", [job.id])
+
+    options, kernel = Options([three]), KernelInfo("cast_e4m3", "", "", Promises(), None, set())
+    with selected(options) as selection:
+        tasks = make_plan(options, selection, [kernel], list).tasks
+        for one in run_overlapped(Recorder(), options, tasks, {}):
+            assert one.result.lines == [one.result.id]
+            events.append(f"judge {one.result.id[-3:]}")
+    assert ", ".join(events) == (
+        "start 255, wait 255, start 256, judge 255, wait 256, start 257, judge 256, wait 257, "
+        "judge 257"
+    )
 
 
 def test_the_rerun_line_repeats_the_failure(gate, faulty, three):
