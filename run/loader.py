@@ -12,11 +12,11 @@ from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
 from kernelgate.run.arrays import open_library
 from kernelgate.run.execute import Announce, execute
-from kernelgate.run.launch import parameters, required
+from kernelgate.run.launch import SCRATCH, parameters, required
 from kernelgate.run.messages import Job, KernelInfo, Outcome
+from kernelgate.run.options import BUNDLED
 from kernelgate.run.tracebacks import explain
 
-_BUNDLED = {"cuda": "cupy", "cpu": "numpy"}
 _BUNDLED_PACKAGE = "kernelgate.kernels"
 
 
@@ -35,7 +35,7 @@ class Functions:
 
 def load_kernels(impl: str) -> list[Kernel]:
     try:
-        kernels = _bundled(impl) if impl in _BUNDLED else _from_file(Path(impl))
+        kernels = _bundled(impl) if impl in BUNDLED else _from_file(Path(impl))
         for kernel in kernels:
             _check_library(kernel)
     except GateError as error:
@@ -59,7 +59,7 @@ def _check_library(kernel: Kernel) -> None:
 
 
 def _bundled(impl: str) -> list[Kernel]:
-    open_library(_BUNDLED[impl])  # "no GPU" says more than a failed import
+    open_library(BUNDLED[impl])  # "no GPU" says more than a failed import
     package = importlib.import_module(f"{_BUNDLED_PACKAGE}.{impl}")
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
@@ -69,7 +69,7 @@ def _bundled(impl: str) -> list[Kernel]:
 def _from_file(path: Path) -> list[Kernel]:
     """The file's kernels, and its neighbours' for other operations, but never the bundled ones."""
     if not path.is_file() or path.suffix != ".py":
-        raise GateError(f"no such Python file; --impl takes {', '.join(_BUNDLED)} or FILE.py")
+        raise GateError(f"no such Python file; --impl takes {', '.join(BUNDLED)} or FILE.py")
     sys.path.insert(0, str(path.resolve().parent))
     name = f"{path.stem}_kernels" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path.absolute())
@@ -98,5 +98,5 @@ def _describe(kernel: Kernel) -> KernelInfo:
         device=open_library(kernel.arrays).device(),
         promises=kernel.promises,
         takes=None if takes_any else frozenset(parameter.name for parameter in every),
-        needs=frozenset(needs - {"scratch"} if kernel.scratch else needs),
+        needs=frozenset(needs - {SCRATCH} if kernel.scratch else needs),
     )

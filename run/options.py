@@ -10,6 +10,7 @@ from kernelgate.decorator import Promises
 from kernelgate.errors import GateError
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
+BUNDLED = {"cuda": "cupy", "cpu": "numpy"}  # each --impl that is no file, with its array library
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Options:
     delivered: Path | None = None  # the folder of outputs, for `gate check`
     profiles: Sequence[str] = ()  # each [OP=]NAME
     promises: Sequence[str] = ()
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.impl in BUNDLED and not (self.program or self.delivered)
 
     def promised(self) -> Promises:
         return Promises(

@@ -75,12 +75,8 @@ def make_plan(
     operations: Callable[[], Collection[str]],
 ) -> Plan:
     in_files = {op: one for vectors, _ in selection for op, one in vectors.signatures.items()}
-    for kernel in kernels:
-        if kernel.op not in in_files and kernel.op not in operations():
-            known = ", ".join(sorted({*in_files, *operations()}))
-            raise GateError(
-                f"{options.impl}: no operation is called {kernel.op!r}; there are {known}"
-            )
+    if not options.is_bundled:  # listing the operations imports the whole generator
+        _refuse_unknown_operations(options.impl, kernels, in_files, operations)
     chosen = _chosen_profiles(options, in_files)
     signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
     profiles = {
@@ -121,6 +117,18 @@ def make_plan(
     if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
         header.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")
     return Plan(tasks, header)
+
+
+def _refuse_unknown_operations(
+    impl: str,
+    kernels: Sequence[KernelInfo],
+    in_files: Collection[str],
+    operations: Callable[[], Collection[str]],
+) -> None:
+    for kernel in kernels:
+        if kernel.op not in in_files and kernel.op not in operations():
+            known = ", ".join(sorted({*in_files, *operations()}))
+            raise GateError(f"{impl}: no operation is called {kernel.op!r}; there are {known}")
 
 
 def _chosen_profiles(options: Options, signatures: Mapping[str, Signature]) -> dict[str, str]:

@@ -23,10 +23,9 @@ class Gpu:
 def _gpu(device: int) -> Gpu:
     found = cupy.cuda.runtime.getDeviceProperties(device)
     arch = 10 * found["major"] + found["minor"]
+    # An older NVRTC refuses the second -arch below, so Hopper takes the portable path.
     if arch == 90 and cupy.cuda.nvrtc.getVersion() < (12, 9):
-        arch = (
-            89  # an older NVRTC refuses the second -arch below, so Hopper takes the portable path
-        )
+        arch = 89
     return Gpu(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
 
 
