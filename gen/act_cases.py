@@ -1,13 +1,14 @@
 """The inputs and cases of act."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from kernelgate.dtypes import F16, F32, cast
 from kernelgate.gen import rotate_quant, trellis_decode
+from kernelgate.gen.bounds import UBF16
+from kernelgate.gen.cast_e4m3 import SMALLEST_NORMAL
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Arrays, Draft
 from kernelgate.gen.rotate_quant import BLOCK, SIGNS, Edit
@@ -57,14 +58,61 @@ def _silent_first_row(code: np.ndarray) -> None:
     code[0] = ring.view(">u4")
 
 
+def _first_column(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+    """Only column 0 of h is not zero, so each row reads out row 0 of W."""
+    x[:] = x[:, :1] * (np.arange(x.shape[1]) < BLOCK)
+    s_in[:], rin[:] = 1, 1
+
+
+def _faint_first_row(code: np.ndarray) -> None:
+    """Row 0 of W becomes e4m3 subnormals. Its states are multiples of 4, so they are all alike in a
+    ring that repeats every 4 states."""
+    bits = code.shape[2] // 8
+    periods = np.arange(1 << 4 * bits)[:, None] >> np.arange(4 * bits) & 1
+    tiles = np.packbits(np.tile(periods, 64), axis=1).view(">u4").astype(np.uint32)
+    sizes = np.abs(trellis_decode.reference(tiles[None], bits=bits)[0, ::16])
+    code[0] = np.resize(tiles[(sizes > 2.0**-9) & (sizes < SMALLEST_NORMAL)], code[0].shape)
+
+
+def _dead_outputs(rout: np.ndarray, s_out: np.ndarray) -> None:
+    rout[1::7], s_out[2::9], s_out[::5] = 0, 0, -s_out[::5]
+
+
+def _subnormal_rout(rout: np.ndarray, s_out: np.ndarray) -> None:
+    rout *= 2.0**-12
+    s_out *= 2.0**17
+
+
+def _ties_of_bf16(rout: np.ndarray, s_out: np.ndarray) -> None:
+    rout[:], s_out[:] = np.sign(rout) * (1 + UBF16) / 16, 1 + UBF16
+
+
+# By name: the hazard, the edit of rout and s_out, and whether the values fit f16.
+_OUTPUT_KINDS = {
+    "dead-outputs": ("Zero and negative scales of the output.", _dead_outputs, True),
+    "subnormal-rout": ("f16 subnormals in rout; s_out past f16's range.", _subnormal_rout, False),
+    "fine-outputs": ("In bf16, every scale of the output would round down.", _ties_of_bf16, True),
+}
+
+
 def _inputs(
-    draw: Draws, bits: int, m: int, ic: int, oc: int, edit: Edit | None, edit_code: Edit | None
+    draw: Draws,
+    bits: int,
+    m: int,
+    ic: int,
+    oc: int,
+    edit: Edit | None = None,
+    edit_code: Edit | None = None,
+    edit_output: Edit | None = None,
 ) -> Arrays:
     layer = draw.shared(f"act/{bits}bit/{ic}x{oc}")
     code = trellis_decode.random_code(layer, bits, ic, oc)["code"]
     if edit_code:
         edit_code(code)
     rout = layer.signs("rout sign", oc) * layer.uniform("rout", oc, 0.5, 1.5) / np.sqrt(ic)
+    s_out = layer.uniform("s_out", oc, 0.5, 1.5)
+    if edit_output:
+        edit_output(rout, s_out)
     activations = rotate_quant.activations(draw, m, ic, edit)
     return {
         "x": activations["x"],
@@ -72,7 +120,7 @@ def _inputs(
         "s_in": activations["s_in"],
         "rin": activations["rin"],
         "rout": cast(rout, F16),
-        "s_out": cast(layer.uniform("s_out", oc, 0.5, 1.5), F32),
+        "s_out": cast(s_out, F32),
     }
 
 
@@ -85,9 +133,8 @@ def draft(
     oc: int,
     *,
     codebook: str = "mcg",
-    edit: Edit | None = None,
-    edit_code: Edit | None = None,
     fits_f16: bool = True,
+    **edits: Edit,
 ) -> Draft:
     """A big case stores 13 rows of x and 7 blocks of columns, and repeats them."""
     big = m * oc > 1 << 16 or m * ic > 1 << 18 or ic * oc > 1 << 20
@@ -96,12 +143,19 @@ def draft(
     return Draft(
         f"act/{codebook}-{bits}bit/{kind}/m{m}-{ic}x{oc}",
         hazard,
-        partial(_inputs, bits=bits, m=rows, ic=ic, oc=columns, edit=edit, edit_code=edit_code),
+        partial(_inputs, bits=bits, m=rows, ic=ic, oc=columns, **edits),
         trellis_decode.trellis_params(bits, codebook),
         repeated={**shapes, "rout": (oc,), "s_out": (oc,)},
         profiles=None if fits_f16 else ["e4m3"],
         flops=2 * m * ic * oc if kind == "model" else None,
     )
+
+
+def _kinds_of_values(at: Callable[..., Draft]) -> Iterator[Draft]:
+    for name, kind in rotate_quant.KINDS.items():
+        yield at(name, kind.hazard, edit=kind.edit, fits_f16=kind.fits_f16)
+    for name, (hazard, edit, fits_f16) in _OUTPUT_KINDS.items():
+        yield at(name, hazard, edit_output=edit, fits_f16=fits_f16)
 
 
 def drafts() -> Iterator[Draft]:
@@ -122,16 +176,18 @@ def drafts() -> Iterator[Draft]:
         for m, ic, oc in (8, 128, 128), (64, 128, 256), (128, 128, 256), (384, 384, 128):
             yield draft("one-hot", _ONE_HOT, bits, m, ic, oc, edit=_one_hot)
 
-    for name, kind in rotate_quant.KINDS.items():
-        for bits, m in (2, 6), (3, 40), (2, 70):
-            options: dict[str, Any] = {"edit": kind.edit, "fits_f16": kind.fits_f16}
-            yield draft(name, kind.hazard, bits, m, 384, 128, **options)
+    for bits, m in (2, 6), (3, 40), (2, 70):
+        yield from _kinds_of_values(partial(draft, bits=bits, m=m, ic=384, oc=128))
     for m in 3, 67:
         yield draft("same-sign", _SAME_SIGN, 2, m, 1024, 128, edit=_constant, edit_code=_all_ones)
     hazard = "The row's peak meets zero weights, so y rests on subnormal activations alone."
     for m in 4, 68:
-        options = {"edit": _lone_peak, "edit_code": _silent_first_row, "fits_f16": False}
-        yield draft("silent-peak", hazard, 8, m, 256, 128, **options)
+        at = partial(draft, "silent-peak", hazard, 8, m, 256, 128)
+        yield at(edit=_lone_peak, edit_code=_silent_first_row, fits_f16=False)
+    hazard = "y rests on weights that are e4m3 subnormals."
+    for bits, m in (2, 5), (3, 69):
+        at = partial(draft, "faint-weights", hazard, bits, m, 256, 128)
+        yield at(edit=_first_column, edit_code=_faint_first_row)
 
     hazard = "Each codebook and width, through the decode and the prefill path."
     for codebook in trellis_decode.CODEBOOKS:
@@ -162,6 +218,5 @@ def at_shape(g: LayerGeometry) -> Iterator[Draft]:
     at = partial(draft, bits=g.bits, m=g.m, ic=g.ic, oc=g.oc, codebook=g.codebook)
     yield from on_any_weights(g)
     yield at("one-hot", _ONE_HOT, edit=_one_hot)
-    for name, kind in rotate_quant.KINDS.items():
-        yield at(name, kind.hazard, edit=kind.edit, fits_f16=kind.fits_f16)
+    yield from _kinds_of_values(at)
     yield at("same-sign", _SAME_SIGN, edit=_constant, edit_code=_all_ones, fits_f16=g.ic <= 1024)

@@ -188,6 +188,10 @@ KINDS = {
     "zeros": Kind("Zero blocks and columns must not give 0 / 0.", _by_row(1, 1, 0), _zeros),
     "non-finite": Kind("A NaN or infinite column changes no other.", columns=_non_finite),
     "column-sizes": Kind("Each column has its own scale.", columns=_column_sizes(0, 9, -5, 4)),
+    "faint-columns": Kind(
+        "Activations, or their 8-bit blocks' scales, are f16 subnormals.",
+        columns=_column_sizes(-12, 0, -15, -9),
+    ),
     "outliers": Kind("A few activations are 100 times the rest.", columns=_outliers),
     "silent-peak": Kind("The largest activations meet zero weights.", _silent_start, _loud_start),
     "subnormal-scales": Kind("Rows whose scales are f16 subnormals.", _by_row(1, 2**-7, 2**-11)),
@@ -280,7 +284,7 @@ def drafts() -> Iterator[Draft]:
     for qtype in QTYPES:
         yield from _small_drafts(qtype)
     for qtype in "f32", "q4_0", "q4_K", "q6_K":
-        for name in "non-finite", "column-sizes", "outliers", "silent-peak":
+        for name in "non-finite", "column-sizes", "faint-columns", "outliers", "silent-peak":
             for n in 4, 37:
                 yield draft(name, qtype, 17, 768, n)
         for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":

@@ -14,7 +14,15 @@ from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
 from kernelgate.gen.rows import CHAIN
-from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
+from kernelgate.gen.rows_cases import (
+    TYPES,
+    Size,
+    down_rows,
+    few_columns,
+    on_each_path,
+    shape_cases,
+    sizes,
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,24 @@ _KINDS = {
     "residual-offset": _Kind("Both options at once.", _near_zero_weights, _GEMMA, residual=True),
 }
 
+_NEAR_EPS_AND_HUGE = partial(_row_sizes, in_f16=[-9, 10], otherwise=[-9, 30])
+_ON_EACH_PATH = {
+    "paths": _Kind(
+        "A row near eps and a huge one, on each path.",
+        _NEAR_EPS_AND_HUGE,
+        {"eps": 3e-6},
+        fits_f16=False,
+    ),
+    "residual-paths": _Kind(
+        "A sum near eps and a huge one, on each path.",
+        _NEAR_EPS_AND_HUGE,
+        {"eps": 3e-6},
+        residual=True,
+        fits_f16=False,
+    ),
+    "offset-paths": _Kind("The offset is added in float32, on each path.", _fine_weights, _GEMMA),
+}
+
 
 def _inputs(draw: Draws, kind: _Kind, size: Size) -> Arrays:
     weight = draw.signs("weight sign", size.n) * draw.uniform("weight", size.n, 0.25, 2)
@@ -160,6 +186,8 @@ def drafts() -> Iterator[Draft]:
     kind = _Kind("The offset, on the paths of wide rows.", _probes, _GEMMA)
     for size in Size(F32, 3, 2304), Size(F16, 2, 16392):
         yield _draft("offset-tails", kind, size)
+    for name, kind in _ON_EACH_PATH.items():
+        yield from (_draft(name, kind, size) for size in on_each_path(2, 16400))
 
     kind = _Kind("A model's shape, in decoding and in prefill.")
     for size in Size(BF16, 1, 4096), Size(BF16, 8192, 4096, period=7):

@@ -287,8 +287,21 @@ def _scalings() -> Iterator[Layer]:
             yield replace(layer, hazard=narrow, dtype=dtype, width=2 * width, angles=angles)
 
 
+def _decoding() -> Iterator[Layer]:
+    hazard = "One late token a sequence often takes a path of its own, with every option."
+    late = listed(100003, 8191, 70001)
+    for n, name in enumerate(("llama3.1", "yarn-qwen", "linear-8")):
+        width, theta, scaling = SCALINGS[name]
+        angles = {"theta": theta, "scaling": scaling}
+        layer = Layer(
+            f"decode-{name}", hazard, tokens=1, width=width, angles=angles, positions=late
+        )
+        yield replace(layer, dtype=DTYPES[n])
+        yield replace(layer, dtype=F32, batch=3, mode="interleaved")
+
+
 def rope_drafts() -> Iterator[Draft]:
-    for layers in _required, _shared, _long_contexts, _partial_rotations, _scalings:
+    for layers in _required, _shared, _long_contexts, _partial_rotations, _scalings, _decoding:
         yield from map(rope_draft, layers())
 
 

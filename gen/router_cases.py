@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Annotated, Any
 
 import click
@@ -32,6 +33,7 @@ def _sigmoid(**options: Any) -> dict[str, Any]:
 
 REQUIRED = Router(512, 10)
 QWEN3 = Router(128, 8)
+MIXTRAL = Router(8, 2)
 QWEN2 = Router(60, 4, {"renormalize": False})
 DEEPSEEK_V3 = Router(256, 8, _sigmoid(scale=2.5, groups=8, top_groups=4), (-0.1, 0.1))
 MODELS = {
@@ -210,12 +212,16 @@ def drafts() -> Iterator[Draft]:
         yield draft(name, hazard, QWEN3, 11, BF16, edit)
         yield draft(f"qwen2-moe/{name}", hazard, QWEN2, 11, F32, edit)
         yield draft(f"deepseek-v3/{name}", hazard, DEEPSEEK_V3, 11, F32, edit)
+        # A few experts share a warp with other tokens, and very many outgrow its registers.
+        yield draft(name, hazard, MIXTRAL, 11, F32, edit)
+        yield draft(name, hazard, Router(1100, 6), 11, BF16, edit)
     for name in "few-values", "shifted", "spread", "non-finite-rows":
         hazard, edit = KINDS[name]
         for model, dtype in ("sigmoid", BF16), ("llama4", F32), ("ernie-4.5", F32):
             yield draft(f"{model}/{name}", hazard, MODELS[model], 11, dtype, edit)
     for name, router in MODELS.items():
         yield from (draft(name, "A combination of options.", router, 13, t) for t in (F32, BF16))
+    yield from _combinations()
     yield from _tails()
     yield from _groups()
 
@@ -227,7 +233,20 @@ def drafts() -> Iterator[Draft]:
     yield draft("large", hazard, QWEN3, 8192, BF16, stored=61, timed=True)
     yield draft("deepseek-v3/large", hazard, DEEPSEEK_V3, 8192, stored=61, timed=True)
     yield draft("deepseek-v3/decode", "One token.", DEEPSEEK_V3, 1, timed=True)
-    yield draft("large", "More tokens than grid.y holds.", Router(8, 2), 70001, stored=61)
+    yield draft("large", "More tokens than grid.y holds.", MIXTRAL, 70001, stored=61)
+
+
+def _combinations() -> Iterator[Draft]:
+    hazard = "No option may depend on another, though in models they come together."
+    for scoring, biased, grouped, raw in product(("softmax", "sigmoid"), *[(False, True)] * 3):
+        options: dict[str, Any] = {"scoring": scoring, "renormalize": not raw, "scale": 1.5}
+        options |= {"groups": 4, "top_groups": 2} if grouped else {}
+        name = scoring + "-biased" * biased + "-grouped" * grouped + "-raw" * raw
+        bias = (-0.05, 0.05) if biased else None
+        yield draft(f"options/{name}", hazard, Router(48, 5, options, bias), 13)
+    yield draft("options/top-1", "One sigmoid, renormalised, is 1.", Router(16, 1, _sigmoid()), 13)
+    wide = replace(DEEPSEEK_V3, experts=1104)
+    yield draft("options/wide", "Every option, on the path of very many experts.", wide, 13)
 
 
 def _last_wins(draw: Draws, x: np.ndarray, k: int) -> None:
@@ -244,7 +263,7 @@ def _tails() -> Iterator[Draft]:
         raw = Router(experts, k, {"renormalize": False})
         yield draft("raw-tails", hazard, raw, 7, F32, _last_wins)
     for tokens in 1, 2, 3, 5, 31, 33, 129, 257:
-        router = QWEN3 if tokens < 32 else Router(8, 2)
+        router = QWEN3 if tokens < 32 else MIXTRAL
         yield draft("tokens", "Token counts that fill no whole block.", router, tokens)
 
 

@@ -50,6 +50,14 @@ def few_columns(draw: Draws, n: int) -> np.ndarray:
     return chosen
 
 
+def on_each_path(rows: int, longest: int) -> list[Size]:
+    """Kernels choose a path by type and width: part of a warp, a warp, no vectors, a block, more.
+
+    Each path handles the options and the range of values anew.
+    """
+    return [Size(dtype, rows, n) for dtype in TYPES for n in (24, 256, 1001, 4096, longest)]
+
+
 def shape_cases() -> Iterator[tuple[str, str, Size]]:
     """The kind, hazard and size of cases on both sides of likely tiles and dispatch thresholds."""
     hazard = "Widths that fill no whole vector, warp or block, and odd row counts."

@@ -14,7 +14,15 @@ from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, FloatType, Width
 from kernelgate.gen.operation import Arrays, Draft
 from kernelgate.gen.rows import CHAIN
-from kernelgate.gen.rows_cases import TYPES, Size, down_rows, few_columns, shape_cases, sizes
+from kernelgate.gen.rows_cases import (
+    TYPES,
+    Size,
+    down_rows,
+    few_columns,
+    on_each_path,
+    shape_cases,
+    sizes,
+)
 
 
 def _probes(draw: Draws, x: np.ndarray, dtype: np.dtype) -> None:
@@ -155,6 +163,8 @@ def drafts() -> Iterator[Draft]:
         ("scale-temperature", F16, 2, 32000),
     ):  # fmt: skip
         yield _draft(name, _KINDS[name], Size(dtype, rows, n))
+    kind = _scaled("The scale, and peaks far above and below 0, on each path.", 1 / 0.6)
+    yield from (_draft("scale-paths", kind, size) for size in on_each_path(4, 40000))
     kind = _Kind("The sum passes 65,504, and every y is an f16 subnormal.", _uniform)
     yield replace(_draft("large-sum", kind, Size(F16, 1, 66000)), profiles=["f32"])
 
