@@ -182,7 +182,7 @@ def _case(source: Path, number: int, sizes: Sizes, inputs: Arrays) -> Case:
     )
     try:
         return build_case(OPERATION, draft, seed=0)
-    except (ValueError, AssertionError, MemoryError) as error:
+    except (GateError, AssertionError, MemoryError) as error:
         raise GateError(f"{source}: case {number} can be given no bounds: {error}") from error
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelgate.dtypes import F32, F64, rounded, ulp
+from kernelgate.errors import GateError
 from kernelgate.rules.elementwise import Bounded, per_bound, row_rms, row_slope
 
 SIGMAS = 7  # a correct kernel breaks one limit with probability under exp(-7² / 2) = 2e-11
@@ -55,7 +56,7 @@ def bounded(
     shifts = [where_graded(other - want) for other in also]
     slack = SIGMAS * noise + drift + np.max(np.abs([np.zeros(want.shape), *shifts]), axis=0)
     if not np.isfinite(slack).all():
-        raise ValueError(f"the error model of {output} is not finite")
+        raise GateError(f"a correct kernel's error in {output} has no finite bound")
     nearest = rounded(centre, dtype)
     inexact = (slack > 0) | (nearest != centre)
     drift = drift + FLUSHED * inexact

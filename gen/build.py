@@ -32,10 +32,13 @@ def operations() -> dict[str, Operation]:
 
 def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
     inputs = draft.inputs(Draws(seed, draft.id))
-    expected: dict[str, Expected] = {
-        profile: call(operation.expect, {**inputs, **draft.params}, profile)
-        for profile in draft.profiles or operation.signature.profiles
-    }
+    try:
+        expected: dict[str, Expected] = {
+            profile: call(operation.expect, {**inputs, **draft.params}, profile)
+            for profile in draft.profiles or operation.signature.profiles
+        }
+    except GateError as error:
+        raise GateError(f"{draft.id}: {error}") from error
     first = next(iter(expected.values()))
     layouts = {
         name: Layout(array.dtype, draft.repeated.get(name, array.shape), array.shape)

@@ -11,8 +11,17 @@ from kernelgate.errors import GateError
 
 @click.command()
 @click.argument("families", nargs=-1, metavar="[FAMILY]...")
-@click.option("-o", "folder", type=PATH, default="vectors", show_default=True, help="Where to.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, metavar="N")
+@click.option(
+    "-o", "folder", type=PATH, default="vectors", show_default=True, help="The folder to write to."
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="Draws other random inputs.",
+)
 @click.option(
     "--shape",
     "specs",

@@ -136,7 +136,7 @@ def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: 
         kept_error = 4 * U32 + turns * (relative + 4 * U32) / (high - low)
     elif scaling["rope_type"] == "yarn":
         low, high = yarn_range(len(frequency), theta, scaling)
-        kept_error = 4 * U32 * (1 + high / max(high - low, 1))
+        kept_error = 4 * U32 * (1 + max(low, abs(high)) / (abs(high - low) or 1))
     scaled = rescale(frequency, theta, scaling)
     return scaled, scaled * (relative + 4 * U32) + frequency * kept_error
 

@@ -50,9 +50,11 @@ class RopeGeometry:
     def __post_init__(self) -> None:
         require(self.head_dim % 2 == self.turned % 2 == 0, "head_dim and rotary_dim must be even")
         require(self.turned <= self.head_dim, "rotary_dim is more than head_dim")
-        unknown = sorted(set(self.scaling or ()) - rope_scaling.KEYS)
-        require(not unknown, f"scaling has no key {', '.join(unknown)}")
-        rope_scaling.explicit(self.scaling or {}, self.context)
+        if self.scaling:
+            unknown = sorted(self.scaling.keys() - rope_scaling.KEYS)
+            require(not unknown, f"scaling has no key {', '.join(unknown)}")
+            require(self.scaling.keys() & {"rope_type", "type"}, "scaling lacks rope_type")
+            rope_scaling.explicit(self.scaling, self.context)
 
     @property
     def turned(self) -> int:

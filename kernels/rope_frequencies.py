@@ -24,7 +24,8 @@ def turns_per_position(theta: float, rotary_dim: int, scaling: Scaling | None) -
             band = scaling["low_freq_factor"], scaling["high_freq_factor"]
             slowed = np.interp(turns * scaling["original_max_position_embeddings"], band, (1, 0))
         case "yarn":
-            slowed = np.interp(np.arange(count), _yarn_band(theta, count, scaling), (0, 1))
+            start, end = _yarn_band(theta, count, scaling)
+            slowed = np.clip((np.arange(count) - start) / (end - start or 0.001), 0, 1)
         case other:
             raise kernelgate.Unsupported(f"rope_type {other!r}")
     return turns * (1 - slowed) + turns / scaling["factor"] * slowed
@@ -36,8 +37,7 @@ def _yarn_band(theta: float, count: int, scaling: Scaling) -> tuple[float, float
     end = count * math.log(fastest / scaling["beta_slow"]) / math.log(theta)
     if scaling["truncate"]:
         start, end = math.floor(start), math.ceil(end)
-    start, end = max(start, 0), min(end, 2 * count - 1)
-    return start, max(end, start + 0.001)
+    return max(start, 0), min(end, 2 * count - 1)
 
 
 def attention_factor(scaling: Scaling | None) -> float:

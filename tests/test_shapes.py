@@ -12,6 +12,7 @@ from kernelgate.gen.sources import from_shape
 from kernelgate.reader import VectorFile
 
 YARN = '{"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}'
+STEEP = '{"type": "llama3", "factor": 8, "low_freq_factor": 3.999, "high_freq_factor": 4}'
 SPECS = [
     ("rmsnorm", "7x769,eps=1.5625e-7,weight_offset=1", "x", (7, 769)),
     ("softmax", "9x77,dtype=BF16,scale=0.135", "x", (9, 77)),
@@ -65,6 +66,22 @@ def test_a_narrow_head_allows_for_its_exponents_at_late_positions():
     assert_no_variant_fails(from_shape.read(["rope"], ["1x11x2x6,dtype=f32,theta=1e9"]))
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        '"original_max_position_embeddings": 1, "truncate": false',  # its ramp ends before pair 0
+        '"beta_fast": 1, "beta_slow": 32',  # ... runs backwards
+        '"beta_fast": 1.01, "truncate": false',  # ... is narrower than a pair
+    ],
+)
+def test_yarn_with_an_odd_ramp_fails_no_right_kernel(gate, tmp_path, keys):
+    spec = f'2x12x1x128,dtype=f32,theta=1e12,scaling={{"type": "yarn", "factor": 4, {keys}}}'
+    source = from_shape.read(["rope"], [spec])
+    assert_no_variant_fails(source)
+    generate(["rope"], tmp_path, 0, source)
+    assert gate("run", "rope.h5", "--impl", "cpu").status == 0
+
+
 def test_the_hazards_find_a_quiet_mistake_at_the_shape(gate, impl):
     assert gate("gen", "rmsnorm", "--shape", "6x4096,dtype=bf16,eps=1e-6", "-o", ".").status == 0
     eps_outside = impl("""
@@ -96,6 +113,8 @@ def test_the_hazards_find_a_quiet_mistake_at_the_shape(gate, impl):
         ("rope", "1x1x1x8,scaling=yarn", "scaling: "),
         ("rope", '1x1x1x8,scaling={"type": "yarn"}', "yarn scaling lacks factor"),
         ("rope", '1x1x1x8,scaling={"type": "linear", "factr": 2}', "no key factr"),
+        ("rope", '1x1x1x8,scaling={"factor": 8}', "scaling lacks rope_type"),
+        ("rope", f"1x3x1x128,dtype=f16,context=1048576,scaling={STEEP}", "no finite bound"),
         ("matvec", "4x100,qtype=q4_K", "no multiple of a block of 256"),
         ("act", "1x128x200", "multiples of 128"),
     ],
