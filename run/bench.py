@@ -2,21 +2,23 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from kernelgate.case import Case
 from kernelgate.errors import GateError
 from kernelgate.run import figures
 from kernelgate.run.catalog import Catalog
+from kernelgate.run.compare import first_change
 from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.figures import Limits, Timed
-from kernelgate.run.messages import Job, Outcome, TimingStep, job_for
+from kernelgate.run.messages import Job, Outcome, Timing, TimingStep, job_for
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Selection, Task, make_plan, names, selected
 from kernelgate.run.results import Result, counts, exit_status, write_json
-from kernelgate.run.verdict import Finished, run_task
+from kernelgate.run.verdict import judge, start_task
 from kernelgate.run.worker import Worker
 from kernelgate.terminal import progress, say
 
@@ -32,15 +34,46 @@ class _Entrant:
     worker: Worker
     task: Task
 
-    def judged(self, step: TimingStep | None = None) -> Finished:
-        return run_task(self.worker, self.options, self.task, timed=step)
-
-    def take(self, step: TimingStep) -> Outcome:
-        """A step that gives no outputs. Only the first needs the case's tensors."""
-        job = Job(self.task.kernel_index, {}, {}, {}, {}, {})
-        if step in ("capture", "begin"):
-            job = job_for(self.task.vectors.read(self.task.entry), self.task.kernel_index)
+    def take(self, step: TimingStep, case: Case | None = None) -> Outcome:
+        index = self.task.kernel_index
+        job = job_for(case, index) if case else Job(index, {}, {}, {}, {}, {})
         return self.worker.run(replace(job, timed=step))
+
+
+class _Attempt:
+    """Takes an entrant through the gate, and then through the timing for as long as it passes."""
+
+    timing: Timing | None = None
+
+    def __init__(self, entrant: _Entrant) -> None:
+        self.entrant = entrant
+        self._gated = start_task(entrant.worker, entrant.options, entrant.task)()
+        self.result = judge(entrant.options, self._gated).result
+
+    def can_be_captured(self) -> bool:
+        """Keeping to the current stream is no duty, so only a crash or a hang counts against it."""
+        if self.result.verdict != "pass":
+            return False
+        probed = self._judged(self.entrant.take("probe", self._gated.case))
+        if probed.verdict in ("crash", "timeout"):
+            self.result = probed
+        return probed.verdict == "pass"
+
+    def advance(self, step: TimingStep) -> None:
+        if self.result.verdict == "pass":
+            is_first = step in ("capture", "begin")
+            outcome = self.entrant.take(step, self._gated.case if is_first else None)
+            self.result = self._judged(outcome)
+            self.timing = outcome.timing if self.result.verdict == "pass" else None
+
+    def _judged(self, outcome: Outcome) -> Result:
+        """The gate's own result, which lists its guards, unless this outcome is worse."""
+        passed = self._gated.outcome.outputs[0]
+        if outcome.verdict or any(first_change(passed, got, {}) for got in outcome.outputs):
+            result = judge(self.entrant.options, replace(self._gated, outcome=outcome)).result
+            if result.verdict != "pass":
+                return result
+        return self.result
 
 
 def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
@@ -61,10 +94,10 @@ def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
         try:
             with progress("cases", len(heats)) as step:
                 for heat in heats:
-                    finished = _race(heat)
-                    timed.append(figures.of_heat(finished, limits, timed, options.impl))
-                    results += [one.result for one in finished]
-                    for line in _heat_lines(heat, finished, timed[-1], width):
+                    attempts = _race(heat)
+                    results += [attempt.result for attempt in attempts]
+                    timed.append(figures.related(_measured(attempts, limits), timed, options.impl))
+                    for line in _heat_lines(attempts, timed[-1], width):
                         say(line)
                     step()
         finally:  # an interrupted run keeps what it has measured
@@ -120,48 +153,37 @@ def _limits(entrant: _Entrant) -> Limits:
     )
 
 
-def _race(heat: Sequence[_Entrant]) -> list[Finished]:
+def _race(heat: Sequence[_Entrant]) -> list[_Attempt]:
     """Samples alternate, so that a change of clocks or of load falls on all entrants alike."""
-    gated = [entrant.judged() for entrant in heat]
-    latest = list(gated)
-
-    def passing() -> list[int]:
-        return [i for i, one in enumerate(latest) if one.result.verdict == "pass"]
-
-    def advance(i: int, step: TimingStep) -> None:
-        if verdict := (outcome := heat[i].take(step)).verdict:
-            result = replace(latest[i].result, verdict=verdict, lines=outcome.lines)
-            latest[i] = replace(latest[i], result=result)
-
+    attempts = [_Attempt(entrant) for entrant in heat]
     # Every probe comes before any graph, whose memory a later launch could take.
-    probes = {i: heat[i].judged("probe") for i in passing()}
-    for i, probe in probes.items():
-        if probe.result.verdict in ("crash", "timeout"):
-            latest[i] = probe
-        else:
-            advance(i, "capture" if probe.result.verdict == "pass" else "begin")
+    capturable = [attempt.can_be_captured() for attempt in attempts]
+    for attempt, capture in zip(attempts, capturable, strict=True):
+        attempt.advance("capture" if capture else "begin")
     start = time.perf_counter()
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
             break
-        for i in passing():
-            advance(i, "sample")
-    for i in passing():
-        latest[i] = heat[i].judged("end")
-    # The gate's own result says which guards ran.
+        for attempt in attempts:
+            attempt.advance("sample")
+    for attempt in attempts:
+        attempt.advance("end")
+    return attempts
+
+
+def _measured(attempts: Sequence[_Attempt], limits: Mapping[str, Limits]) -> list[Timed]:
     return [
-        replace(first, timing=last.timing) if last.timing else last
-        for first, last in zip(gated, latest, strict=True)
+        figures.measure(one.entrant.task, one.result, one.timing, limits[one.result.device])
+        for one in attempts
+        if one.timing
     ]
 
 
-def _heat_lines(
-    heat: Sequence[_Entrant], finished: Sequence[Finished], timed: Sequence[Timed], width: int
-) -> Iterator[str]:
+def _heat_lines(attempts: Sequence[_Attempt], timed: Sequence[Timed], width: int) -> Iterator[str]:
     yield from (figures.row(one, width) for one in timed)
-    for entrant, one in zip(heat, finished, strict=True):
-        if one.result.failed:
-            yield from failure_lines(entrant.options, one.result)
+    for attempt in attempts:
+        if attempt.result.failed:
+            yield from failure_lines(attempt.entrant.options, attempt.result)
 
 
 def _records(results: Sequence[Result], timed: Sequence[Sequence[Timed]]) -> list[dict[str, Any]]:

@@ -2,14 +2,13 @@
 
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelgate.reader import Entry
 from kernelgate.run.messages import Timing
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
-from kernelgate.run.verdict import Finished
 from kernelgate.terminal import count
 
 
@@ -92,31 +91,21 @@ def apart_from_batch(entry: Entry) -> str:
     return json.dumps([entry.op, record["params"], shapes, types], sort_keys=True)
 
 
-def of_heat(
-    heat: Sequence[Finished],
-    limits: Mapping[str, Limits],
-    earlier: Sequence[Sequence[Timed]],
-    first: str,
-) -> list[Timed]:
-    """The figures of those kernels that got a time on one case."""
-    timed = [
-        Timed(one.task, one.result, _measure(one.task, one.timing, limits[one.result.device]))
-        for one in heat
-        if one.timing
-    ]
-    best = _fastest(timed).get(first)
+def related(heat: Sequence[Timed], earlier: Sequence[Sequence[Timed]], first: str) -> list[Timed]:
+    """Adds the ratios and the batching gains to the figures of one case."""
+    best = _fastest(heat).get(first)
 
-    def related(one: Timed) -> Figures:
+    def completed(one: Timed) -> Figures:
         ratio = one.figures.median_us / best.figures.median_us if best else None
         return replace(one.figures, ratio=ratio, batching_gain=_batching_gain(one, earlier))
 
-    return [replace(one, figures=related(one)) for one in timed]
+    return [replace(one, figures=completed(one)) for one in heat]
 
 
-def _measure(task: Task, timing: Timing, limits: Limits) -> Figures:
+def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed:
     low, median, high = statistics.quantiles(timing.seconds, method="inclusive")
     gb_per_s = timing.moved / median / 1e9
-    return Figures(
+    found = Figures(
         median_us=median * 1e6,
         spread=(high - low) / median,
         gb_per_s=gb_per_s,
@@ -128,6 +117,7 @@ def _measure(task: Task, timing: Timing, limits: Limits) -> Figures:
         in_cache=timing.in_cache,
         batch=batch_size(task.entry),
     )
+    return Timed(task, result, found)
 
 
 def _fastest(heat: Sequence[Timed]) -> dict[str, Timed]:

@@ -89,7 +89,8 @@ def _steps(trial: Trial) -> _Steps:
     moved += sum(layout.nbytes for layout in job.outputs.values())
     in_cache = moved + (len(copies) - 1) * weight_bytes <= library.cache_bytes()
     timing = Timing(method, samples, moved, len(copies), in_cache)
-    yield Outcome(outputs=[launch.collect(result)], timing=timing)
+    remark = "right at first, but not in the timed calls"  # shown only if these outputs fail
+    yield Outcome(lines=[remark], outputs=[launch.collect(result)], timing=timing)
 
 
 def _copy(library: Library) -> Outcome:

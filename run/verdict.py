@@ -9,7 +9,7 @@ import numpy as np
 from kernelgate.case import Case
 from kernelgate.run.failures import save_failure
 from kernelgate.run.known_failures import reason_for
-from kernelgate.run.messages import Outcome, Outputs, Timing, TimingStep, job_for
+from kernelgate.run.messages import Outcome, Outputs, job_for
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
 from kernelgate.run.results import Result
@@ -21,13 +21,12 @@ from kernelgate.tiled import corner
 class Finished:
     task: Task
     result: Result
-    timing: Timing | None = None
     wrong: dict[str, np.ndarray] = field(default_factory=dict)  # one tile each, if a rule broke
     asides: Sequence[str] = ()  # what the guards say of those outputs
 
 
 @dataclass(frozen=True)
-class _Answered:
+class Answered:
     """A task whose outputs are still to be judged."""
 
     task: Task
@@ -37,15 +36,10 @@ class _Answered:
 
 
 def run_task(
-    runner: Runner,
-    options: Options,
-    task: Task,
-    known: Mapping[str, str] = {},
-    *,
-    timed: TimingStep | None = None,
+    runner: Runner, options: Options, task: Task, known: Mapping[str, str] = {}
 ) -> Finished:
     """`known` holds the reasons of the known failures, by glob."""
-    return _judge(options, _start(runner, options, task, timed)(), known)
+    return judge(options, start_task(runner, options, task)(), known)
 
 
 def run_overlapped(
@@ -54,36 +48,34 @@ def run_overlapped(
     """As `run_task` on each, but a worker runs the next case while this one is judged."""
     last = None
     for task in tasks:
-        answer = _start(runner, options, task, None)
+        answer = start_task(runner, options, task)
         if last:
-            yield _judge(options, last, known)
+            yield judge(options, last, known)
         last = answer()
     if last:
-        yield _judge(options, last, known)
+        yield judge(options, last, known)
 
 
-def _start(
-    runner: Runner, options: Options, task: Task, timed: TimingStep | None
-) -> Callable[[], _Answered]:
+def start_task(runner: Runner, options: Options, task: Task) -> Callable[[], Answered]:
     """Hand the case to the runner, and give what waits for its outcome."""
     start = time.perf_counter()
     case = task.vectors.read(task.entry)
     if missing := task.cannot_take():
         skip = Outcome("skip", [f"the kernel takes no {', '.join(missing)}"])
-        return lambda: _Answered(task, case, skip, 0.0)
-    job = replace(job_for(case, task.kernel_index), timed=timed, stress=options.stress)
+        return lambda: Answered(task, case, skip, 0.0)
+    job = replace(job_for(case, task.kernel_index), stress=options.stress)
     finish = runner.start(job)
     handing_over = time.perf_counter() - start
 
-    def answer() -> _Answered:
+    def answer() -> Answered:
         start = time.perf_counter()
         outcome = finish()
-        return _Answered(task, case, outcome, handing_over + time.perf_counter() - start)
+        return Answered(task, case, outcome, handing_over + time.perf_counter() - start)
 
     return answer
 
 
-def _judge(options: Options, answered: _Answered, known: Mapping[str, str]) -> Finished:
+def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -> Finished:
     start, task, case, outcome = time.perf_counter(), answered.task, answered.case, answered.outcome
     result = Result(
         id=task.entry.id,
@@ -131,4 +123,4 @@ def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finishe
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)
-    return Finished(task, replace(result, verdict="pass"), outcome.timing)
+    return Finished(task, replace(result, verdict="pass"))

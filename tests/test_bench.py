@@ -66,6 +66,7 @@ def test_a_fault_in_the_timed_calls_gets_no_time(bench, casts, fault, verdict):
     ran = bench(casts("tired.py", tired=f"if next(calls) > 6: {fault}"), "cpu")
     assert (ran.status, ran.verdicts) == (1, [verdict, "pass"])
     assert "median_us" not in ran.cases[0]
+    assert ("right at first, but not in the timed calls" in ran.out) == (verdict == "fail")
 
 
 def test_a_crash_is_not_blamed_on_its_neighbour(bench, casts):
