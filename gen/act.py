@@ -18,10 +18,10 @@ from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded, ulp
 from kernelgate.gen import rotate_quant, trellis_decode
 from kernelgate.gen.act_cases import at_shape, drafts
-from kernelgate.gen.bounds import U16, U32, bounded, rounding_noise
-from kernelgate.gen.operation import Expected, Model, Operation
-from kernelgate.gen.rotate_quant import BLOCK, Stage, block_mean, butterflies, hadamard
-from kernelgate.gen.roundings import truncated
+from kernelgate.gen.bounds import U16, U32, bounded, rounding_noise, same_sign_part
+from kernelgate.gen.operation import Expected, Operation, Stage, models, varied
+from kernelgate.gen.rotate_quant import BLOCK, block_mean, butterflies, hadamard
+from kernelgate.gen.roundings import to_bf16, to_f16, truncated
 from kernelgate.rules.elementwise import row_slope
 
 # The fp8 tensor cores of Hopper and Ada align each product to the running sum, and keep 13 bits
@@ -82,11 +82,6 @@ def _copies(c: np.ndarray) -> np.ndarray:
     return counts[inverse].reshape(c.shape)
 
 
-def _same_sign_part(c: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """What of a sum terms of random sign cannot explain. Its errors add up linearly."""
-    return np.maximum(np.abs(c) - 6 * np.sqrt(squares), 0)
-
-
 def _mixed(c: np.ndarray, variance: np.ndarray, drift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The variance and drift of H(c), from those of c."""
     return block_mean(variance * _copies(c)), np.sqrt(BLOCK) * block_mean(drift)
@@ -105,7 +100,7 @@ def _e4m3_errors(
     # (squares + c²) / 2. A step is 0.74 of FP8_SUM_STEP · sum in RMS, and the loss 1/√3 of a step.
     variance = 0.74**2 / 3 * FP8_SUM_STEP**2 * terms * (squares + c**2) / 2
     variance += rounding_noise(c, BF16) ** 2
-    same_sign = _same_sign_part(c, squares) * np.minimum(terms * FP8_SUM_STEP / 2, 1)
+    same_sign = same_sign_part(c, squares) * np.minimum(terms * FP8_SUM_STEP / 2, 1)
     variance, drift = _mixed(c, variance, same_sign)
 
     # Cutting products toward zero shrinks the sum: by half a step against a typical product, which
@@ -139,13 +134,13 @@ def _f16_errors(
     variance = (4 * block_mean(_f16_variance(terms)) + _f16_variance(h)) @ w_squared
     variance += 4 * _f16_variance(np.sqrt((squares + c**2) / 2))
     # Equal terms share those nine roundings, and a float32 chain of them drifts by U a term.
-    same_sign = _same_sign_part(c, squares) * (9 * U16 + len(w) * U32)
+    same_sign = same_sign_part(c, squares) * (9 * U16 + len(w) * U32)
     variance, drift = _mixed(c, variance, same_sign)
     # A row may share one rounding of h, and H's constant may be an f16 both times.
     return variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)), []
 
 
-def expect(*, profile: str, y_type: np.dtype = BF16, **case: Any) -> Expected:
+def expect(*, profile: str, **case: Any) -> Expected:
     y = reference(**case, profile=profile)
     w = weights(case["code"], case["bits"], case.get("codebook", "mcg"), profile)
     errors = _e4m3_errors if profile == "e4m3" else _f16_errors
@@ -157,14 +152,14 @@ def expect(*, profile: str, y_type: np.dtype = BF16, **case: Any) -> Expected:
     rule = bounded(
         "y",
         y,
-        y_type,
+        BF16,
         noise=np.sqrt(variance),
         drift=drift * np.abs(factor),
         also=[y + shift * factor for shift in shifts],
         span=BLOCK,  # a fault in one tile of W reaches just one block of y
         specified=rotate_quant.finite_rows(case["x"], y.shape),
     )
-    return Expected({"y": cast(y, y_type)}, [rule], {"y": ("row", "column")}, {"x": 0, "y": 0})
+    return Expected({"y": cast(y, BF16)}, [rule], {"y": ("row", "column")}, {"x": 0, "y": 0})
 
 
 def _fp8_tensor_core(a: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -189,19 +184,11 @@ def _in_slices(a: np.ndarray, w: np.ndarray, size: int, dtype: np.dtype) -> np.n
     return total
 
 
-def _f16(values: np.ndarray) -> np.ndarray:
-    return rounded(values, F16)
-
-
 def _dropping(rows: slice, columns: slice) -> Stage:
     return lambda a, w: (
         a @ w
         - np.pad(a[:, rows] @ w[rows, columns], ((0, 0), (0, w.shape[1] - w[0, columns].size)))
     )
-
-
-def _model(name: str, profile: str | None = None, **stages: Any) -> Model:
-    return Model(name, partial(reference, **stages), [profile] if profile else None)
 
 
 def _weights_of(profile: str) -> Stage:
@@ -216,10 +203,11 @@ def _on_c(edit: Stage) -> Stage:
     return lambda c, rout, s_out: rotate_out(edit(c), rout, s_out)
 
 
-_BF16_C = _on_c(lambda c: rounded(c, BF16))
+_model = partial(varied, reference)
+_BF16_C = _on_c(to_bf16)
 
 VARIANTS = (
-    *(_model(name, "e4m3", **stages) for name, stages in rotate_quant.CORRECT_STAGES.items()),
+    *models(reference, rotate_quant.CORRECT_STAGES, "e4m3"),
     _model("c rounded to bf16", "e4m3", rotate_out=_BF16_C),
     _model("fast fp8 accumulation", "e4m3", product=_fp8_tensor_core, rotate_out=_BF16_C),
     _model("a float32 chain of 128-term slices", product=partial(_in_slices, size=128, dtype=F32)),
@@ -231,15 +219,15 @@ VARIANTS = (
     _model(
         "every intermediate in f16",
         "f16",
-        rotate=lambda x, s, r: _f16(hadamard(_f16(_f16(_f16(x) * _f16(s)) * r))),
+        rotate=lambda x, s, r: to_f16(hadamard(to_f16(to_f16(to_f16(x) * to_f16(s)) * r))),
         product=lambda a, w: _in_slices(a, w, len(w) // 2, F16),
-        rotate_out=lambda c, r, s: _f16(_f16(_f16(hadamard(c)) * r) * _f16(s)),
+        rotate_out=lambda c, r, s: to_f16(to_f16(to_f16(hadamard(c)) * r) * to_f16(s)),
     ),
 )
 
 MISTAKES = (
     *(_model(name, rotate=stage) for name, stage in rotate_quant.WRONG_ROTATIONS.items()),
-    *(_model(name, "e4m3", **stages) for name, stages in rotate_quant.WRONG_QUANTIZERS.items()),
+    *models(reference, rotate_quant.WRONG_QUANTIZERS, "e4m3"),
     _model("activations are not rounded to e4m3", "e4m3", quantize=np.divide),
     _model("W is not rounded to e4m3", "e4m3", weights=_weights_of("f16")),
     _model("W is rounded to e4m3", "f16", weights=_weights_of("e4m3")),
@@ -252,7 +240,7 @@ MISTAKES = (
     _model("sums are kept in f16", product=partial(_in_slices, size=16, dtype=F16)),
     _model("sums are kept in bf16", product=partial(_in_slices, size=16, dtype=BF16)),
     _model("c is truncated to bf16", rotate_out=_on_c(lambda c: truncated(c, BF16))),
-    _model("c is rounded to f16", "e4m3", rotate_out=_on_c(_f16)),
+    _model("c is rounded to f16", "e4m3", rotate_out=_on_c(to_f16)),
     _model("rout is applied before the rotation", rotate_out=lambda c, r, s: hadamard(c * r) * s),
     _model("s_out is applied before the rotation", rotate_out=lambda c, r, s: hadamard(c * s) * r),
     _model("s_out is ignored", rotate_out=lambda c, r, s: hadamard(c) * r),

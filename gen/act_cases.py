@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -134,7 +135,7 @@ def draft(
     *,
     codebook: str = "mcg",
     fits_f16: bool = True,
-    **edits: Edit,
+    **edits: Any,  # those of _inputs
 ) -> Draft:
     """A big case stores 13 rows of x and 7 blocks of columns, and repeats them."""
     big = m * oc > 1 << 16 or m * ic > 1 << 18 or ic * oc > 1 << 20

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelgate import Unsupported, ggml
-from kernelgate.dtypes import BF16, F16, F32, F64, U8, bits_of, cast, rounded
+from kernelgate.dtypes import F16, F32, F64, U8, bits_of, cast
 from kernelgate.gen.geometry import require
-
-Stage = Callable[..., np.ndarray]
+from kernelgate.gen.operation import Stage
+from kernelgate.gen.roundings import to_bf16, to_f16, without_f16_subnormals
 
 
 @dataclass(frozen=True)
@@ -221,12 +221,8 @@ def _low_plane(move: Stage) -> Misreading:
     return _moved("codes", lambda bits: np.hstack([move(bits[:, :4]), bits[:, 4:]]))
 
 
-def _flushed(d: np.ndarray) -> np.ndarray:
-    return d * (np.abs(d) >= 2.0**-14)
-
-
 _NIBBLES = ("q4_0", "q5_0", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4")
-_WITH_MINS = ("q2_K", "q4_K", "q5_K")
+WITH_MINS = ("q2_K", "q4_K", "q5_K")
 _F16_SCALES = tuple(qtype for qtype, layout in FORMATS.items() if layout.d.width == 16)
 
 # The known mistakes of decoding, each with the types that it applies to.
@@ -269,12 +265,12 @@ MISREADINGS: dict[str, tuple[tuple[str, ...], Misreading]] = {
         ("q2_K", "q3_K", "q6_K"),
         _moved("scales", lambda bits: np.repeat(bits[::2], 2, axis=0)),
     ),
-    "scales and mins are swapped": (_WITH_MINS, lambda f: replace(f, scales=f.mins, mins=f.scales)),
-    "the minimum is added": (_WITH_MINS, _altered("dmin", np.negative)),
-    "the minimum is ignored": (_WITH_MINS, _altered("dmin", np.zeros_like)),
-    "d scales the mins too": (_WITH_MINS, lambda layout: replace(layout, dmin=layout.d)),
-    "a subnormal dmin is flushed to zero": (_WITH_MINS, _altered("dmin", _flushed)),
-    "a subnormal d is flushed to zero": (_F16_SCALES, _altered("d", _flushed)),
+    "scales and mins are swapped": (WITH_MINS, lambda f: replace(f, scales=f.mins, mins=f.scales)),
+    "the minimum is added": (WITH_MINS, _altered("dmin", np.negative)),
+    "the minimum is ignored": (WITH_MINS, _altered("dmin", np.zeros_like)),
+    "d scales the mins too": (WITH_MINS, lambda layout: replace(layout, dmin=layout.d)),
+    "a subnormal dmin is flushed to zero": (WITH_MINS, _altered("dmin", without_f16_subnormals)),
+    "a subnormal d is flushed to zero": (_F16_SCALES, _altered("d", without_f16_subnormals)),
     "the sign of d is lost": (_F16_SCALES, _altered("d", np.abs)),
     "e2m1 values are doubled, but their scale is not halved": (
         ("mxfp4",),
@@ -287,9 +283,9 @@ MISREADINGS: dict[str, tuple[tuple[str, ...], Misreading]] = {
 }
 # These are mistakes only where float32's range and precision are promised.
 NARROWINGS: dict[str, tuple[tuple[str, ...], Misreading]] = {
-    "d is rounded to bf16": (_F16_SCALES, _altered("d", lambda d: rounded(d, BF16))),
+    "d is rounded to bf16": (_F16_SCALES, _altered("d", to_bf16)),
     "a scale wider than f16 passes through f16": (
         ("mxfp4", "q8_K"),
-        _altered("d", lambda d: rounded(d, F16)),
+        _altered("d", to_f16),
     ),
 }

@@ -23,6 +23,11 @@ def rounding_noise(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
     return ulp(values, dtype) / np.sqrt(12)
 
 
+def same_sign_part(sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """What of a sum its terms cannot explain if their signs are random. Its errors add linearly."""
+    return np.maximum(np.abs(sums) - 6 * np.sqrt(squares), 0)
+
+
 def bounded(
     output: str,
     want: np.ndarray,

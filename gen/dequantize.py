@@ -14,12 +14,12 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.case import Signature
-from kernelgate.dtypes import BF16, F16, F32, U8, rounded
+from kernelgate.dtypes import F16, F32, U8, rounded
 from kernelgate.gen.block_formats import (
     FORMATS,
     MISREADINGS,
     NARROWINGS,
-    Stage,
+    WITH_MINS,
     Unpacked,
     misread_values,
     only_for,
@@ -31,7 +31,8 @@ from kernelgate.gen.block_formats import (
 from kernelgate.gen.bounds import FLUSHED
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, Width
-from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
+from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation, Stage
+from kernelgate.gen.roundings import to_bf16, to_f16
 from kernelgate.rules import Exact
 
 QTYPES = (
@@ -203,9 +204,9 @@ MISTAKES = (
         for name, (qtypes, misread) in (MISREADINGS | NARROWINGS).items()
     ),
     Model("nothing is decoded: the values are zeros", _then(np.zeros_like)),
-    Model("values pass through f16", _then(lambda y: rounded(y, F16))),
-    Model("values pass through bf16", _then(lambda y: rounded(y, BF16))),
-    Model("d · scale is computed in f16", _from_terms(_half_steps, ("q2_K", "q4_K", "q5_K"))),
+    Model("values pass through f16", _then(to_f16)),
+    Model("values pass through bf16", _then(to_bf16)),
+    Model("d · scale is computed in f16", _from_terms(_half_steps, WITH_MINS)),
     Model("values past the last whole 256 are left out", _then(_whole_groups)),
 )
 

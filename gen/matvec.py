@@ -10,7 +10,6 @@ A column (a row of x) that holds NaN or infinity is unspecified, and changes no 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -21,16 +20,15 @@ from kernelgate.gen.block_formats import (
     MISREADINGS,
     NARROWINGS,
     Misreading,
-    Stage,
     Unpacked,
     misread_values,
     only_for,
     unpack,
 )
-from kernelgate.gen.bounds import SIGMAS, U16, U32, UBF16, bounded
+from kernelgate.gen.bounds import SIGMAS, U16, U32, UBF16, bounded, same_sign_part
 from kernelgate.gen.matvec_cases import at_shape, drafts
-from kernelgate.gen.operation import Expected, Model, Operation
-from kernelgate.gen.roundings import truncated
+from kernelgate.gen.operation import Expected, Model, Operation, Stage, varied
+from kernelgate.gen.roundings import to_bf16, to_f16, truncated
 from kernelgate.rules import Exact, Rule
 
 TRUNCATING_CHAIN = 1024  # in profile f32, the most products that a truncating accumulator may take
@@ -127,7 +125,7 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     # The squares of the blocks' sums, which far exceed `squares` where x keeps one sign.
     block_sums = _in_block(np.add, x, 256) ** 2 / np.maximum(_in_block(np.add, live, 256), 1)
     block_squares = product(live * block_sums, w.squares)
-    same_sign = np.maximum(sums - 6 * np.sqrt(squares), 0)  # more than random signs explain
+    same_sign = same_sign_part(sums, squares)
 
     # Every row sees the same errors of x. Those of one activation, or through the minimum those of
     # one group, do not average out along a column of y, so the largest such share is drift.
@@ -223,7 +221,7 @@ def _column_scale(x: np.ndarray) -> np.ndarray:
 
 def _f16_parts(x: np.ndarray) -> list[np.ndarray]:
     scale = _column_scale(x)
-    return [part * scale for part in _parts(x / scale, _to(F16), 2)]
+    return [part * scale for part in _parts(x / scale, to_f16, 2)]
 
 
 def _digits(x: np.ndarray, bits: int) -> np.ndarray:
@@ -320,9 +318,7 @@ def _wrapping(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
     return (groups * step[:, None]).sum(axis=2)
 
 
-def _model(name: str, *profiles: str, **stages: Any) -> Model:
-    return Model(name, partial(reference, **stages), profiles or None)
-
+_model = partial(varied, reference)
 
 VARIANTS = (
     _model("one serial float32 sum", product=_serial),
@@ -332,13 +328,13 @@ VARIANTS = (
     _model(
         "three bf16 parts in the longest truncating chain",
         "f32",
-        product=_tensor_cores(partial(_parts, narrow=_to(BF16), count=3), 8, TRUNCATING_CHAIN),
+        product=_tensor_cores(partial(_parts, narrow=to_bf16, count=3), 8, TRUNCATING_CHAIN),
     ),
     _model("three int8 digits", "f32", on_x=partial(_digits, bits=23), product=_summed_in(F32)),
-    _model("f16 operands", "f16", on_x=_to(F16), on_w=_to(F16)),
-    _model("bf16 operands", "f16", on_x=_to(BF16), on_w=_to(BF16)),
-    _model("weights decoded in f16", "f16", on_x=_to(F16), decode=_decoded_in(F16)),
-    _model("weights decoded in bf16", "f16", on_x=_to(BF16), decode=_decoded_in(BF16)),
+    _model("f16 operands", "f16", on_x=to_f16, on_w=to_f16),
+    _model("bf16 operands", "f16", on_x=to_bf16, on_w=to_bf16),
+    _model("weights decoded in f16", "f16", on_x=to_f16, decode=_decoded_in(F16)),
+    _model("weights decoded in bf16", "f16", on_x=to_bf16, decode=_decoded_in(BF16)),
     _model("blocks of 32 with f16 scales", "q8", on_x=_q8),
     _model("blocks of 256 with float32 scales", "q8", on_x=partial(_q8, size=256, stored=F32)),
     Model("the minimum times the unquantized sum", partial(_factored, on_x=_q8), ["q8"]),
@@ -348,11 +344,11 @@ MISTAKES = (
     *(Model(name, _misreading(*how)) for name, how in MISREADINGS.items()),
     *(Model(name, _misreading(*how), ["f32"]) for name, how in NARROWINGS.items()),
     _model("both operands are rounded to tf32", "f32", on_x=_tf32, on_w=_tf32),
-    _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(_parts(x, _to(BF16), 2))),
-    _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(_parts(x, _to(F16), 2))),
+    _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(_parts(x, to_bf16, 2))),
+    _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(_parts(x, to_f16, 2))),
     _model("x is split in two int8 digits", "f32", on_x=partial(_digits, bits=16)),
-    _model("x is rounded to f16", "f32", on_x=_to(F16)),
-    _model("weights are rounded to f16", "f32", on_w=_to(F16)),
+    _model("x is rounded to f16", "f32", on_x=to_f16),
+    _model("weights are rounded to f16", "f32", on_w=to_f16),
     _model("x is quantized to 8 bits", "f32", "f16", on_x=_q8),
     _model("x is truncated to bf16", "f32", "f16", on_x=partial(truncated, dtype=BF16)),
     _model("x is quantized toward zero", "q8", on_x=partial(_q8, to_integer=np.trunc)),
@@ -371,7 +367,7 @@ MISTAKES = (
     Model("integer sums wrap at 16 bits", _wrapping, ["q8"]),
     _model("sums are kept in f16", product=_summed_in(F16)),
     _model("sums are kept in bf16", product=_summed_in(BF16)),
-    _model("y passes through f16", product=_then(_to(F16))),
+    _model("y passes through f16", product=_then(to_f16)),
     _model("y is stored as [rows, n]", product=_then(lambda y: y.T.reshape(y.shape))),
     _model("every column gets the first one's result", on_x=lambda x: x[[0] * len(x)]),
     _model("a NaN column spoils the others", on_x=lambda x: x + 0 * x.sum(axis=0)),

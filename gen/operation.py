@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from kernelgate.rules import Rule
 from kernelgate.tiled import Shape
 
 Arrays = dict[str, np.ndarray]
+Stage = Callable[..., Any]  # one step of a reference, which a model may replace
+Stages = dict[str, Any]  # replacements for a reference's stages or a case's parameters, by name
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,22 @@ class Model:
     name: str  # for a mistake, it completes "looks like: ..."
     compute: Callable[..., Any]
     profiles: Sequence[str] | None = None  # by default, all of the operation's
+
+
+def varied(reference: Callable[..., Any], name: str, /, *profiles: str, **changes: Any) -> Model:
+    """The reference with some of its stages, or of the case's parameters, replaced."""
+
+    @wraps(reference)
+    def compute(**case: Any) -> Any:
+        return reference(**case | changes)
+
+    return Model(name, compute, profiles or None)
+
+
+def models(
+    reference: Callable[..., Any], table: Mapping[str, Stages], *profiles: str
+) -> list[Model]:
+    return [varied(reference, name, *profiles, **changes) for name, changes in table.items()]
 
 
 @dataclass(frozen=True)

@@ -16,20 +16,21 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.case import Signature
-from kernelgate.dtypes import F16, F64, U8, rounded
+from kernelgate.dtypes import F64, U8
 from kernelgate.gen.block_formats import (
     FORMATS,
     MISREADINGS,
+    WITH_MINS,
     Field,
     Format,
-    Stage,
     only_for,
     write_scale,
     write_sums,
 )
 from kernelgate.gen.bounds import FLUSHED, SIGMAS, U16, U32
-from kernelgate.gen.operation import Expected, Model, Operation
+from kernelgate.gen.operation import Expected, Model, Operation, Stage
 from kernelgate.gen.quantize_cases import QTYPES, at_shape, drafts
+from kernelgate.gen.roundings import to_f16, without_f16_subnormals
 from kernelgate.rules import Packed
 from kernelgate.rules.elementwise import per_bound
 from kernelgate.rules.packed import overall_error
@@ -285,9 +286,8 @@ def _on_sums(change: Stage) -> Callable[..., None]:
     return edit
 
 
-_WITH_MINS = ("q2_K", "q4_K", "q5_K")
 _SIGNED = ("q3_K", "q6_K", "q8_K", "q8_0")
-_SEARCHED = (*_WITH_MINS, "q3_K", "q6_K")
+_SEARCHED = (*WITH_MINS, "q3_K", "q6_K")
 
 VARIANTS = (
     _model("min/max", only="minmax", fit=min_max),
@@ -322,15 +322,15 @@ MISTAKES = (
     _model("the peak misses a group's last value", fit=_fit_to(lambda g: g[..., :-1])),
     _model("x is clamped to f16's range", fit=_fit_to(lambda g: g.clip(-65504, 65504))),
     _model("an epsilon is added to the step", fit=_refit(lambda step, low: (step + 1e-4, low))),
-    _model("a positive least value is subtracted", _WITH_MINS, fit=_unsigned_least),
+    _model("a positive least value is subtracted", WITH_MINS, fit=_unsigned_least),
     _edited("a block of zeros divides by zero", _nan_where(lambda peak: peak == 0)),
     _edited(
         "the reciprocal of a tiny scale overflows",
         _nan_where(lambda peak: (peak > 0) & (peak < 2.0**-121)),
     ),
-    _edited("a subnormal d is flushed to zero", _on_d(lambda d: d * (np.abs(d) >= 2.0**-14))),
+    _edited("a subnormal d is flushed to zero", _on_d(without_f16_subnormals)),
     _edited("d is stored without its sign", _on_d(np.abs), ("q3_K", "q6_K")),
-    _edited("d passes through f16", _on_d(lambda d: rounded(d, F16)), ("q8_K",)),
+    _edited("d passes through f16", _on_d(to_f16), ("q8_K",)),
     _edited("the sums are left as zeros", _on_sums(np.zeros_like), ("q8_K",)),
     _edited("the sums wrap at 8 bits", _on_sums(lambda sums: sums.astype(np.int8)), ("q8_K",)),
     _mispacked("neighbours share a byte", "the nibbles of a byte are taken as neighbours"),

@@ -20,7 +20,7 @@ from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
 from kernelgate.errors import Unsupported
 from kernelgate.gen.bounds import U32, bounded
-from kernelgate.gen.operation import Arrays, Expected, Model, Operation
+from kernelgate.gen.operation import Arrays, Expected, Model, Operation, Stage, Stages, models
 from kernelgate.gen.rmsnorm_cases import at_shape, drafts
 from kernelgate.gen.roundings import ties_away, truncated
 from kernelgate.gen.rows import (
@@ -28,11 +28,9 @@ from kernelgate.gen.rows import (
     PROFILES,
     WRONG_SUMS,
     Interval,
-    Stage,
-    Stages,
+    flushed_in_f16,
     in_lanes,
     maybe_rounded,
-    models,
     sum_drift,
     then_rounded,
     total,
@@ -207,11 +205,6 @@ def _one_newton_step(mean: np.ndarray, eps: float) -> np.ndarray:
     return guess * (1.5 - 0.5 * variance * guess * guess)
 
 
-def _flushed(h: np.ndarray, rstd: np.ndarray, gain: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    y = h * rstd * gain
-    return y * (np.abs(y) >= 2.0**-14) if dtype == F16 else y
-
-
 _WRONG: dict[str, Stages] = {
     "eps is added outside the root": _rstd(lambda mean, eps: 1 / (np.sqrt(mean) + eps)),
     "eps is left out": _rstd(lambda mean, eps: mean**-0.5),
@@ -248,7 +241,7 @@ _WRONG: dict[str, Stages] = {
     "y passes through f16": _stored(lambda y, dtype: rounded(y, F16)),
     "y passes through bf16": _stored(lambda y, dtype: rounded(y, BF16)),
     "y is zero past the last whole vector": _stored(lambda y, dtype: without_tail(y)),
-    "f16 subnormals are flushed in y": {"product": _flushed},
+    "f16 subnormals are flushed in y": _stored(flushed_in_f16),
     "x is normalised without its residual": {"source": lambda x, residual, dtype: x},
     "the residual is added twice": {"source": lambda x, residual, dtype: x + 2 * residual},
     "residual_out is the old residual": {"residual_out": lambda x, residual, dtype: residual},
@@ -295,10 +288,10 @@ OPERATION = Operation(
     ),
     expect,
     drafts,
-    models(reference, _CORRECT) + models(reference, _CORRECT_IN_HALF, ["half"]),
+    models(reference, _CORRECT) + models(reference, _CORRECT_IN_HALF, "half"),
     [
         *models(reference, _WRONG),
-        *models(reference, _WRONG_IN_F32, ["f32"]),
+        *models(reference, _WRONG_IN_F32, "f32"),
         Model("eps is added to the sum, not the mean", _eps_in_the_sum),
         Model("the weight is applied before the norm", _weight_before_the_norm),
         Model("the residual is added after the norm", _residual_after_the_norm),

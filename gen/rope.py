@@ -16,15 +16,15 @@ import ml_dtypes
 import numpy as np
 
 from kernelgate.case import Signature
-from kernelgate.dtypes import BF16, F16, F32, F64, rounded
+from kernelgate.dtypes import F32, F64, rounded
 from kernelgate.gen import rope_apply
 from kernelgate.gen.bounds import U32
-from kernelgate.gen.operation import Arrays, Expected, Operation
-from kernelgate.gen.rope_apply import Change, Pair, Stage, Table, expect_rotation, models, rotate
+from kernelgate.gen.operation import Arrays, Expected, Model, Operation, Stage, Stages, models
+from kernelgate.gen.rope_apply import Pair, Table, expect_rotation, rotate
 from kernelgate.gen.rope_cases import rope_drafts
 from kernelgate.gen.rope_geometry import rope_at_shape
 from kernelgate.gen.rope_scaling import CONTEXT
-from kernelgate.gen.roundings import truncated
+from kernelgate.gen.roundings import to_bf16, to_f16, truncated
 
 Scaling = Mapping[str, Any]
 
@@ -197,27 +197,27 @@ def _reduced_by(period: Any) -> Stage:
     return lambda angle: angle - period * np.rint(angle / period)
 
 
-def _on_angles(edit: Stage, then: Stage = cos_sin) -> dict[str, Stage]:
+def _on_angles(edit: Stage, then: Stage = cos_sin) -> Stages:
     return {"cos_sin": lambda angle: then(edit(angle))}
 
 
-def _on_positions(edit: Stage) -> dict[str, Stage]:
+def _on_positions(edit: Stage) -> Stages:
     return {"angles": lambda positions, frequency: angles(edit(positions), frequency)}
 
 
-def _on_frequencies(edit: Stage) -> dict[str, Stage]:
+def _on_frequencies(edit: Stage) -> Stages:
     return {"frequencies": lambda *arguments: edit(frequencies(*arguments))}
 
 
-def _assuming(**keys: Any) -> dict[str, Stage]:
+def _assuming(**keys: Any) -> Stages:
     return {"rescale": lambda f, theta, scaling: rescale(f, theta, {**scaling, **keys})}
 
 
-def _keeping(**shares: Any) -> dict[str, Stage]:
+def _keeping(**shares: Any) -> Stages:
     return {"rescale": partial(rescale, **shares)}
 
 
-def _yarn_between(ends: Stage) -> dict[str, Stage]:
+def _yarn_between(ends: Stage) -> Stages:
     return _keeping(yarn=partial(yarn_kept, ends=ends))
 
 
@@ -228,6 +228,10 @@ def _split_at_half_head(mode: str, count: int, width: int) -> tuple[slice, slice
 
 def _at_end_of_head(mode: str, count: int, width: int) -> list[np.ndarray]:
     return [np.arange(width - 2 * count, width)[at] for at in rope_apply.pairs(mode, count, width)]
+
+
+def _to_tf32(positions: np.ndarray) -> np.ndarray:
+    return to_f16(positions / 1024) * 1024  # f16's digits, with more range
 
 
 def _uncopied(**case: Any) -> Arrays:
@@ -242,81 +246,61 @@ def _gain_on_whole_head(**case: Any) -> Arrays:
     return {name: factor * out for name, out in reference(**case, gain=lambda _: 1).items()}
 
 
-_bf16, _f16 = partial(rounded, dtype=BF16), partial(rounded, dtype=F16)
-
-_CORRECT_ANGLES: list[Change] = [
-    ("float32 powers of theta", None, {"frequencies": _by_power}),
-    ("float32 exp2 of a logarithm", None, {"frequencies": _by_exp2}),
-    ("repeated multiplication in float32", None, {"frequencies": _by_ratio}),
-    ("fast sine after range reduction", None, _on_angles(_reduced_by(math.tau), _fast_cos_sin)),
-]
-_WRONG_ANGLES: list[Change] = [
-    ("theta is fixed at 10,000", None, {"theta": 1e4}),
-    (
-        "theta is rounded to bf16",
-        None,
-        {"frequencies": lambda t, *d: frequencies(float(_bf16(t)), *d)},
+_CORRECT_ANGLES: dict[str, Stages] = {
+    "float32 powers of theta": {"frequencies": _by_power},
+    "float32 exp2 of a logarithm": {"frequencies": _by_exp2},
+    "repeated multiplication in float32": {"frequencies": _by_ratio},
+    "fast sine after range reduction": _on_angles(_reduced_by(math.tau), _fast_cos_sin),
+}
+_WRONG_ANGLES: dict[str, Stages] = {
+    "theta is fixed at 10,000": {"theta": 1e4},
+    "theta is rounded to bf16": {"frequencies": lambda t, *d: frequencies(float(to_bf16(t)), *d)},
+    "the exponent is i, not 2i": _on_frequencies(np.sqrt),
+    "frequencies are in reverse order": _on_frequencies(np.flip),
+    "frequencies are rounded to bf16": _on_frequencies(to_bf16),
+    "frequencies are rounded to f16": _on_frequencies(to_f16),
+    "the exponent is over D, not rotary_dim": {
+        "frequencies": lambda theta, dim, width: frequencies(theta, width, width)[: dim // 2]
+    },
+    "rotary_dim is ignored": {"rotary_dim": None},
+    "pairs are split at D/2, not rotary_dim/2": {"pairs": _split_at_half_head},
+    "the last rotary_dim elements turn, not the first": {"pairs": _at_end_of_head},
+    "positions count from 1": _on_positions(lambda p: p + 1),
+    "the token's index is its position": _on_positions(lambda p: np.indices(p.shape)[1]),
+    "positions are taken to be consecutive": _on_positions(
+        lambda p: p[:, :1] + np.arange(p.shape[1])
     ),
-    ("the exponent is i, not 2i", None, _on_frequencies(np.sqrt)),
-    ("frequencies are in reverse order", None, _on_frequencies(np.flip)),
-    ("frequencies are rounded to bf16", None, _on_frequencies(_bf16)),
-    ("frequencies are rounded to f16", None, _on_frequencies(_f16)),
-    (
-        "the exponent is over D, not rotary_dim",
-        None,
-        {"frequencies": lambda theta, dim, width: frequencies(theta, width, width)[: dim // 2]},
+    "every sequence has the first one's positions": _on_positions(lambda p: p[:1]),
+    "positions are read as [S, B]": _on_positions(lambda p: p.reshape(p.shape[::-1]).T),
+    "positions are rounded to bf16": _on_positions(to_bf16),
+    "positions are rounded to tf32": _on_positions(_to_tf32),
+    "positions wrap at 16 bits": _on_positions(lambda p: p % 65536),
+    "positions stop at 131,071": _on_positions(partial(np.minimum, 131071)),
+    "angles are rounded to bf16": _on_angles(to_bf16),
+    "fast sine without range reduction": {"cos_sin": _fast_cos_sin},
+    "angles are reduced by a float32 2π": _on_angles(_reduced_by(rounded(math.tau, F32))),
+    "scaling is ignored": {"scaling": None},
+    "every scaling is taken for linear": _assuming(rope_type="linear"),
+    "the factor multiplies frequencies": {
+        "rescale": lambda f, theta, s: rescale(f, theta, {**s, "factor": 1 / s["factor"]})
+    },
+    "the original context is fixed at 8,192": _assuming(**{CONTEXT: 8192}),
+    "llama3's bands are fixed at 1 and 4": _assuming(low_freq_factor=1, high_freq_factor=4),
+    "llama3's middle band is not blended": _keeping(llama3=lambda *a: llama3_kept(*a) > 0),
+    "YaRN's ramp is reversed": _keeping(yarn=lambda *a: 1 - yarn_kept(*a)),
+    "YaRN's betas are fixed at 32 and 1": _assuming(beta_fast=32, beta_slow=1),
+    "YaRN's range is always truncated": _assuming(truncate=True),
+    "YaRN's range is never truncated": _assuming(truncate=False),
+    "YaRN's range may start below 0": _yarn_between(yarn_ends),
+    "YaRN's range stops at the last pair": _yarn_between(
+        lambda count, *a: np.clip(yarn_ends(count, *a), 0, count - 1)
     ),
-    ("rotary_dim is ignored", None, {"rotary_dim": None}),
-    ("pairs are split at D/2, not rotary_dim/2", None, {"pairs": _split_at_half_head}),
-    ("the last rotary_dim elements turn, not the first", None, {"pairs": _at_end_of_head}),
-    ("positions count from 1", None, _on_positions(lambda p: p + 1)),
-    ("the token's index is its position", None, _on_positions(lambda p: np.indices(p.shape)[1])),
-    (
-        "positions are taken to be consecutive",
-        None,
-        _on_positions(lambda p: p[:, :1] + np.arange(p.shape[1])),
-    ),
-    ("every sequence has the first one's positions", None, _on_positions(lambda p: p[:1])),
-    ("positions are read as [S, B]", None, _on_positions(lambda p: p.reshape(p.shape[::-1]).T)),
-    ("positions are rounded to bf16", None, _on_positions(_bf16)),
-    (
-        "positions are rounded to tf32",
-        None,
-        _on_positions(lambda p: _f16(p / 1024) * 1024),  # f16's digits, with more range
-    ),
-    ("positions wrap at 16 bits", None, _on_positions(lambda p: p % 65536)),
-    ("positions stop at 131,071", None, _on_positions(partial(np.minimum, 131071))),
-    ("angles are rounded to bf16", None, _on_angles(_bf16)),
-    ("fast sine without range reduction", None, {"cos_sin": _fast_cos_sin}),
-    ("angles are reduced by a float32 2π", None, _on_angles(_reduced_by(rounded(math.tau, F32)))),
-    ("scaling is ignored", None, {"scaling": None}),
-    ("every scaling is taken for linear", None, _assuming(rope_type="linear")),
-    (
-        "the factor multiplies frequencies",
-        None,
-        {"rescale": lambda f, theta, s: rescale(f, theta, {**s, "factor": 1 / s["factor"]})},
-    ),
-    ("the original context is fixed at 8,192", None, _assuming(**{CONTEXT: 8192})),
-    ("llama3's bands are fixed at 1 and 4", None, _assuming(low_freq_factor=1, high_freq_factor=4)),
-    ("llama3's middle band is not blended", None, _keeping(llama3=lambda *a: llama3_kept(*a) > 0)),
-    ("YaRN's ramp is reversed", None, _keeping(yarn=lambda *a: 1 - yarn_kept(*a))),
-    ("YaRN's betas are fixed at 32 and 1", None, _assuming(beta_fast=32, beta_slow=1)),
-    ("YaRN's range is always truncated", None, _assuming(truncate=True)),
-    ("YaRN's range is never truncated", None, _assuming(truncate=False)),
-    ("YaRN's range may start below 0", None, _yarn_between(yarn_ends)),
-    (
-        "YaRN's range stops at the last pair",
-        None,
-        _yarn_between(lambda count, *a: np.clip(yarn_ends(count, *a), 0, count - 1)),
-    ),
-    ("attention_factor is ignored", None, {"gain": lambda _: 1}),
-    ("attention_factor is squared", None, {"gain": lambda scaling: gain(scaling) ** 2}),
-    (
-        "attention_factor is derived from the factor",
-        None,
-        {"gain": lambda s: 1 + 0.1 * math.log(s["factor"]) * (s["rope_type"] == "yarn")},
-    ),
-]
+    "attention_factor is ignored": {"gain": lambda _: 1},
+    "attention_factor is squared": {"gain": lambda scaling: gain(scaling) ** 2},
+    "attention_factor is derived from the factor": {
+        "gain": lambda s: 1 + 0.1 * math.log(s["factor"]) * (s["rope_type"] == "yarn")
+    },
+}
 
 OPERATION = Operation(
     "rope",
@@ -332,9 +316,12 @@ OPERATION = Operation(
     expect,
     rope_drafts,
     models(reference, _CORRECT_ANGLES)
-    + models(partial(reference, frequencies=_by_power), rope_apply.CORRECT_TURNS),
-    models(reference, _WRONG_ANGLES + rope_apply.WRONG_TURNS)
-    + models(_uncopied, [("elements from rotary_dim on are not copied", None, {})])
-    + models(_gain_on_whole_head, [("attention_factor scales the copied elements", None, {})]),
+    + rope_apply.correct_turns(partial(reference, frequencies=_by_power)),
+    [
+        *models(reference, _WRONG_ANGLES),
+        *rope_apply.wrong_turns(reference),
+        Model("elements from rotary_dim on are not copied", _uncopied),
+        Model("attention_factor scales the copied elements", _gain_on_whole_head),
+    ],
     rope_at_shape,
 )

@@ -7,7 +7,6 @@ and i + D/2 of a table both hold pair i, in either mode. `layout` orders the axe
 Profile `f32` rounds once, to the output type; `half` may also round tables and products to it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,14 +16,22 @@ import numpy as np
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
 from kernelgate.gen.bounds import U32, bounded
-from kernelgate.gen.operation import Arrays, Expected, Model, Operation
+from kernelgate.gen.operation import (
+    Arrays,
+    Expected,
+    Model,
+    Operation,
+    Stage,
+    Stages,
+    models,
+    varied,
+)
 from kernelgate.gen.rope_cases import rope_apply_drafts
 from kernelgate.gen.rope_geometry import rope_apply_at_shape
-from kernelgate.gen.roundings import truncated
+from kernelgate.gen.roundings import truncated, without_f16_subnormals
 
 AXES = {"B": "sequence", "S": "token", "N": "head", "D": "column"}
 
-Stage = Callable[..., Any]
 Pair = tuple[np.ndarray, np.ndarray]
 
 
@@ -146,7 +153,7 @@ def expect(
     return expect_rotation(q, k, cos_table, sin_table, mode, layout, profile)
 
 
-def _rounding(*, tables: Any = F32, first: Any = F32, second: Any = F32) -> dict[str, Stage]:
+def _rounding(*, tables: Any = F32, first: Any = F32, second: Any = F32) -> Stages:
     """A turn that rounds its tables, cosine terms and sine terms; None is the tensors' own type."""
 
     def rounded_turn(x: np.ndarray, y: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> Pair:
@@ -160,15 +167,15 @@ def _rounding(*, tables: Any = F32, first: Any = F32, second: Any = F32) -> dict
     return {"turn": rounded_turn}
 
 
-def _turning(wrong_turn: Stage) -> dict[str, Stage]:
+def _turning(wrong_turn: Stage) -> Stages:
     return {"turn": wrong_turn}
 
 
-def _in_mode(mode: str) -> dict[str, Stage]:
+def _in_mode(mode: str) -> Stages:
     return {"pairs": lambda _, count, width: pairs(mode, count, width)}
 
 
-def _leaving(unturned: Stage) -> dict[str, Stage]:
+def _leaving(unturned: Stage) -> Stages:
     """`unturned` gets a tensor's name and BSND shape, and gives the index of what is missed."""
 
     def finish(turned: np.ndarray, given: np.ndarray, name: str) -> np.ndarray:
@@ -179,7 +186,7 @@ def _leaving(unturned: Stage) -> dict[str, Stage]:
     return {"finish": finish}
 
 
-def _storing(store: Stage) -> dict[str, Stage]:
+def _storing(store: Stage) -> Stages:
     return {"finish": lambda turned, given, name: store(turned, given.dtype)}
 
 
@@ -192,48 +199,45 @@ def _misread(tensor: np.ndarray, layout: str) -> np.ndarray:
     return tensor.reshape(to_bsnd(tensor, layout).shape)
 
 
-# A name, the profile if only one, and the stages that change. `rope` uses them too.
-Change = tuple[str, str | None, dict[str, Any]]
-
-CORRECT_TURNS: list[Change] = [
-    ("float32 products", None, _rounding()),
-    ("the cosine term fused", None, _rounding(first=F64)),
-    ("the sine term fused", None, _rounding(second=F64)),
-    ("every step in the tensors' type", "half", _rounding(tables=None, first=None, second=None)),
-    ("a 16-bit fused multiply-add", "half", _rounding(tables=None, first=F64, second=None)),
-    ("16-bit tables", "half", _rounding(tables=None)),
-]
-WRONG_TURNS: list[Change] = [
-    ("pairs are interleaved, not half-split", None, _in_mode("interleaved")),
-    ("pairs are half-split, not interleaved", None, _in_mode("half")),
-    ("every layout is read as BSND", None, {"to_bsnd": _misread}),
-    ("pairs turn backwards", None, _turning(lambda x, y, c, s: turn(x, y, c, -s))),
-    ("cos and sin are swapped", None, _turning(lambda x, y, c, s: turn(x, y, s, c))),
-    ("the minus sign is lost", None, _turning(lambda x, y, c, s: (x * c + y * s, y * c + x * s))),
-    ("a pair's results are swapped", None, _turning(lambda *terms: turn(*terms)[::-1])),
-    ("x is overwritten before y reads it", None, _turning(_reusing_x)),
-    ("pairs are turned twice", None, _turning(lambda x, y, c, s: turn(*turn(x, y, c, s), c, s))),
-    ("k is not turned", None, _leaving(lambda name, *_: np.s_[:] if name == "k" else np.s_[:0])),
-    (
-        "heads past the last four are not turned",
-        None,
-        _leaving(lambda _, b, s, n, d: np.s_[:, :, n // 4 * 4 :]),
+_CORRECT_TURNS: dict[str, Stages] = {
+    "float32 products": _rounding(),
+    "the cosine term fused": _rounding(first=F64),
+    "the sine term fused": _rounding(second=F64),
+}
+_CORRECT_TURNS_IN_HALF: dict[str, Stages] = {
+    "every step in the tensors' type": _rounding(tables=None, first=None, second=None),
+    "a 16-bit fused multiply-add": _rounding(tables=None, first=F64, second=None),
+    "16-bit tables": _rounding(tables=None),
+}
+_WRONG_TURNS: dict[str, Stages] = {
+    "pairs are interleaved, not half-split": _in_mode("interleaved"),
+    "pairs are half-split, not interleaved": _in_mode("half"),
+    "every layout is read as BSND": {"to_bsnd": _misread},
+    "pairs turn backwards": _turning(lambda x, y, c, s: turn(x, y, c, -s)),
+    "cos and sin are swapped": _turning(lambda x, y, c, s: turn(x, y, s, c)),
+    "the minus sign is lost": _turning(lambda x, y, c, s: (x * c + y * s, y * c + x * s)),
+    "a pair's results are swapped": _turning(lambda *terms: turn(*terms)[::-1]),
+    "x is overwritten before y reads it": _turning(_reusing_x),
+    "pairs are turned twice": _turning(lambda x, y, c, s: turn(*turn(x, y, c, s), c, s)),
+    "k is not turned": _leaving(lambda name, *_: np.s_[:] if name == "k" else np.s_[:0]),
+    "heads past the last four are not turned": _leaving(
+        lambda _, b, s, n, d: np.s_[:, :, n // 4 * 4 :]
     ),
-    ("only 32 heads are turned", None, _leaving(lambda *_: np.s_[:, :, 32:])),
-    ("only 256 columns are turned", None, _leaving(lambda *_: np.s_[..., 256:])),
-    ("only the first sequence is turned", None, _leaving(lambda *_: np.s_[1:])),
-    (
-        "columns past the last whole vector are not turned",
-        None,
-        _leaving(lambda _, b, s, n, d: np.s_[..., d // 8 * 8 :]),
+    "only 32 heads are turned": _leaving(lambda *_: np.s_[:, :, 32:]),
+    "only 256 columns are turned": _leaving(lambda *_: np.s_[..., 256:]),
+    "only the first sequence is turned": _leaving(lambda *_: np.s_[1:]),
+    "columns past the last whole vector are not turned": _leaving(
+        lambda _, b, s, n, d: np.s_[..., d // 8 * 8 :]
     ),
-    ("products are rounded to the tensors' type", "f32", _rounding(first=None, second=None)),
-    ("products are rounded to f16", None, _rounding(first=F16, second=F16)),
-    ("tables are rounded to bf16", None, _rounding(tables=BF16)),
-    ("outputs are truncated", None, _storing(truncated)),
-    ("outputs pass through bf16", None, _storing(lambda out, _: rounded(out, BF16))),
-    ("f16 subnormals are flushed", None, _storing(lambda out, _: out * (np.abs(out) >= 2.0**-14))),
-]
+    "products are rounded to f16": _rounding(first=F16, second=F16),
+    "tables are rounded to bf16": _rounding(tables=BF16),
+    "outputs are truncated": _storing(truncated),
+    "outputs pass through bf16": _storing(lambda out, _: rounded(out, BF16)),
+    "f16 subnormals are flushed": _storing(lambda out, _: without_f16_subnormals(out)),
+}
+_WRONG_TURNS_IN_F32: dict[str, Stages] = {
+    "products are rounded to the tensors' type": _rounding(first=None, second=None),
+}
 _WRONG_COLUMNS: dict[str, Stage] = {
     "tables are read as interleaved": lambda table: table[None, :, ::2],
     "tables are read with rows of D/2": lambda t: t.reshape(1, 2 * len(t), -1)[:, : len(t)],
@@ -242,13 +246,13 @@ _WRONG_COLUMNS: dict[str, Stage] = {
 }
 
 
-def models(reference: Stage, changes: list[Change]) -> list[Model]:
-    """The reference with some stages, or some of the case's parameters, replaced."""
+def correct_turns(reference: Stage) -> list[Model]:
+    """Over this operation's reference, or over rope's."""
+    return models(reference, _CORRECT_TURNS) + models(reference, _CORRECT_TURNS_IN_HALF, "half")
 
-    def changed(replaced: dict[str, Any]) -> Stage:
-        return lambda **case: reference(**case | replaced)
 
-    return [Model(name, changed(new), [only] if only else None) for name, only, new in changes]
+def wrong_turns(reference: Stage) -> list[Model]:
+    return models(reference, _WRONG_TURNS) + models(reference, _WRONG_TURNS_IN_F32, "f32")
 
 
 OPTIONS = {"mode": "half", "layout": "BSND"}
@@ -259,8 +263,8 @@ OPERATION = Operation(
     Signature("rope_apply", 1, ["q", "k", "cos", "sin"], [], OPTIONS, OUTPUTS, PROFILES),
     expect,
     rope_apply_drafts,
-    models(reference, CORRECT_TURNS),
-    models(reference, WRONG_TURNS)
-    + [Model(name, partial(reference, columns=stage)) for name, stage in _WRONG_COLUMNS.items()],
+    correct_turns(reference),
+    wrong_turns(reference)
+    + [varied(reference, name, columns=stage) for name, stage in _WRONG_COLUMNS.items()],
     rope_apply_at_shape,
 )

@@ -11,6 +11,7 @@ import numpy as np
 from kernelgate.dtypes import BF16, F16, F32, I32, cast, label
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.operation import Arrays, Draft
+from kernelgate.gen.rope_scaling import CONTEXT
 from kernelgate.tiled import Shape
 
 LAST_POSITION = 2**20 - 1
@@ -171,7 +172,7 @@ def _shared() -> Iterator[Layer]:
 
     hazard = "A head whose halves fill no whole vector or warp."
     for n, width in enumerate((2, 6, 20, 40, 66, 72, 80, 96, 130, 576, 256, 192)):
-        # In a narrow head float32 frequencies may miss their allowance, so angles stay small.
+        # Past position 7 a narrow head's angles get a wider allowance, so these stay early.
         positions = partial(scattered, last=4095 if width >= 32 else 7)
         layer = Layer("widths", hazard, batch=1 + n % 2, tokens=3, width=width, positions=positions)
         yield replace(layer, dtype=DTYPES[n % 3], layout=LAYOUTS[n // 4])
@@ -198,17 +199,13 @@ def _shared() -> Iterator[Layer]:
 
 def _llama3(factor: float) -> dict[str, Any]:
     bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return {"rope_type": "llama3", "factor": factor, **bands, **_trained_on(8192)}
+    return {"rope_type": "llama3", "factor": factor, **bands, CONTEXT: 8192}
 
 
 def _yarn(factor: float, context: int, attention_factor: float, **others: Any) -> dict[str, Any]:
     ramp = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True} | others
     gain = {"attention_factor": attention_factor}
-    return {"rope_type": "yarn", "factor": factor, **gain, **ramp, **_trained_on(context)}
-
-
-def _trained_on(context: int) -> dict[str, int]:
-    return {"original_max_position_embeddings": context}
+    return {"rope_type": "yarn", "factor": factor, **gain, **ramp, CONTEXT: context}
 
 
 # By name: the head's width, theta and the scaling.
@@ -220,7 +217,7 @@ SCALINGS: dict[str, tuple[int, float, dict[str, Any]]] = {
     "llama3-other-bands": (
         96,
         1e5,
-        _llama3(6.0) | {"low_freq_factor": 2.0, "high_freq_factor": 16.0} | _trained_on(4096),
+        _llama3(6.0) | {"low_freq_factor": 2.0, "high_freq_factor": 16.0, CONTEXT: 4096},
     ),
     "yarn-qwen": (128, 1e6, _yarn(4.0, 32768, 1.138629)),
     "yarn-deepseek": (64, 1e4, _yarn(40.0, 4096, 1.0)),

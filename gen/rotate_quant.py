@@ -10,7 +10,6 @@ A row of x that holds NaN or infinity is unspecified, and changes no other row.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
@@ -19,14 +18,22 @@ from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.gen.bounds import U32, bounded
 from kernelgate.gen.cast_e4m3 import LARGEST, SMALLEST_NORMAL
 from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
+from kernelgate.gen.operation import (
+    Arrays,
+    Draft,
+    Expected,
+    Operation,
+    Stage,
+    Stages,
+    models,
+    varied,
+)
 from kernelgate.gen.roundings import truncated
 from kernelgate.gen.trellis_decode import LayerGeometry
 
 BLOCK = 128
 SIGNS = reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 7)
 
-Stage = Callable[..., np.ndarray]
 Edit = Callable[..., None]
 
 
@@ -234,7 +241,7 @@ def _by_reciprocal(h: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return rounded(h.astype(F32) * (1 / scale.astype(F32)), E4M3)
 
 
-def _scale_from(peak: Stage) -> dict[str, Stage]:
+def _scale_from(peak: Stage) -> Stages:
     return {"row_scale": partial(row_scale, peak=peak)}
 
 
@@ -246,7 +253,7 @@ def _flushing(h: np.ndarray, scale: np.ndarray) -> np.ndarray:
 _SEQUENCY = SIGNS[np.argsort(np.count_nonzero(np.diff(SIGNS), axis=1))]
 
 # By stage, so that `act` can reuse them.
-CORRECT_STAGES: dict[str, dict[str, Any]] = {
+CORRECT_STAGES: dict[str, Stages] = {
     "float32 butterflies": {"rotate": lambda x, s, r: butterflies(rounded(x * s, F32) * r)},
     "a dense float32 rotation, summed serially": {"rotate": _serial_rotation},
     "a float32 reciprocal of the scale": {"quantize": _by_reciprocal},
@@ -261,7 +268,7 @@ WRONG_ROTATIONS: dict[str, Stage] = {
     "the input rotation is in sequency order": lambda x, s, r: hadamard(x * s * r, _SEQUENCY),
     "the input is rotated in bf16": lambda x, s, r: butterflies(x * s * r, BF16),
 }
-WRONG_QUANTIZERS: dict[str, dict[str, Any]] = {
+WRONG_QUANTIZERS: dict[str, Stages] = {
     "h is rounded to f16 before quantizing": {"rotate": lambda *a: rounded(rotate(*a), F16)},
     "one scale serves every row": _scale_from(lambda h: peak(h).max() + 0 * peak(h)),
     "the peak ignores negative values": _scale_from(lambda h: h.max(axis=1, keepdims=True)),
@@ -281,8 +288,8 @@ OPERATION = Operation(
     Signature("rotate_quant", 1, ["x", "s_in", "rin"], [], {}, ["a", "scale"], ["e4m3"]),
     expect,
     drafts,
-    [Model(name, partial(reference, **stages)) for name, stages in CORRECT_STAGES.items()],
-    [Model(name, partial(reference, rotate=stage)) for name, stage in WRONG_ROTATIONS.items()]
-    + [Model(name, partial(reference, **stages)) for name, stages in WRONG_QUANTIZERS.items()],
+    models(reference, CORRECT_STAGES),
+    [varied(reference, name, rotate=stage) for name, stage in WRONG_ROTATIONS.items()]
+    + models(reference, WRONG_QUANTIZERS),
     at_shape,
 )

@@ -1,10 +1,17 @@
-"""Ways to round other than correctly, for variants and known mistakes."""
+"""Ways to round and narrow values, for variants and known mistakes."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from kernelgate.dtypes import F64, rounded, ulp
+from kernelgate.dtypes import BF16, F16, F64, rounded, ulp
+
+to_f16, to_bf16 = partial(rounded, dtype=F16), partial(rounded, dtype=BF16)
+
+
+def without_f16_subnormals(values: np.ndarray) -> np.ndarray:
+    return values * (np.abs(values) >= 2.0**-14)
 
 
 def stepped(

@@ -11,7 +11,6 @@ without bias or groups; elsewhere a row whose sum is under 2^-13 need only have 
 A row with a NaN score need only have distinct ids in range, and changes no other row.
 """
 
-from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -19,23 +18,16 @@ from typing import Any
 import numpy as np
 
 from kernelgate.case import Signature
-from kernelgate.dtypes import BF16, F16, F32, F64, I32, cast, rounded
+from kernelgate.dtypes import F32, F64, I32, cast
 from kernelgate.gen.bounds import FLUSHED, U32
-from kernelgate.gen.operation import Arrays, Expected, Model, Operation
+from kernelgate.gen.operation import Arrays, Expected, Model, Operation, Stage, Stages, varied
+from kernelgate.gen.roundings import to_bf16, to_f16
 from kernelgate.gen.router_cases import at_shape, drafts
+from kernelgate.gen.rows import peak as row_max
+from kernelgate.gen.rows import total as row_sum
 from kernelgate.rules import TopK
 
 CLAMP = 2.0**-14
-
-Stage = Callable[..., np.ndarray]
-
-
-def row_sum(x: np.ndarray) -> np.ndarray:
-    return x.sum(axis=1, keepdims=True)
-
-
-def row_max(x: np.ndarray) -> np.ndarray:
-    return x.max(axis=1, keepdims=True)
 
 
 def softmax(
@@ -216,9 +208,7 @@ def expect(
     )
 
 
-def _model(name: str, profile: str | None = None, **changes: Any) -> Model:
-    """The reference with some stages, or some of the case's parameters, replaced."""
-    return Model(name, lambda **case: reference(**case | changes), [profile] if profile else None)
+_model = partial(varied, reference)
 
 
 def _fast_exp(x: np.ndarray) -> np.ndarray:
@@ -294,19 +284,17 @@ def _guarded_by(epsilon: float) -> Stage:
     return lambda chosen: chosen / (row_sum(chosen) + epsilon)
 
 
-def _on_logits(edit: Stage) -> dict[str, Any]:
+def _on_logits(edit: Stage) -> Stages:
     return {"softmax": lambda x: softmax(edit(x)), "sigmoid": lambda x: sigmoid(edit(x))}
 
 
-def _on_scores(edit: Stage) -> dict[str, Any]:
+def _on_scores(edit: Stage) -> Stages:
     return {"softmax": lambda x: edit(softmax(x)), "sigmoid": lambda x: edit(sigmoid(x))}
 
 
-def _ranking_groups(**changes: Any) -> dict[str, Any]:
+def _ranking_groups(**changes: Any) -> Stages:
     return {"keep_groups": partial(keep_groups, **changes)}
 
-
-_bf16, _f16 = partial(rounded, dtype=BF16), partial(rounded, dtype=F16)
 
 VARIANTS = (
     _model("float32", dtype=F32),
@@ -343,9 +331,9 @@ MISTAKES = (
     _model("exp2 is used without log2 e", softmax=partial(softmax, exp=np.exp2)),
     _model("padding counts as logits of 0", softmax=_padded_softmax),
     _model("a slice of -inf gives NaN", softmax=partial(_online_softmax, start=-np.inf)),
-    _model("logits are rounded to bf16", **_on_logits(_bf16)),
-    _model("logits are rounded to f16", **_on_logits(_f16)),
-    _model("scores are rounded to bf16", **_on_scores(_bf16)),
+    _model("logits are rounded to bf16", **_on_logits(to_bf16)),
+    _model("logits are rounded to f16", **_on_logits(to_f16)),
+    _model("scores are rounded to bf16", **_on_scores(to_bf16)),
     _model("softmax is used in place of sigmoid", scoring="softmax"),
     _model(
         "sigmoid overflows as e/(1+e)", dtype=F32, sigmoid=lambda x: np.exp(x) / (1 + np.exp(x))
@@ -353,8 +341,8 @@ MISTAKES = (
     _model("sigmoid through tanh cancels", dtype=F32, sigmoid=lambda x: (1 + np.tanh(x / 2)) / 2),
     _model("the bias is ignored", bias=None),
     _model("the bias is subtracted", add_bias=np.subtract),
-    _model("the bias is rounded to bf16", add_bias=lambda score, bias: score + _bf16(bias)),
-    _model("the bias is added in f16", add_bias=lambda score, bias: _f16(score + bias)),
+    _model("the bias is rounded to bf16", add_bias=lambda score, bias: score + to_bf16(bias)),
+    _model("the bias is added in f16", add_bias=lambda score, bias: to_f16(score + bias)),
     Model("the bias is added to the logits", _bias_in_logits),
     _model("groups are ignored", groups=1, top_groups=1),
     _model("groups are strided, not contiguous", keep_groups=_strided_groups),
@@ -369,7 +357,7 @@ MISTAKES = (
     _model("ties go to the smallest lane, not index", "ordered", select=_lane_order),
     _model("winners are in index order", "ordered", select=_by_index),
     _model("winners ascend", "ordered", select=lambda key, k: largest(key, k)[:, ::-1]),
-    _model("keys are compared in bf16", select=_selecting_by(_bf16)),
+    _model("keys are compared in bf16", select=_selecting_by(to_bf16)),
     _model(
         "the index is packed over a key's low 9 bits",
         select=_selecting_by(lambda key: (key.astype(F32).view(I32) & -512).view(F32)),
@@ -407,8 +395,8 @@ MISTAKES = (
     _model("the sum covers 32 weights at most", normalize=lambda w: w / row_sum(w[:, :32] + 1e-30)),
     _model("the scale is ignored", scale=1.0),
     _model("the scale is applied twice", rescale=lambda weights, scale: weights * scale**2),
-    _model("weights are rounded to bf16", rescale=lambda weights, scale: _bf16(weights * scale)),
-    _model("weights are rounded to f16", rescale=lambda weights, scale: _f16(weights * scale)),
+    _model("weights are rounded to bf16", rescale=lambda weights, scale: to_bf16(weights * scale)),
+    _model("weights are rounded to f16", rescale=lambda weights, scale: to_f16(weights * scale)),
 )
 
 OPERATION = Operation(

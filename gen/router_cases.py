@@ -13,6 +13,7 @@ from kernelgate.dtypes import BF16, F32, cast, label
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, Flag, require
 from kernelgate.gen.operation import Arrays, Draft
+from kernelgate.gen.rows_cases import down_rows
 
 Edit = Callable[[Draws, np.ndarray, int], None]  # changes normal logits in place, given k
 
@@ -60,12 +61,8 @@ def _spots(draw: Draws, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarr
     return np.arange(len(x))[:, None], order[:, :count]
 
 
-def _by_row(x: np.ndarray, values: Any) -> np.ndarray:
-    return np.resize(values, len(x))[:, None]
-
-
 def _all_equal(draw: Draws, x: np.ndarray, k: int) -> None:
-    x[:] = _by_row(x, [0, 1, -3.5, 0.3])
+    x[:] = down_rows([0, 1, -3.5, 0.3], len(x))
 
 
 def _twelve_way_tie(draw: Draws, x: np.ndarray, k: int) -> None:
@@ -81,7 +78,7 @@ def _one_dominant(draw: Draws, x: np.ndarray, k: int) -> None:
 def _near_ties(draw: Draws, x: np.ndarray, k: int) -> None:
     """The leaders are evenly spaced: by one float32 step in some rows, by thousands in others."""
     x -= 3
-    gap = np.ldexp(1.0, _by_row(x, [-22, -18, -17, -16, -14, -12, -10, -6]))
+    gap = np.ldexp(1.0, down_rows([-22, -18, -17, -16, -14, -12, -10, -6], len(x)))
     leaders = min(k + 4, x.shape[1])
     x[_spots(draw, x, leaders)] = 2 + gap * np.arange(leaders)
 
@@ -101,21 +98,21 @@ def _clustered(draw: Draws, x: np.ndarray, k: int) -> None:
 
 
 def _sorted(draw: Draws, x: np.ndarray, k: int) -> None:
-    x[:] = np.sort(x, axis=1) * _by_row(x, [1, -1, 3])
+    x[:] = np.sort(x, axis=1) * down_rows([1, -1, 3], len(x))
 
 
 def _shifted(draw: Draws, x: np.ndarray, k: int) -> None:
-    x += _by_row(x, [100, -110, 0, -8, 12, -14, -200])
+    x += down_rows([100, -110, 0, -8, 12, -14, -200], len(x))
 
 
 def _spread(draw: Draws, x: np.ndarray, k: int) -> None:
-    x *= _by_row(x, [8, 30, 200, 2.0**-8])
+    x *= down_rows([8, 30, 200, 2.0**-8], len(x))
 
 
 def _huge(draw: Draws, x: np.ndarray, k: int) -> None:
     """On a coarse grid: at this size only a tie or a vanishing score has a float32 meaning."""
     x[1::2] = -np.abs(x[1::2]) - 1
-    x[:] = np.ldexp(np.rint(64 * x), _by_row(x, [11, 34, 94]))
+    x[:] = np.ldexp(np.rint(64 * x), down_rows([11, 34, 94], len(x)))
 
 
 def _masked(draw: Draws, x: np.ndarray, k: int) -> None:
@@ -134,7 +131,7 @@ def _non_finite_rows(draw: Draws, x: np.ndarray, k: int) -> None:
 
 
 def _flat(draw: Draws, x: np.ndarray, k: int) -> None:
-    x *= _by_row(x, [0, 1, 2.0**-7])
+    x *= down_rows([0, 1, 2.0**-7], len(x))
 
 
 def _tied_groups(draw: Draws, x: np.ndarray, k: int, size: int = 32) -> None:
@@ -238,7 +235,8 @@ def drafts() -> Iterator[Draft]:
 
 def _combinations() -> Iterator[Draft]:
     hazard = "No option may depend on another, though in models they come together."
-    for scoring, biased, grouped, raw in product(("softmax", "sigmoid"), *[(False, True)] * 3):
+    both = False, True
+    for scoring, biased, grouped, raw in product(("softmax", "sigmoid"), both, both, both):
         options: dict[str, Any] = {"scoring": scoring, "renormalize": not raw, "scale": 1.5}
         options |= {"groups": 4, "top_groups": 2} if grouped else {}
         name = scoring + "-biased" * biased + "-grouped" * grouped + "-raw" * raw

@@ -1,27 +1,28 @@
-"""What rmsnorm and softmax share: both sum non-negative terms along each row of x [rows, n]."""
+"""What rmsnorm, softmax and the router share: sums of non-negative terms along each row."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kernelgate.dtypes import BF16, F16, F32, F64, rounded
 from kernelgate.gen.bounds import U32
-from kernelgate.gen.operation import Model
+from kernelgate.gen.operation import Stage
+from kernelgate.gen.roundings import without_f16_subnormals
 
 PROFILES = ["f32", "half"]
 AXES = ("row", "column")
 CHAIN = 16384  # the most float32 additions in series that the bounds allow for
 
-Stage = Callable[..., np.ndarray]
-Stages = dict[str, Any]  # the stages that replace a reference's own, by name
 Interval = tuple[np.ndarray, np.ndarray]
 
 
 def total(terms: np.ndarray) -> np.ndarray:
     return terms.sum(axis=1, keepdims=True)
+
+
+def peak(values: np.ndarray) -> np.ndarray:
+    return values.max(axis=1, keepdims=True)
 
 
 def sum_drift(terms: np.ndarray) -> np.ndarray:
@@ -42,12 +43,6 @@ def maybe_rounded(low: ArrayLike, high: ArrayLike, dtype: np.dtype) -> Interval:
 def then_rounded(stage: Stage, dtype: np.dtype | None = None) -> Stage:
     """The stage with its result rounded, by default to its last argument, the tensors' type."""
     return lambda *arguments: rounded(stage(*arguments), dtype or arguments[-1])
-
-
-def models(
-    reference: Callable[..., Any], table: Mapping[str, Stages], profiles: Sequence[str] = PROFILES
-) -> list[Model]:
-    return [Model(name, partial(reference, **stages), profiles) for name, stages in table.items()]
 
 
 def in_lanes(terms: np.ndarray, lanes: int, dtype: np.dtype = F32) -> np.ndarray:
@@ -94,3 +89,7 @@ WRONG_SUMS: dict[str, Stage] = {
 def without_tail(y: np.ndarray) -> np.ndarray:
     """Zeros past the last whole vector of 8."""
     return np.where(np.arange(y.shape[1]) < y.shape[1] // 8 * 8, y, 0)
+
+
+def flushed_in_f16(y: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return without_f16_subnormals(y) if dtype == F16 else y

@@ -19,17 +19,16 @@ import numpy as np
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded, ulp
 from kernelgate.gen.bounds import FLUSHED, U32, bounded
-from kernelgate.gen.operation import Expected, Model, Operation
+from kernelgate.gen.operation import Expected, Model, Operation, Stage, Stages, models
 from kernelgate.gen.roundings import truncated
 from kernelgate.gen.rows import (
     AXES,
     PROFILES,
     WRONG_SUMS,
-    Stage,
-    Stages,
+    flushed_in_f16,
     in_lanes,
     maybe_rounded,
-    models,
+    peak,
     sum_drift,
     then_rounded,
     total,
@@ -40,10 +39,6 @@ from kernelgate.gen.softmax_cases import at_shape, drafts
 LOG2_E = 1 / np.log(2)
 _UNDERFLOW = 200  # this far under the peak, no type holds the result
 _LARGEST_INEXACT = 2.0**18  # any larger peak in a case is a power of two, whose products are exact
-
-
-def peak(z: np.ndarray) -> np.ndarray:
-    return z.max(axis=1, keepdims=True)
 
 
 def exp(power: np.ndarray) -> np.ndarray:
@@ -220,9 +215,7 @@ _WRONG: dict[str, Stages] = {
     "y is truncated, not rounded": _stored(truncated),
     "y passes through bf16": _stored(lambda y, dtype: rounded(y, BF16)),
     "y is zero past the last whole vector": _stored(lambda y, dtype: without_tail(y)),
-    "f16 subnormals are flushed in y": _stored(
-        lambda y, dtype: y * ((y >= 2.0**-14) | (dtype != F16))
-    ),
+    "f16 subnormals are flushed in y": _stored(flushed_in_f16),
     **{f"the sum {how}": {"total": wrong} for how, wrong in WRONG_SUMS.items()},
 }
 _WRONG_IN_F32: dict[str, Stages] = {
@@ -257,11 +250,11 @@ OPERATION = Operation(
         Model("a fast exp2 of a fused multiply-add", partial(_base_two, fused=True)),
         Model("online, in lanes", _online),
         Model("exp(z - log Σ exp z)", _log_sum_exp),
-        *models(reference, _CORRECT_IN_HALF, ["half"]),
+        *models(reference, _CORRECT_IN_HALF, "half"),
     ],
     [
         *models(reference, _WRONG),
-        *models(reference, _WRONG_IN_F32, ["f32"]),
+        *models(reference, _WRONG_IN_F32, "f32"),
         Model("padding to a warp counts as logits of 0", _zero_padding),
         Model("the peak is taken before scaling", _unscaled_peak),
         Model("an online sum gives NaN on a slice of -inf", partial(_online, lowest=-np.inf)),

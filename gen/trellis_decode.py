@@ -16,7 +16,7 @@ from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.gen.draws import Draws
 from kernelgate.gen.geometry import Count, require
-from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation
+from kernelgate.gen.operation import Arrays, Draft, Expected, Model, Operation, varied
 from kernelgate.rules import Exact
 
 CODEBOOKS = ("mcg", "3inst", "mul1")
@@ -186,9 +186,11 @@ def _truncated_to_f16(codebook: str) -> np.ndarray:
     return (hashed(codebook).astype(F32).view(np.uint32) & np.uint32(0xFFFFE000)).view(F32)
 
 
+_model = partial(varied, reference)
+
 VARIANTS = (
-    Model("states gathered bit by bit", partial(reference, states=_states_bit_by_bit)),
-    Model("states built in a shift register", partial(reference, states=_states_by_shifting)),
+    _model("states gathered bit by bit", states=_states_bit_by_bit),
+    _model("states built in a shift register", states=_states_by_shifting),
     Model("codebook summed in float32", _with_table(lambda name: hashed(name).astype(F32))),
 )
 
@@ -198,29 +200,19 @@ MISTAKES = (
         "mcg weights are decoded as 3inst",
         _with_table(lambda name: table(name.replace("mcg", "3inst"))),
     ),
-    Model(
-        "the ring does not wrap: the first states start from zeros",
-        partial(reference, states=_unwrapped),
-    ),
-    Model(
-        "the first states reach into a neighbouring tile",
-        partial(reference, states=partial(states, roll=None)),
-    ),
-    Model(
+    _model("the ring does not wrap: the first states start from zeros", states=_unwrapped),
+    _model("the first states reach into a neighbouring tile", states=partial(states, roll=None)),
+    _model(
         "a state starts at its position instead of ending there",
-        partial(reference, states=lambda code, bits: states(code, bits, late=16 - bits)),
+        states=lambda code, bits: states(code, bits, late=16 - bits),
     ),
-    Model(
-        "states lag by one step",
-        partial(reference, states=lambda code, bits: states(code, bits, late=-bits)),
-    ),
-    Model(
+    _model("states lag by one step", states=lambda code, bits: states(code, bits, late=-bits)),
+    _model(
         "the 16-bit halves of each code word are swapped",
-        partial(reference, states=lambda code, bits: states(code << 16 | code >> 16, bits)),
+        states=lambda code, bits: states(code << 16 | code >> 16, bits),
     ),
-    Model(
-        "code words are read big-endian",
-        partial(reference, states=lambda code, bits: states(code.byteswap(), bits)),
+    _model(
+        "code words are read big-endian", states=lambda code, bits: states(code.byteswap(), bits)
     ),
     Model(
         "states are sign-extended before hashing",
@@ -241,13 +233,10 @@ MISTAKES = (
     Model("weights are truncated to f16, not rounded", _with_table(_truncated_to_f16)),
     Model("weights pass through bf16", _with_table(lambda name: rounded(table(name), BF16))),
     Model("weights pass through e4m3", _with_table(lambda name: rounded(table(name), E4M3))),
-    Model(
-        "each 16x16 tile is transposed",
-        partial(reference, place=partial(place, row=COLUMN, column=ROW)),
-    ),
-    Model(
+    _model("each 16x16 tile is transposed", place=partial(place, row=COLUMN, column=ROW)),
+    _model(
         "states fill a tile row by row, not in tensor-core order",
-        partial(reference, place=partial(place, row=T // 16, column=T % 16)),
+        place=partial(place, row=T // 16, column=T % 16),
     ),
 )
 
