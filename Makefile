@@ -24,7 +24,7 @@ vectors: $(VENV)/.base
 peers: $(VENV)/.base
 	@test -n "$(CUDA)" || { echo "No NVIDIA GPU found: the peers are built for the one at hand."; false; }
 	@command -v nvcc > /dev/null || { echo "No nvcc on the path: the peers need the CUDA 13 toolkit."; false; }
-	$(BIN)/pip install -q 'torch==2.11.*' transformers matplotlib
+	$(BIN)/pip install -q 'torch==2.11.*' matplotlib
 	$(MAKE) -j$$(nproc) -f peers/build.mk PYTHON=$(BIN)/python
 
 other-models: $(VENV)/.base

@@ -16,7 +16,7 @@ from kernelgate.gen.sources.from_shape import drafts_at
 from kernelgate.gen.sources.source import Source, labelled
 from kernelgate.gen.trellis_decode import LayerGeometry
 
-BATCHES = (1, 3, 24, 100, 300)
+BATCHES = (3, 24, 100, 300)
 # The width of the model and of its MLP (for DeepSeek, one expert's), its vocabulary, the batch of
 # rmsnorm and softmax, and the GGUF types of the MLP's way up and down.
 MODELS = {
@@ -33,7 +33,7 @@ for model, (hidden, mlp, vocabulary, rows, up, down) in MODELS.items():
     ]
     for inputs, outputs, bits, qtype in (hidden, mlp, 2, up), (mlp, hidden, 3, down):
         geometries += [LayerGeometry(m, inputs, outputs, bits=bits) for m in BATCHES]
-        geometries += [MatvecGeometry(outputs, inputs, n=n, qtype=qtype) for n in BATCHES]
+        geometries += [MatvecGeometry(outputs, inputs, n=n, qtype=qtype) for n in (1, *BATCHES)]
     timed = (draft for geometry in geometries for draft in drafts_at(geometry) if draft.flops)
     drafts += labelled(timed, model)
 generate([], Path(sys.argv[1]), 0, Source({"shape": ", ".join(MODELS)}, drafts))

@@ -1,6 +1,8 @@
 """PyTorch's quickest forms of the small operations, each eager and under torch.compile.
 
 gate bench vectors --impl cuda --impl peers/torch_speed.py
+
+They take only the options of the timed cases. The other torch_*.py files cover the rest.
 """
 
 from collections.abc import Callable
@@ -8,8 +10,6 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-import torch_rope
-import torch_rows
 from torch import Tensor
 
 import kernelgate
@@ -42,12 +42,31 @@ def topk(
     return {"ids": ids.int(), "weights": weights if scale == 1 else weights * scale}
 
 
+def rmsnorm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def rope_apply(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
+    """As in Llama: each step rounds to the tables' type."""
+
+    def turned(x: Tensor) -> Tensor:
+        head, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+        first, second = head.chunk(2, -1)
+        head = head * cos.unsqueeze(-2) + torch.cat((-second, first), -1) * sin.unsqueeze(-2)
+        return torch.cat((head.to(x.dtype), rest), -1) if rest.numel() else head.to(x.dtype)
+
+    return {"q_out": turned(q), "k_out": turned(k)}
+
+
 def rope(q: Tensor, k: Tensor, positions: Tensor, *, theta: float) -> dict[str, Tensor]:
-    """Llama's tables without its module, which torch.compile cannot build."""
     width = q.shape[-1]
     angles = positions[..., None] / theta ** (torch.arange(0, width, 2, device=q.device) / width)
     angles = torch.cat((angles, angles), -1)
-    return torch_rope.rope_apply(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
+    return rope_apply(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
 
 
 def eager_and_compiled(op: str, profile: str, function: Callable[..., Any]) -> None:
@@ -59,7 +78,7 @@ def eager_and_compiled(op: str, profile: str, function: Callable[..., Any]) -> N
 
 
 eager_and_compiled("router", "unordered", topk)
-eager_and_compiled("rmsnorm", "f32", torch_rows.rms_norm)
-eager_and_compiled("softmax", "f32", torch_rows.softmax)
-eager_and_compiled("rope_apply", "half", torch_rope.rope_apply)
+eager_and_compiled("rmsnorm", "f32", rmsnorm)
+eager_and_compiled("softmax", "f32", softmax)
+eager_and_compiled("rope_apply", "half", rope_apply)
 eager_and_compiled("rope", "half", rope)
