@@ -1,20 +1,26 @@
 """The worker process: loads the kernels, then runs jobs until the parent hangs up."""
 
+import ctypes
 import faulthandler
 import os
 import socket
 import sys
+import threading
 from contextlib import suppress
 
 from kernelgate.errors import GateError
-from kernelgate.run.loader import Functions
 from kernelgate.run.messages import Channel
 from kernelgate.run.processes import die_with_parent
-from kernelgate.run.program import Program
 
 
 def serve(channel: Channel) -> None:
     options, folder = channel.receive()
+    # Not for a user's file, which may set the driver's environment variables, or use no GPU.
+    if options.is_bundled and options.impl == "cuda":
+        threading.Thread(target=_make_cuda_context).start()
+    from kernelgate.run.loader import Functions
+    from kernelgate.run.program import Program
+
     try:
         impl = Program(options, folder) if options.program else Functions(options.impl)
         channel.send(impl.kernels())
@@ -25,6 +31,14 @@ def serve(channel: Channel) -> None:
             impl.close()
     except GateError as error:
         channel.send(error)
+
+
+def _make_cuda_context() -> None:
+    """It takes about as long as the imports. CuPy then finds it made, or says what is wrong."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,15 @@ def test_the_runner_names_no_operation():
         assert not strings & operations().keys(), path
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys, kernelgate.__main__; print(*{'numpy', 'h5py', 'rich'} & set(sys.modules))"
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("__main__", {"numpy", "h5py", "rich"}),  # all that `gate --help` needs
+        ("run.runners", {"numpy"}),  # comes before the worker is started
+        ("run.serve", {"numpy"}),  # comes before the CUDA context is begun
+        ("run.loader", {"h5py", "gguf", "rich"}),
+    ],
+)
+def test_the_start_imports_nothing_heavy(module, heavy):
+    code = f"import sys, kernelgate.{module}; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
