@@ -22,7 +22,7 @@ _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 def label(dtype: DTypeLike) -> str:
     """The label of a type, or NumPy's name for one that no vector file holds."""
-    return _LABELS.get(np.dtype(dtype), str(np.dtype(dtype)))
+    return _LABELS.get(np.dtype(dtype)) or str(np.dtype(dtype))
 
 
 def bits_of(array: np.ndarray) -> np.ndarray:

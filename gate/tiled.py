@@ -42,7 +42,7 @@ class Layout:
 
 
 def corner(shape: Shape) -> tuple[slice, ...]:
-    return tuple(slice(size) for size in shape)
+    return tuple(map(slice, shape))
 
 
 def repeat_into(array: Any, tile: Any) -> None:

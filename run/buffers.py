@@ -113,7 +113,8 @@ class Buffer:
         return pages[-length:]
 
     def _data(self, memory: Any) -> Any:
-        return memory[self._inside].reshape(self._padded)[corner(self._shape)]
+        padded = memory[self._inside].reshape(self._padded)
+        return padded if self._padded == self._shape else padded[corner(self._shape)]
 
     @property
     def array(self) -> Any:
@@ -151,20 +152,27 @@ class Buffer:
             raise Fault(f"modified its input: {change}")
 
     def check_canaries(self) -> None:
-        self._check_canaries(self._library, self._memory)
+        if len(self.bytes) <= _BAND_BYTES:  # one copy is then quicker than one for each band
+            self._check_canaries(host_library, self._library.download(self._memory))
+        else:
+            self._check_canaries(self._library, self._memory)
 
     def _check_canaries(self, library: Library, memory: Any) -> None:
         after = library.download(memory[self._inside.stop :])
-        before = library.download(memory[: self._inside.start])[::-1]
-        for band, side in (after, "past the end"), (before, "before the start"):
-            if (touched := (band != self._canary).nonzero()[0]).size:
+        before = library.download(memory[: self._inside.start])
+        for band, outwards, side in (after, 1, "past the end"), (before, -1, "before the start"):
+            if not self._is_intact(band):
+                farthest = int(np.flatnonzero(band[::outwards] != self._canary)[-1])
                 size = self._layout.dtype.itemsize  # a written byte may equal the canary
-                reach = (int(touched[-1]) // size + 1) * size
+                reach = (farthest // size + 1) * size
                 more = " or more" * (reach == len(band))
                 raise Fault(f"wrote {count(reach, 'byte')}{more} {side} of {self._name}")
         if self._padded != self._shape:
             padded = memory[self._inside].reshape(self._padded)
             for axis, size in enumerate(self._shape[1:], 1):
                 gaps = padded[(*corner(self._shape[:axis]), slice(size, None))]
-                if (library.download(gaps) != self._canary).any():
+                if not self._is_intact(library.download(gaps)):
                     raise Fault(f"wrote into the gaps between the rows of {self._name}")
+
+    def _is_intact(self, canaries: np.ndarray) -> bool:
+        return canaries.tobytes() == bytes([self._canary]) * canaries.size

@@ -9,10 +9,18 @@ from kernelgate.rules.rule import worst_index
 from kernelgate.run.messages import Outputs
 from kernelgate.tiled import Tiled, corner
 
+_SMALL_BYTES = 1 << 16  # up to here, comparing copies as bytes is quicker than NumPy's calls
+
 
 def aligned(a: Tiled, b: Tiled) -> tuple[np.ndarray, np.ndarray]:
     """Their tiles if those have one shape, else the whole tensors."""
     return (a.tile, b.tile) if a.tile.shape == b.tile.shape else (a.whole(), b.whole())
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.nbytes <= _SMALL_BYTES:
+        return a.tobytes() == b.tobytes()
+    return np.array_equal(bits_of(a), bits_of(b))
 
 
 def differing(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -27,7 +35,7 @@ def first_difference(
 ) -> str | None:
     """Words such as "y[0,3] went from 1.5 to 1.25", or None if there is no difference."""
     before, after = aligned(a, b)
-    if before.tobytes() == after.tobytes():
+    if _same_bits(before, after):
         return None
     unequal = differing(before, after)
     if ignored is not None:

@@ -24,26 +24,33 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
 
-def required(function: Callable[..., Any]) -> list[str]:
-    return [
+@cache
+def required(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(
         name
         for name, parameter in parameters(function).items()
         if parameter.default is inspect.Parameter.empty
         and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    ]
+    )
+
+
+@cache
+def takes_any_name(function: Callable[..., Any]) -> bool:
+    return any(one.kind is one.VAR_KEYWORD for one in parameters(function).values())
 
 
 def bound(function: Callable[..., Any], arguments: Mapping[str, Any], job: Job) -> partial[Any]:
     """The function, with those of the arguments that it names."""
-    named = parameters(function)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
-    needs = required(function)
-    demanded = {name: default for name, default in job.defaults.items() if name in needs}
-    taken = {name: value for name, value in arguments.items() if takes_any or name in named}
-    if missing := [name for name in needs if name not in demanded | taken]:
-        names = ", ".join(dict.fromkeys([*arguments, *job.defaults]))
-        raise Fault(f"the kernel needs {missing[0]!r}, but there are only {names}")
-    return partial(function, **demanded | taken)
+    named = arguments if takes_any_name(function) else parameters(function)
+    taken = {name: value for name, value in arguments.items() if name in named}
+    for name in required(function):
+        if name in taken:
+            continue
+        if name not in job.defaults:
+            names = ", ".join(dict.fromkeys([*arguments, *job.defaults]))
+            raise Fault(f"the kernel needs {name!r}, but there are only {names}")
+        taken[name] = job.defaults[name]
+    return partial(function, **taken)
 
 
 def returned(kernel: Kernel, job: Job) -> list[str]:

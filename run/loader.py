@@ -12,7 +12,7 @@ from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
 from kernelgate.run.arrays import open_library
 from kernelgate.run.execute import Announce, execute
-from kernelgate.run.launch import SCRATCH, parameters, required
+from kernelgate.run.launch import SCRATCH, parameters, required, takes_any_name
 from kernelgate.run.messages import Job, KernelInfo, Outcome
 from kernelgate.run.options import BUNDLED
 from kernelgate.run.tracebacks import explain
@@ -88,8 +88,7 @@ def _from_file(path: Path) -> list[Kernel]:
 
 def _describe(kernel: Kernel) -> KernelInfo:
     functions: list[Callable[..., Any]] = list(filter(None, [kernel.function, kernel.prepare]))
-    every = [parameter for function in functions for parameter in parameters(function).values()]
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in every)
+    named = frozenset(name for function in functions for name in parameters(function))
     # What `prepare` adds is not known before it runs, so only its own needs are.
     needs = set(required(functions[-1]))
     return KernelInfo(
@@ -97,6 +96,6 @@ def _describe(kernel: Kernel) -> KernelInfo:
         name=getattr(kernel.function, "__name__", kernel.op),
         device=open_library(kernel.arrays).device(),
         promises=kernel.promises,
-        takes=None if takes_any else frozenset(parameter.name for parameter in every),
+        takes=None if any(map(takes_any_name, functions)) else named,
         needs=frozenset(needs - {SCRATCH} if kernel.scratch else needs),
     )

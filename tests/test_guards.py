@@ -18,6 +18,7 @@ from kernelgate.dtypes import DTYPES
 from kernelgate.run.arrays import Unavailable, open_library
 from kernelgate.run.arrays import numpy as host
 from kernelgate.run.buffers import Buffer, Fault, Placement
+from kernelgate.run.compare import first_difference
 from kernelgate.run.execute import execute
 from kernelgate.run.guards import memory
 from kernelgate.run.messages import Job
@@ -394,6 +395,18 @@ def test_the_guards_own_kernels_and_the_planted_ones_compile(arch):
     assert compile_errors(own, [], arch) is None
     instances = ["whole_rows<Fault::none>", "split_rows<Fault::none>"]
     assert compile_errors((IMPLS / "planted.cu").read_text(), instances, arch) is None
+
+
+@given(size=st.sampled_from([5, 1 << 14, 1 << 15]), place=st.floats(0, 1, exclude_max=True))
+def test_bits_are_compared_alike_at_every_size(size, place):
+    def difference(old, new):
+        a, b = np.zeros((2, size, 2), np.float32)[..., 0]
+        a[index], b[index] = old, new
+        return first_difference("y", Tiled(a, a.shape), Tiled(b, b.shape))
+
+    index = int(place * size)
+    assert difference(1, 1) is difference(np.nan, -np.nan) is None
+    assert difference(0.0, -0.0) == f"y[{index}] went from 0 to -0"
 
 
 def test_pytorch_gets_the_same_guards():

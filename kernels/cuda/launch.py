@@ -73,12 +73,12 @@ def _configuration(
     return config
 
 
-def _argument(value: Any) -> Any:
+def _argument(value: Any) -> bytes:
     if value is None or isinstance(value, cupy.ndarray):
-        return ctypes.c_void_p(None if value is None else value.data.ptr)
+        return (0 if value is None else value.data.ptr).to_bytes(8, "little")
     if isinstance(value, np.generic):
-        return (ctypes.c_char * value.nbytes).from_buffer_copy(value.tobytes())
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value)
+        return value.tobytes()
+    return bytes(ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value))
 
 
 def launch(
@@ -100,8 +100,7 @@ def launch(
     """
     arch, stream = gpu().arch, cupy.cuda.get_current_stream().ptr
     config = _configuration(grid, threads, shared_bytes, cluster, overlap and arch >= 90, stream)
-    values = [_argument(argument) for argument in arguments]
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    pointers = (ctypes.c_char_p * len(arguments))(*map(_argument, arguments))
     function = driver.CUfunction(_compiled(file, name, arch).kernel.ptr)
     (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
     if status != driver.CUresult.CUDA_SUCCESS:

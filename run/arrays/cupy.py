@@ -31,6 +31,7 @@ _MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
 _WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192
 
 
+@cache
 def device() -> str:
     try:
         gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())

@@ -133,8 +133,9 @@ def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
         data = buffers[name].data
         for batch in batches:
             library.fill(data[batch.start : batch.stop], NAN_POISON)
+    arrays = {name: buffer.array for name, buffer in buffers.items()}
     calls = [
-        trial.weights.arguments | {n: b.array[batch.start : batch.stop] for n, b in buffers.items()}
+        trial.weights.arguments | {n: a[batch.start : batch.stop] for n, a in arrays.items()}
         for batch in batches
     ]
     scratch = _share_scratch(trial, calls)
@@ -163,9 +164,10 @@ def _share_scratch(trial: Trial, calls: list[dict[str, Any]]) -> Buffer | None:
     sizes = [int(bound(trial.kernel.scratch, arguments, trial.job)()) for arguments in calls]
     scratch = scratch_buffer(trial.library, max(sizes), Placement())
     scratch.poison(NAN_POISON)
+    array = scratch.array
     for size, arguments in zip(sizes, calls, strict=True):
-        start = (max(sizes) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT
-        arguments[SCRATCH] = scratch.array[start : start + size]
+        start = (len(array) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT
+        arguments[SCRATCH] = array[start : start + size]
     return scratch
 
 
