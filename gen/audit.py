@@ -74,8 +74,8 @@ def audit(paths: Sequence[Path], allclose: bool) -> int:
     }
     _run(jobs, trials)
     say(*_details(trials), "", *_totals(trials))
-    wrong = [subject for subject in trials if not _is_as_expected(subject, trials[subject])]
-    survivors = sum(subject.is_mistake for subject in wrong)
+    wrong = {replace(s, profile="") for s, own in trials.items() if not _is_as_expected(s, own)}
+    survivors = sum(subject.is_mistake for subject in wrong)  # each once, as in the totals
     large = sum(job.is_large for job in jobs)
     say(
         f"{count(len(jobs), 'case')}; on the {large:,} that store over {LARGE:,} elements, only "

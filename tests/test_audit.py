@@ -39,6 +39,12 @@ def test_a_survivor_fails_the_audit(gate, vectors):
     assert row(ran, "overflow gives NaN instead of 448")[0] == "SURVIVES"
 
 
+def test_a_mistake_that_survives_in_two_profiles_counts_once(gate, vectors):
+    ran = gate("audit", vectors("softmax/*/basic/*"))
+    caught, listed = map(int, re.search(r"\nall +(\d+) of (\d+)", ran.out).groups())
+    assert f"\n{listed - caught} survivors" in ran.out
+
+
 def test_a_rule_that_fails_a_correct_variant_fails_the_audit(gate, tmp_path):
     first, *rest = cases(SMALL_CASTS)
     (rule,) = first.rules["exact"]
