@@ -6,7 +6,7 @@ With `residual` [rows, n], residual_out = x + residual rounded once, and either 
 sum takes x's place. A row that holds NaN or infinity is unspecified, and changes no other row.
 
 f32:  float32 arithmetic; the normalised x may be rounded to the type before its weight.
-half: any elementwise result may be rounded to the type; the sum of squares is still float32.
+half: so may the squares, their mean, each step to rstd, the gain and the products, but not the sum.
 """
 
 import itertools

@@ -7,7 +7,7 @@
 unspecified, and changes no other row.
 
 f32:  float32 arithmetic.
-half: any elementwise result may be rounded to the type; the sum is still float32.
+half: scale, z, z - max z, the terms, their float32 sum and its reciprocal may be 16-bit.
 """
 
 from collections.abc import Callable
