@@ -10,14 +10,12 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
+from kernelgate.kernels.cuda.launch import ceil_div, launch
 from kernelgate.kernels.cuda.type_names import TYPE_NAMES
 from kernelgate.kernels.rope_frequencies import Scaling, attention_factor, turns_per_position
 
 _THREADS = 128
-_MOST_HEADS = 4  # for one thread
 _VECTOR_BYTES = 16
-_BUSY_THREADS = 512  # on each multiprocessor; with fewer, latency counts and not bandwidth
 _STRIDED = "q", "k", "q_out", "k_out"
 _IN_PLACE = {"q_out": "q", "k_out": "k"}
 
@@ -32,23 +30,18 @@ def _launch(
     if width % 2:
         raise kernelgate.Unsupported("heads of odd width")
     strides = [[x.strides[layout.index(axis)] // x.itemsize for axis in "BSN"] for x in tensors]
-    vector = math.gcd(_VECTOR_BYTES // q.itemsize, width // 2, pairs, *chain(*strides))
-
-    team_threads, heads = sequences * tokens * width // (2 * vector), q_heads + k_heads
-    heads_each = ceil_div(team_threads * heads, _BUSY_THREADS * gpu().multiprocessors)
-    teams = ceil_div(heads, min(heads_each, _MOST_HEADS))
-    if team_threads * teams > 2**32 - _THREADS:
+    starts = [x.data.ptr // x.itemsize for x in tensors]
+    vector = math.gcd(_VECTOR_BYTES // q.itemsize, width // 2, pairs, *starts, *chain(*strides))
+    grid = ceil_div((q.size + k.size) // (2 * vector), _THREADS)
+    if grid * _THREADS > 2**32:
         raise kernelgate.Unsupported("more than 2^32 threads")
 
     rotation = struct.pack(
-        "16q8I",
+        "16q7I4x",
         *chain(*((x.data.ptr, *steps) for x, steps in zip(tensors, strides, strict=True))),
-        *(sequences, tokens, q_heads, k_heads, width, pairs, teams, mode == "interleaved"),
+        *(sequences, tokens, q_heads, k_heads, width, pairs, mode == "interleaved"),
     )
-    name, grid = (
-        f"{op}<{TYPE_NAMES[q.dtype.name]}, {vector}>",
-        ceil_div(team_threads * teams, _THREADS),
-    )
+    name = f"{op}<{TYPE_NAMES[q.dtype.name]}, {vector}>"
     launch("rope.cu", name, grid, _THREADS, np.void(rotation), *angles, overlap=True)
 
 
