@@ -5,8 +5,8 @@
 // compile-check: dequantize<mxfp4>
 #include "gguf.cuh"
 
-constexpr int THREADS = 256;
-constexpr int PASSES = 4;  // a thread's loads for all of its passes are in flight together
+constexpr int THREADS = 128;
+constexpr int PASSES = 8;  // a thread's loads for all of its passes are in flight together
 
 // Unlike `*`, this is never fused with a sum, and keeps subnormals under CuPy's -ftz=true: mxfp4
 // and q8_K have subnormal scales whose products are normal.
@@ -17,7 +17,7 @@ INLINE float times(float a, float b) {
 }
 
 template <class Block> INLINE float group_scale(const Block& block, u32 group) {
-  if constexpr (Block::SCALING == Scaling::Exponent)
+  if constexpr (Block::SCALING == Scaling::Exponent)  // 2^(e - 128) is subnormal for e < 2
     return __uint_as_float(block.e < 2 ? 0x00200000 << block.e : (block.e - 1) << 23);
   else if constexpr (Block::SCALING == Scaling::Block)
     return to_float(block.d);
@@ -44,9 +44,9 @@ template <class Block> INLINE Vector<float, 4> decode_quad(const Block& block, u
 // q: `count` blocks. y: [count, Block::SIZE].
 // Most of the traffic is y, so a warp stores 512 consecutive bytes and reads q in pieces.
 // A thread has the same place in each of its blocks, and works out its shifts and offsets once.
+// Unless told that one block will do, ptxas saves registers by waiting between the loads.
 template <class Block>
-__global__ void __launch_bounds__(THREADS)
-    dequantize(const Block* q, float* y, i64 count) {
+__global__ void __launch_bounds__(THREADS, 1) dequantize(const Block* q, float* y, i64 count) {
   constexpr int QUADS = Block::SIZE / 4, BLOCKS_PER_PASS = THREADS / QUADS;
   const i64 first = i64(blockIdx.x) * PASSES * BLOCKS_PER_PASS;
   const u32 last = min(count - first, i64(PASSES * BLOCKS_PER_PASS)) - 1;

@@ -10,8 +10,8 @@ BLOCK_WEIGHTS = {
     **dict.fromkeys(["q4_0", "q5_0", "q8_0", "iq4_nl", "mxfp4"], 32),
     **dict.fromkeys(["q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "q8_K", "iq4_xs"], 256),
 }
-_THREADS = 256
-_WEIGHTS_PER_THREAD = 16
+_THREADS = 128
+_WEIGHTS_PER_THREAD = 32
 
 
 @kernelgate.kernel("dequantize", arrays="cupy")
