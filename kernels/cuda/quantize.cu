@@ -1,13 +1,13 @@
 // Packs float32 values into GGUF blocks. A thread holds one group of 16 or 32 values in registers
 // and searches for its least-squares scale. The neighbouring lanes of a block agree on d, and OR
 // their bits into a copy of the block in shared memory, which is then stored in order.
-// compile-check: quantize<Q2K>
-// compile-check: quantize<Q3K>
-// compile-check: quantize<Q4K>
-// compile-check: quantize<Q5K>
-// compile-check: quantize<Q6K>
-// compile-check: quantize<Q8K>
-// compile-check: quantize<Q8>
+// compile-check: quantize<Q2_K>
+// compile-check: quantize<Q3_K>
+// compile-check: quantize<Q4_K>
+// compile-check: quantize<Q5_K>
+// compile-check: quantize<Q6_K>
+// compile-check: quantize<Q8_K>
+// compile-check: quantize<Q8_0>
 #include "common.cuh"
 
 constexpr int THREADS = 128;
@@ -135,7 +135,7 @@ INLINE Group<N> quantize_group(const float (&x)[N]) {
   return {scale, min, choose_codes<LOW, HIGH>(x, {scale.value(), min.value()}, -LOW)};
 }
 
-struct Q2K : Shape<84, 16, 16> {
+struct Q2_K : Shape<84, 16, 16> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     auto [scale, min, codes] = quantize_group<0, 3, 0, 15>(x);
     block.put(block.group, scale.multiple | min.multiple << 4);
@@ -144,7 +144,7 @@ struct Q2K : Shape<84, 16, 16> {
   }
 };
 
-struct Q3K : Shape<110, 16, 16> {
+struct Q3_K : Shape<110, 16, 16> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     auto [scale, min, codes] = quantize_group<-4, 3, -32, 31>(x);
     block.put_plane<2, 1, 32>(0, codes);
@@ -169,7 +169,7 @@ INLINE void put_six_bit_scales(Block block, Scale scale, Scale min) {
   }
 }
 
-struct Q4K : Shape<144, 8, 32> {
+struct Q4_K : Shape<144, 8, 32> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     auto [scale, min, codes] = quantize_group<0, 15, 0, 63>(x);
     put_six_bit_scales(block, scale, min);
@@ -177,7 +177,7 @@ struct Q4K : Shape<144, 8, 32> {
   }
 };
 
-struct Q5K : Shape<176, 8, 32> {
+struct Q5_K : Shape<176, 8, 32> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     auto [scale, min, codes] = quantize_group<0, 31, 0, 63>(x);
     put_six_bit_scales(block, scale, min);
@@ -186,7 +186,7 @@ struct Q5K : Shape<176, 8, 32> {
   }
 };
 
-struct Q6K : Shape<210, 16, 16> {
+struct Q6_K : Shape<210, 16, 16> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     auto [scale, min, codes] = quantize_group<-32, 31, -128, 127>(x);
     block.put_plane<0, 4, 64>(0, codes);
@@ -207,7 +207,7 @@ template <int GROUPS> INLINE float put_bytes(const float (&x)[16], Block block, 
   return step;
 }
 
-struct Q8K : Shape<292, 16, 16> {
+struct Q8_K : Shape<292, 16, 16> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     Codes<GROUP> codes;
     block.put_once(0, __float_as_uint(put_bytes<GROUPS>(x, block, codes)));
@@ -217,7 +217,7 @@ struct Q8K : Shape<292, 16, 16> {
   }
 };
 
-struct Q8 : Shape<34, 2, 16, 2> {
+struct Q8_0 : Shape<34, 2, 16, 2> {
   static INLINE void pack(const float (&x)[GROUP], Block block) {
     Codes<GROUP> codes;
     block.put_once(LEAD, from_float<Half>(put_bytes<GROUPS>(x, block, codes)).bits);
