@@ -40,6 +40,9 @@ def _compiled(file: str, name: str, arch: int) -> cupy.RawKernel:
     module = cupy.RawModule(code=source(file), options=options, name_expressions=[name])
     kernel = module.get_function(name)
     kernel.max_dynamic_shared_size_bytes = gpu().shared_bytes - kernel.shared_size_bytes
+    if arch == 90:  # or a cluster could have only 8 blocks
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        driver.cuFuncSetAttribute(driver.CUfunction(kernel.kernel.ptr), attribute, 1)
     return kernel
 
 
