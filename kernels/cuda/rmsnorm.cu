@@ -1,23 +1,26 @@
-// compile-check: rmsnorm<BFloat16, 8, 4, 16>
-// compile-check: rmsnorm<Half, 1, 16, 32>
-// compile-check: rmsnorm<float, 4, 2, 4>
+// compile-check: rmsnorm<BFloat16, 8, 4, 32, Exchange::BLOCK>
+// compile-check: rmsnorm<Half, 1, 16, 32, Exchange::COLLECT>
+// compile-check: rmsnorm<float, 4, 2, 4, Exchange::NONE>
 #include "rows.cuh"
 
 // V, N and G are Share's. The two residuals may be null; if not, the rounded sum is normalised.
 // A thread writes only elements that it has read, so outputs may take their inputs' place.
-template <class T, int V, int N, int G>
+template <class T, int V, int N, int G, Exchange EXCHANGE>
 __global__ void __launch_bounds__(1024)
     rmsnorm(Split split, float* scratch, Rows<T> x, Rows<T> residual, Rows<T> weight, Rows<T> y,
             Rows<T> residual_out, float eps, float weight_offset) {
-  Share<T, V, N, G> share(split);
-  begin_rows<float>(split);
+  const Share<T, V, N, G> share(split);
+  Packed<T, V> values[N] = {}, weights[N] = {};
+  auto *own_x = share.first_in(x), *own_weight = share.first_in(weight), *own_y = share.first_in(y);
+  const float per_width = __fdividef(1, split.width);
+  if (share.row == 0) share.prefetch(own_weight);  // a layer's weights are seldom in the cache
+  begin_rows<EXCHANGE, float>();
 
-  Packed<T, V> values[N], weights[N];
-  share.load(values, x);
-  share.load(weights, weight);
+  share.load(values, own_x);
+  share.load(weights, own_weight);
   if (residual.data) {
-    Packed<T, V> addends[N];
-    share.load(addends, residual);
+    Packed<T, V> addends[N] = {};
+    share.load(addends, share.first_in(residual));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Vector<float, V> sum = unpack(values[i]);
@@ -25,6 +28,8 @@ __global__ void __launch_bounds__(1024)
       for (int j = 0; j < V; ++j) sum.at[j] += unpack(addends[i]).at[j];
       values[i] = pack<T>(sum);
     }
+    if constexpr (EXCHANGE != Exchange::PUBLISH)
+      share.store(share.first_in(residual_out), [&](int i) { return values[i]; });
   }
 
   float squares = 0;
@@ -34,16 +39,15 @@ __global__ void __launch_bounds__(1024)
     for (float value : unpack(values[i]).at) of_vector += value * value;
     squares += of_vector;
   }
-  squares = sum_lanes(squares, split.lanes);
-  if (!reduce_row(squares, split, scratch, [](float v, int lanes) { return sum_lanes(v, lanes); }))
-    return;
+  squares = reduce_row<EXCHANGE>(sum_lanes(squares, share.lanes), split, scratch,
+                                 [](float sum, int lanes) { return sum_lanes(sum, lanes); });
+  if (EXCHANGE == Exchange::PUBLISH) return;
 
-  float rstd = rsqrtf(__fdividef(squares, split.width) + eps);
-  share.store(y, [&](int i) {
+  float rstd = rsqrtf(squares * per_width + eps);
+  share.store(own_y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);
 #pragma unroll
     for (int j = 0; j < V; ++j) out.at[j] *= rstd * (weight_offset + unpack(weights[i]).at[j]);
     return pack<T>(out);
   });
-  if (residual.data) share.store(residual_out, [&](int i) { return values[i]; });
 }

@@ -3,13 +3,16 @@
 // A row belongs to some lanes of a warp, to a block, or to gridDim.y blocks. The split depends on
 // the width and the alignment alone, so a row's bits do not depend on its batch.
 #pragma once
+#include "addresses.cuh"
+#include "bulk_copy.cuh"
 #include "packed.cuh"
 
-// How the blocks of one row learn each other's partial results.
+// How the warps of one row learn each other's partial results.
 enum class Exchange {
-  NONE,     // there is one block
-  CLUSTER,  // through each other's shared memory
-  PUBLISH,  // the first of two launches writes them to scratch and stops
+  NONE,     // there is one warp
+  BLOCK,    // through their block's shared memory
+  CLUSTER,  // that, and then the blocks write to each other's
+  PUBLISH,  // the first of two launches writes each block's to scratch, and stops
   COLLECT,  // the second reads them
 };
 
@@ -17,7 +20,6 @@ struct Split {
   u32 rows;
   int width;
   int lanes;  // a row's threads in one block: a power of two up to 32, or the whole block
-  Exchange exchange;
 };
 
 // [rows, width], with `pitch` elements from one row to the next. A pitch of 0 repeats one row.
@@ -30,47 +32,47 @@ template <class T> struct Rows {
 // turns, so accesses coalesce and their offsets are constants. With G = 4 and N = 2:
 //
 //   thread  | 0 1 2 3 0 1 2 3 | 4 5 6 7 4 5 6 7 | ...
+//
+// G is under 32 only for rows that fit a warp.
 template <class T, int V, int N, int G> struct Share {
   u32 row;
   int column;     // of the first vector
   int remaining;  // elements from there to the row's end, a multiple of V
+  int lanes;      // of this warp that have the same row
 
-  INLINE explicit Share(Split split) {
-    u32 lanes = split.lanes, thread = blockIdx.y * lanes + threadIdx.x % lanes;
-    row = blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes;
+  INLINE explicit Share(Split split) : lanes(G == 32 ? 32 : split.lanes) {
+    u32 threads = split.lanes, thread = blockIdx.y * threads + threadIdx.x % threads;
+    row = blockIdx.x * (blockDim.x / threads) + threadIdx.x / threads;
     column = (thread / G * G * N + thread % G) * V;
     remaining = row < split.rows ? split.width - column : 0;  // spare lanes still join shuffles
   }
 
-  // Past the row's end, every element is `padding`.
-  INLINE void load(Packed<T, V> (&vectors)[N], Rows<T> from, float padding = 0) const {
-    Vector<float, V> paddings;
-    for (float& element : paddings.at) element = padding;
-    const Packed<T, V>* first = first_in(from);
+  INLINE Packed<T, V>* first_in(Rows<T> tensor) const {
+    return reinterpret_cast<Packed<T, V>*>(settled(tensor.data + row * tensor.pitch + column));
+  }
+
+  INLINE void prefetch(const Packed<T, V>* first) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      vectors[i] = pack<T>(paddings);
+    for (int i = 0; i < N; ++i)
+      if (i * G * V < remaining) prefetch_line(first + i * G);
+  }
+
+  // Vectors past the row's end stay as they are.
+  INLINE void load(Packed<T, V> (&vectors)[N], const Packed<T, V>* first) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
       if (i * G * V < remaining) vectors[i] = first[i * G];
-    }
   }
 
   // vector(i) gives the ith.
-  template <class Vectors> INLINE void store(Rows<T> to, Vectors vector) const {
-    Packed<T, V>* first = first_in(to);
+  template <class Vectors> INLINE void store(Packed<T, V>* first, Vectors vector) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
       if (i * G * V < remaining) first[i * G] = vector(i);
   }
-
-  INLINE Packed<T, V>* first_in(Rows<T> tensor) const {
-    T* first = tensor.data + row * tensor.pitch + column;
-    asm("" : "+l"(first));  // or the compiler works the address out again at every access
-    __builtin_assume(__isGlobal(first));
-    return reinterpret_cast<Packed<T, V>*>(first);
-  }
 };
 
-// Over each aligned group of `lanes` lanes, or the warp if that is smaller. All get the same bits.
+// Over each aligned group of `lanes` lanes. All get the same bits.
 template <class Combine> INLINE float reduce_lanes(float value, int lanes, Combine combine) {
 #pragma unroll
   for (int step = 16; step; step /= 2)
@@ -80,50 +82,40 @@ template <class Combine> INLINE float reduce_lanes(float value, int lanes, Combi
 INLINE float sum_lanes(float value, int lanes) {
   return reduce_lanes(value, lanes, [](float a, float b) { return a + b; });
 }
-INLINE float max_lanes(float value, int lanes) {
-  return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
-}
 
-#if TARGET_ARCH >= 90
 // Blocks of a cluster post their partial results to each other. An mbarrier counts the bytes that
 // arrive: a cluster barrier would order them too, but with a fence across the whole GPU.
 template <class Partial> struct Mailbox {
-  u64 barrier;
-  Partial of_block[8];
+  Barrier full;
+  Partial of_block[16];  // the largest cluster
 
   INLINE void open() {
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;"
-                   "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   "fence.mbarrier_init.release.cluster;"
-                   :: "r"(shared_address(&barrier)), "r"(u32(gridDim.y * sizeof(Partial)))
-                   : "memory");
-    asm volatile("barrier.cluster.arrive.relaxed;");
+    if (threadIdx.x == 0) {
+      full.init(1);
+      full.arrive_expecting(gridDim.y * sizeof(Partial));
+      publish_barriers();
+    }
+    arrive_in_cluster();
   }
 
   INLINE void exchange(Partial partial) {
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // every block's mailbox is open
+    wait_for_cluster();  // every block's mailbox is open
     if (threadIdx.x < gridDim.y) {
       u32 words[sizeof(Partial) / 4];
       memcpy(words, &partial, sizeof partial);
-      u32 to = in_block(threadIdx.x, of_block + blockIdx.y);
-      for (u32 word : words) {
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
-                     :: "r"(to), "r"(word), "r"(in_block(threadIdx.x, &barrier)) : "memory");
-        to += 4;
-      }
+      u32* to = reinterpret_cast<u32*>(of_block + blockIdx.y);
+      for (u32 word : words) send(threadIdx.x, to++, word);
     }
-    for (u32 full = 0; !full;)
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
-                   "selp.u32 %0, 1, 0, p; }"
-                   : "=r"(full) : "r"(shared_address(&barrier)) : "memory");
+    full.wait(0);
   }
 
-  static INLINE u32 in_block(u32 block, const void* own) {
-    u32 address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address) : "r"(shared_address(own)), "r"(block));
-    return address;
+  // To the same place in the cluster's block `rank`.
+  INLINE void send(u32 rank, u32* to, u32 word) {
+    asm volatile("{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %1, %0;"
+                 " mapa.shared::cluster.u32 full, %2, %0;"
+                 " st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [full]; }"
+                 :: "r"(rank), "r"(shared_address(to)), "r"(shared_address(&full)), "r"(word)
+                 : "memory");
   }
 };
 
@@ -131,54 +123,45 @@ template <class Partial> INLINE Mailbox<Partial>& mailbox() {
   __shared__ Mailbox<Partial> box;
   return box;
 }
-#endif
 
-// Call first. It returns once the inputs may be read.
-template <class Partial> INLINE void begin_rows(Split split) {
+// Returns once the inputs may be read. What comes before it overlaps the previous kernel.
+template <Exchange EXCHANGE, class Partial> INLINE void begin_rows() {
   let_next_kernel_start();
-#if TARGET_ARCH >= 90
-  if (split.exchange == Exchange::CLUSTER) mailbox<Partial>().open();
-#endif
+  if constexpr (EXCHANGE == Exchange::CLUSTER) mailbox<Partial>().open();
   wait_for_previous_kernel();
 }
 
-// Turns a warp's `partial` into its row's, in every thread. False if this launch only publishes.
+// Turns a warp's `partial` into its row's, in every thread; PUBLISH stores its block's instead.
 // Partial{} is that of no elements, and merge(partial, lanes) combines those of a group of lanes.
 // scratch: [rows, gridDim.y], for PUBLISH and COLLECT.
-template <class Partial, class Merge>
-INLINE bool reduce_row(Partial& partial, Split split, Partial* scratch, Merge merge) {
+template <Exchange EXCHANGE, class Partial, class Merge>
+INLINE Partial reduce_row(Partial partial, Split split, Partial* scratch, Merge merge) {
   __shared__ Partial of_warp[32];
-  int lane = threadIdx.x % 32, warps = split.lanes / 32, blocks = gridDim.y;
+  const u32 lane = threadIdx.x % 32, warps = u32(split.lanes) / 32, blocks = gridDim.y;
+  scratch += i64(blockIdx.x) * blocks;
   // Every group of lanes merges the same list, so short lists take fewer shuffles.
-  auto merge_list = [&](const Partial* list, int count) {
-    int group = 1 << (32 - __clz(count - 1)), i = lane & (group - 1);
+  auto merge_list = [&](const Partial* list, u32 count) {
+    u32 group = count <= 8 ? 8 : 32, i = lane & (group - 1);
     return merge(i < count ? list[i] : Partial{}, group);
   };
 
-  if (split.exchange == Exchange::COLLECT) {
-    scratch += i64(blockIdx.x) * blocks;
+  if constexpr (EXCHANGE == Exchange::COLLECT) {
     partial = Partial{};
 #pragma unroll 1
-    for (int first = 0; first < blocks; first += 31) {  // the last lane carries the total so far
+    for (u32 first = 0; first < blocks; first += 31) {  // the last lane carries the total so far
       if (lane < 31) partial = first + lane < blocks ? scratch[first + lane] : Partial{};
       partial = merge(partial, 32);
     }
-    return true;
-  }
-  if (warps > 1) {
+  } else if constexpr (EXCHANGE != Exchange::NONE) {
     if (lane == 0) of_warp[threadIdx.x / 32] = partial;
     __syncthreads();
     partial = merge_list(of_warp, warps);
   }
-  if (split.exchange == Exchange::PUBLISH) {
-    if (threadIdx.x == 0) scratch[i64(blockIdx.x) * blocks + blockIdx.y] = partial;
-    return false;
-  }
-#if TARGET_ARCH >= 90
-  if (split.exchange == Exchange::CLUSTER) {
+  if constexpr (EXCHANGE == Exchange::PUBLISH) {
+    if (threadIdx.x == 0) scratch[blockIdx.y] = partial;
+  } else if constexpr (EXCHANGE == Exchange::CLUSTER) {
     mailbox<Partial>().exchange(partial);
     partial = merge_list(mailbox<Partial>().of_block, blocks);
   }
-#endif
-  return true;
+  return partial;
 }

@@ -1,78 +1,35 @@
-"""RMSNorm and softmax. rows.cuh describes how a row is split among threads."""
+"""RMSNorm and softmax. rows_plan.py splits a row among threads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 
 import cupy
 import numpy as np
 
 import kernelgate
 from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
+from kernelgate.kernels.cuda.rows_plan import PORTABLE_CLUSTER, scratch_bytes, split_row
 from kernelgate.kernels.cuda.type_names import TYPE_NAMES
 
 _VECTOR_BYTES = 16
-_WARP = 32
-_SMALL_BLOCK = 128
-_MEDIUM_BLOCK = 256
-_LARGEST_BLOCK = 1024
-_LARGEST_CLUSTER = 8
 
 
-class _Exchange(IntEnum):
-    NONE = 0
-    CLUSTER = 1
-    PUBLISH = 2
-    COLLECT = 3
-
-
-@dataclass(frozen=True)
-class _Share:
-    vector: int  # elements in one access
-    held: int  # vectors that one thread holds
-    group: int  # threads that take a stretch of the row in turns
-
-    def threads(self, width: int) -> int:
-        return self.group * ceil_div(width, self.vector * self.held * self.group)
-
-
-@dataclass(frozen=True)
-class _Split:
-    lanes: int  # a row's threads in one block
-    blocks: int = 1  # a row's blocks
-    exchanges: tuple[_Exchange, ...] = (_Exchange.NONE,)  # one for each launch
-
-
-def _share(tensors: Sequence[cupy.ndarray], vectors_held: int, scalars_held: int) -> _Share:
-    """Vectors if every row starts and ends on one. In a narrow row, a thread holds less."""
+def _vector(tensors: Sequence[cupy.ndarray]) -> int:
+    """The elements in one access: more than one if every row starts and ends on 16 bytes."""
     width, size = tensors[0].shape[1], tensors[0].itemsize
     edges = [width * size, *(t.data.ptr | _pitch(t) * size for t in tensors)]
-    if any(edge % _VECTOR_BYTES for edge in edges):
-        return _Share(1, 8, 8) if width <= 8 * _WARP else _Share(1, scalars_held, _WARP)
-    vector = _VECTOR_BYTES // size
-    return _Share(vector, 2, 4) if width <= 2 * vector * _WARP else _Share(vector, vectors_held, 16)
+    return 1 if any(edge % _VECTOR_BYTES for edge in edges) else _VECTOR_BYTES // size
 
 
-def _split(threads: int) -> _Split:
-    if threads <= _WARP:
-        return _Split(1 << (threads - 1).bit_length())
-    # A cluster's small blocks are quicker than one large block, for one row and for many.
-    has_clusters = gpu().arch >= 90
-    exchanges: tuple[_Exchange, ...]
-    if threads <= (_MEDIUM_BLOCK if has_clusters else _LARGEST_BLOCK):
-        blocks, exchanges = 1, (_Exchange.NONE,)
-    elif has_clusters and threads <= _LARGEST_CLUSTER * _LARGEST_BLOCK:
-        blocks = min(ceil_div(threads, _SMALL_BLOCK), _LARGEST_CLUSTER)
-        exchanges = (_Exchange.CLUSTER,)
-    else:
-        blocks = ceil_div(threads, _MEDIUM_BLOCK)
-        exchanges = _Exchange.PUBLISH, _Exchange.COLLECT
-    return _Split(_WARP * ceil_div(threads, _WARP * blocks), blocks, exchanges)
+def _largest_cluster() -> int:
+    """A cluster must fit one GPC. A full-sized Hopper has some of 16 multiprocessors or more."""
+    device = gpu()
+    if device.arch < 90:
+        return 1
+    return 16 if device.arch == 90 and device.multiprocessors >= 128 else PORTABLE_CLUSTER
 
 
 def _scratch_bytes(x: cupy.ndarray) -> int:
-    """Eight for each block of a row that takes two launches; each has over 2,048 elements."""
-    return 8 * max(len(x) * (x.shape[1] // 2048), 1)
+    return scratch_bytes(*x.shape)
 
 
 def _pitch(tensor: cupy.ndarray) -> int:
@@ -89,20 +46,19 @@ def _launch(
     scratch: cupy.ndarray,
     tensors: Sequence[cupy.ndarray | None],
     parameters: Sequence[float],
-    vectors_held: int,
-    scalars_held: int,
+    most_held: int,
 ) -> None:
     present = [tensor for tensor in tensors if tensor is not None]
-    (rows, width), share = present[0].shape, _share(present, vectors_held, scalars_held)
-    split = _split(share.threads(width))
-    name = f"{op}<{TYPE_NAMES[present[0].dtype.name]}, {share.vector}, {share.held}, {share.group}>"
-    threads = _SMALL_BLOCK if split.lanes <= _WARP else split.lanes
+    (rows, width), dtype = present[0].shape, TYPE_NAMES[present[0].dtype.name]
+    split = split_row(width, _vector(present), most_held, _largest_cluster())
+    share, threads = split.share, split.block_threads
     grid = ceil_div(rows, threads // split.lanes), split.blocks
-    arguments = scratch, *map(_rows, tensors), *map(float, parameters)
+    layout = np.void(np.array([rows, width, split.lanes], np.uint32).tobytes())
+    arguments = layout, scratch, *map(_rows, tensors), *map(float, parameters)
     for exchange in split.exchanges:
-        layout = np.void(np.array([rows, width, split.lanes, exchange], np.uint32).tobytes())
-        cluster = (1, split.blocks, 1) if exchange == _Exchange.CLUSTER else None
-        launch(f"{op}.cu", name, grid, threads, layout, *arguments, cluster=cluster, overlap=True)
+        name = f"{op}<{dtype}, {share.vector}, {share.held}, {share.group}, Exchange::{exchange}>"
+        cluster = (1, split.blocks, 1) if exchange == "CLUSTER" else None
+        launch(f"{op}.cu", name, grid, threads, *arguments, cluster=cluster, overlap=True)
 
 
 @kernelgate.kernel(
@@ -126,8 +82,8 @@ def rmsnorm(
     weight_offset: float = 0.0,
 ) -> None:
     tensors = x, residual, weight, y, residual_out
-    # Sixteen registers of x, and as many of weights.
-    _launch("rmsnorm", scratch, tensors, (eps, weight_offset), vectors_held=4, scalars_held=16)
+    # Half of what softmax holds, since each element has a weight.
+    _launch("rmsnorm", scratch, tensors, (eps, weight_offset), most_held=16)
 
 
 @kernelgate.kernel(
@@ -140,5 +96,4 @@ def rmsnorm(
     scratch=_scratch_bytes,
 )
 def softmax(x: cupy.ndarray, y: cupy.ndarray, scratch: cupy.ndarray, *, scale: float = 1.0) -> None:
-    # Thirty-two registers of exponentials.
-    _launch("softmax", scratch, (x, y), (scale,), vectors_held=2 * x.itemsize, scalars_held=32)
+    _launch("softmax", scratch, (x, y), (scale,), most_held=32)

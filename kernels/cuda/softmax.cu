@@ -1,6 +1,7 @@
-// compile-check: softmax<float, 4, 8, 16>
-// compile-check: softmax<Half, 8, 2, 4>
-// compile-check: softmax<BFloat16, 1, 32, 32>
+// compile-check: softmax<float, 4, 8, 32, Exchange::PUBLISH>
+// compile-check: softmax<Half, 8, 2, 4, Exchange::NONE>
+// compile-check: softmax<BFloat16, 1, 32, 32, Exchange::COLLECT>
+#include "ranks.cuh"
 #include "rows.cuh"
 
 // Peaks start here and not at -inf, so that a stretch of masks never computes -inf - -inf.
@@ -18,26 +19,35 @@ INLINE float fast_exp2(float power) {
   return result;
 }
 
+INLINE float max_lanes(float value, int lanes) {
+  if (lanes == 32) return value_of(warp_highest(rank_of(value)));
+  return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
 // V, N and G are Share's. Each warp exponentiates against its own peak and rescales when it stores,
 // so a row needs one exchange, and one exponential an element.
-// With 48 registers, two blocks of a vocabulary's cluster fit one multiprocessor.
-template <class T, int V, int N, int G>
+// The cap on registers lets more clusters run at once, which hides their waits for each other.
+template <class T, int V, int N, int G, Exchange EXCHANGE>
 __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
     softmax(Split split, Mass* scratch, Rows<T> x, Rows<T> y, float scale) {
-  Share<T, V, N, G> share(split);
+  const Share<T, V, N, G> share(split);
   auto relative = [factor = scale * LOG2_E](float logit, float peak) {
     return fast_exp2((logit - peak) * factor);
   };
-  begin_rows<Mass>(split);
-
+  Vector<float, V> masks;
+  for (float& mask : masks.at) mask = __uint_as_float(0xff800000);  // -inf
   Packed<T, V> logits[N];
-  share.load(logits, x, __uint_as_float(0xff800000));  // -inf
+  for (auto& vector : logits) vector = pack<T>(masks);
+  auto *own_x = share.first_in(x), *own_y = share.first_in(y);
+  begin_rows<EXCHANGE, Mass>();
+
+  share.load(logits, own_x);
 
   float peak = LOWEST;
 #pragma unroll
   for (int i = 0; i < N; ++i)
     for (float logit : unpack(logits[i]).at) peak = fmaxf(peak, logit);
-  peak = max_lanes(peak, split.lanes);
+  peak = max_lanes(peak, share.lanes);
 
   Vector<float, V> terms[N];
   float sum = 0;
@@ -47,16 +57,17 @@ __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
     for (float& term : terms[i].at) sum += term = relative(term, peak);
   }
 
-  Mass row = {peak, sum_lanes(sum, split.lanes)};
+  Mass row = {peak, sum_lanes(sum, share.lanes)};
   auto merge = [=](Mass part, int lanes) {
     if (part.sum == 0) part.peak = LOWEST;  // Mass{} stands for no logits
-    float top = max_lanes(part.peak, lanes);
+    float top = max_lanes(part.peak, 32);  // quicker, and every group has the same parts
     return Mass{top, sum_lanes(part.sum * relative(part.peak, top), lanes)};
   };
-  if (!reduce_row(row, split, scratch, merge)) return;
+  row = reduce_row<EXCHANGE>(row, split, scratch, merge);
+  if (EXCHANGE == Exchange::PUBLISH) return;
 
   float factor = __fdividef(relative(peak, row.peak), row.sum);
-  share.store(y, [&](int i) {
+  share.store(own_y, [&](int i) {
     for (float& term : terms[i].at) term *= factor;
     return pack<T>(terms[i]);
   });
