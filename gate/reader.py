@@ -31,6 +31,12 @@ class Entry:
     profiles: Sequence[str]
     record: Mapping[str, Any] = field(repr=False)
 
+    @property
+    def elements(self) -> int:
+        """Of all its inputs and outputs, at full size."""
+        specs = *self.record["inputs"].values(), *self.record["outputs"].values()
+        return sum(math.prod(spec["shape"]) for spec in specs)
+
 
 class VectorFile:
     """An open vector file. Every fault in it is a GateError that names the file and the cause."""

@@ -1,6 +1,5 @@
 """Groups one kernel's failures by their cause, so that each cause is printed once."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +25,8 @@ def find_causes(
     finished: Sequence[Finished], diagnose: Diagnose
 ) -> tuple[list[Result], list[Cause]]:
     """One kernel's results with the names of their mistakes, and the causes of its failures."""
-    failed = sorted((one for one in finished if one.result.failed), key=_size)
+    failed = [one for one in finished if one.result.failed]
+    failed.sort(key=lambda one: one.task.entry.elements)
     passed = [one for one in finished if one.result.verdict == "pass"]
     names: Mapping[str, str | None] = {}
     if wrong := {one.result.id: one.wrong for one in failed if one.wrong}:
@@ -49,11 +49,6 @@ def find_causes(
         key = result.verdict, name, *(_NUMBERS.sub("", line) for line in words)
         groups.setdefault(key, []).append(replace(one, result=result))
     return list(results.values()), [_cause(group, passed) for group in groups.values()]
-
-
-def _size(one: Finished) -> int:
-    record = one.task.entry.record
-    return sum(math.prod(spec["shape"]) for spec in (record["inputs"] | record["outputs"]).values())
 
 
 def _cause(group: Sequence[Finished], passed: Sequence[Finished]) -> Cause:

@@ -120,6 +120,12 @@ class _TakesProgram(click.Command):
 @click.option("--strict", is_flag=True, help="Fail if any case is skipped.")
 @click.option("--stress", is_flag=True, help="Add the slow guards: races, streams, huge sizes.")
 @click.option("--in-process", is_flag=True, help="Use no worker: for pdb, cuda-gdb and ncu.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help="Processes that launch cases side by side.  [default: 1; up to 4 for --impl cuda]",
+)
 @device_option
 @timeout_option
 @click.pass_obj
@@ -152,6 +158,8 @@ def _run_options(impl: str | None, **given: Any) -> Options:
     options = Options(impl=shlex.join(given["program"]) or impl or "cuda", **given)
     if options.program and (impl or options.in_process):
         raise GateError("--impl and --in-process are for Python kernels, not for a program")
+    if (options.workers or 1) > 1 and options.needs_one_worker:
+        raise GateError("-x and --in-process take the cases one at a time; leave out --workers")
     if not options.program and (options.profiles or options.promises):
         advice = "a Python kernel says these in its decorator"
         raise GateError(f"--profile and --promise are for a program; {advice}")

@@ -101,7 +101,8 @@ class Delivered:
             ops = vectors.signatures
         return [KernelInfo(op, "outputs", device, self._promises, None, frozenset()) for op in ops]
 
-    def start(self, job: Job) -> Callable[[], Outcome]:
+    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
+        on_done()
         return partial(self._read, job)
 
     def _read(self, job: Job) -> Outcome:

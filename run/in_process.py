@@ -24,7 +24,8 @@ class InProcess:
     def kernels(self) -> list[KernelInfo]:
         return self._functions.kernels()
 
-    def start(self, job: Job) -> Callable[[], Outcome]:
+    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
+        on_done()
         return partial(self._run, job)
 
     def _run(self, job: Job) -> Outcome:

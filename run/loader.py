@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
-from kernelgate.run.arrays import open_library
+from kernelgate.run.arrays import Library, on_gpu, open_library
 from kernelgate.run.execute import Announce, execute
 from kernelgate.run.launch import SCRATCH, parameters, required, takes_any_name
 from kernelgate.run.messages import Job, KernelInfo, Outcome
@@ -91,11 +91,21 @@ def _describe(kernel: Kernel) -> KernelInfo:
     named = frozenset(name for function in functions for name in parameters(function))
     # What `prepare` adds is not known before it runs, so only its own needs are.
     needs = set(required(functions[-1]))
+    library = open_library(kernel.arrays)
     return KernelInfo(
         op=kernel.op,
         name=getattr(kernel.function, "__name__", kernel.op),
-        device=open_library(kernel.arrays).device(),
+        device=library.device(),
         promises=kernel.promises,
         takes=None if any(map(takes_any_name, functions)) else named,
         needs=frozenset(needs - {SCRATCH} if kernel.scratch else needs),
+        free_gpu_bytes=_free_gpu_bytes(library),
     )
+
+
+def _free_gpu_bytes(library: Library) -> int:
+    """The first use of the GPU. If another process holds it, no kernel gets the blame."""
+    try:
+        return on_gpu(library).free_bytes() if library.ON_GPU else 0
+    except RuntimeError as error:
+        raise GateError(f"cannot use the GPU: {' '.join(str(error).split())}") from error

@@ -3,6 +3,7 @@
 import pickle
 import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -25,6 +26,7 @@ class KernelInfo:
     promises: Promises
     takes: frozenset[str] | None  # None if it takes any name
     needs: frozenset[str]  # arguments without a default
+    free_gpu_bytes: int = 0  # once it was loaded; none for a kernel on the CPU
 
 
 @dataclass(frozen=True)
@@ -103,5 +105,7 @@ class Channel:
         return message
 
     def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that waits in `receive`
         self._reader.close()
         self.socket.close()

@@ -30,6 +30,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     save_failures: Path | None = None
     in_process: bool = False
+    workers: int | None = None  # None leaves it to the gate
     program: Sequence[str] = ()  # its command line
     delivered: Path | None = None  # the folder of outputs, for `gate check`
     profiles: Sequence[str] = ()  # each [OP=]NAME
@@ -38,6 +39,10 @@ class Options:
     @property
     def is_bundled(self) -> bool:
         return self.impl in BUNDLED and not (self.program or self.delivered)
+
+    @property
+    def needs_one_worker(self) -> bool:
+        return self.stop_at_failure or self.in_process
 
     def promised(self) -> Promises:
         return Promises(

@@ -16,8 +16,11 @@ class Runner(Protocol):
     def kernels(self) -> list[KernelInfo]:
         """Raises GateError if there are none to be had. Until then, a runner raises nothing."""
 
-    def start(self, job: Job) -> Callable[[], Outcome]:
-        """Give what finishes the job. A worker begins at once, and the others when it is called."""
+    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
+        """Give what finishes the job. `on_done` says, from any thread, when to call that.
+
+        A worker begins at once. The others leave all the work to that call.
+        """
 
 
 def open_runner(options: Options) -> AbstractContextManager[Runner]:

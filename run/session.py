@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from kernelgate.run.catalog import Catalog, Diagnose
 from kernelgate.run.causes import find_causes
 from kernelgate.run.console import failure_lines, notice_lines, summary_lines
+from kernelgate.run.crew import open_crew, run_tasks
 from kernelgate.run.known_failures import read_known_failures
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task, make_plan, selected
@@ -15,7 +16,7 @@ from kernelgate.run.report.write import write_results
 from kernelgate.run.results import Result, exit_status
 from kernelgate.run.runners import Runner
 from kernelgate.run.shards import sharded
-from kernelgate.run.verdict import Finished, run_overlapped, run_task
+from kernelgate.run.verdict import Finished
 from kernelgate.terminal import progress, say
 
 _NOTICE_SECONDS = 2
@@ -31,9 +32,12 @@ def run_gate(options: Options, runner: Runner, catalog: Catalog) -> int:
         notes = dict.fromkeys(note for task in plan.tasks for note in task.entry.record["notes"])
         say(*plan.header, *(f"note: {note}" for note in notes))
         bar = progress("cases", len(plan.tasks))  # it would draw over a debugger's prompt
-        with nullcontext(lambda: None) if options.in_process else bar as step:
+        with (
+            open_crew(options, runner, plan.tasks) as crew,
+            nullcontext(lambda: None) if options.in_process else bar as step,
+        ):
             for tasks in plan.by_kernel():
-                results += _run_kernel(runner, options, tasks, known, catalog.diagnose, step)
+                results += _run_kernel(crew, options, tasks, known, catalog.diagnose, step)
                 if _ends_run(options, results[-1]):
                     break
         say(*summary_lines(options, results, len(plan.tasks), time.perf_counter() - start))
@@ -48,7 +52,7 @@ def _ends_run(options: Options, result: Result) -> bool:
 
 
 def _run_kernel(
-    runner: Runner,
+    crew: Sequence[Runner],
     options: Options,
     tasks: Sequence[Task],
     known: Mapping[str, str],
@@ -58,10 +62,8 @@ def _run_kernel(
     """Failures print by cause after the last case; if that takes long, the first is announced."""
     finished: list[Finished] = []
     notice = None
-    in_turn = (run_task(runner, options, task, known) for task in tasks)  # -x starts no more
-    overlapped = run_overlapped(runner, options, tasks, known)
     try:
-        for one in in_turn if options.stop_at_failure else overlapped:
+        for one in run_tasks(crew, options, tasks, known):
             finished.append(one)
             result = one.result
             step()
@@ -73,6 +75,8 @@ def _run_kernel(
     finally:  # an interrupted run still says what it has found
         if notice:
             notice.cancel()
+        places = {task.entry.id: place for place, task in enumerate(tasks)}
+        finished.sort(key=lambda one: places[one.result.id])
         results, causes = find_causes(finished, diagnose)
         for cause in causes:
             say(*failure_lines(options, cause.smallest, cause.remarks))

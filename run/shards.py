@@ -36,10 +36,8 @@ def shard_of(tasks: Sequence[Task], shard: tuple[int, int]) -> list[Task]:
 
 def cost(task: Task) -> int:
     """An estimate from the manifest's shapes alone."""
-    inputs, outputs = (task.entry.record[side].values() for side in ("inputs", "outputs"))
-    judged = sum(math.prod(spec["tile"]) for spec in outputs)
-    repeated = sum(math.prod(spec["shape"]) for spec in (*inputs, *outputs))
-    return _LAUNCHES + judged + repeated // _REPEATED_ELEMENTS_A_UNIT
+    judged = sum(math.prod(spec["tile"]) for spec in task.entry.record["outputs"].values())
+    return _LAUNCHES + judged + task.entry.elements // _REPEATED_ELEMENTS_A_UNIT
 
 
 def _rank(task: Task) -> tuple[int, str, int, str]:

@@ -1,7 +1,7 @@
-"""Takes cases through the worker and the rules, to their results."""
+"""Takes one case through the worker and the rules, to its result."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,7 +32,7 @@ class Answered:
     task: Task
     case: Case
     outcome: Outcome
-    seconds: float  # that the gate has spent on it so far
+    seconds: float  # from reading the case to its outcome
 
 
 def run_task(
@@ -42,37 +42,18 @@ def run_task(
     return judge(options, start_task(runner, options, task)(), known)
 
 
-def run_overlapped(
-    runner: Runner, options: Options, tasks: Iterable[Task], known: Mapping[str, str]
-) -> Iterator[Finished]:
-    """As `run_task` on each, but a worker runs the next case while this one is judged."""
-    last = None
-    for task in tasks:
-        answer = start_task(runner, options, task)
-        if last:
-            yield judge(options, last, known)
-        last = answer()
-    if last:
-        yield judge(options, last, known)
-
-
-def start_task(runner: Runner, options: Options, task: Task) -> Callable[[], Answered]:
+def start_task(
+    runner: Runner, options: Options, task: Task, on_done: Callable[[], None] = lambda: None
+) -> Callable[[], Answered]:
     """Hand the case to the runner, and give what waits for its outcome."""
     start = time.perf_counter()
     case = task.vectors.read(task.entry)
     if missing := task.cannot_take():
         skip = Outcome("skip", [f"the kernel takes no {', '.join(missing)}"])
+        on_done()
         return lambda: Answered(task, case, skip, 0.0)
-    job = replace(job_for(case, task.kernel_index), stress=options.stress)
-    finish = runner.start(job)
-    handing_over = time.perf_counter() - start
-
-    def answer() -> Answered:
-        start = time.perf_counter()
-        outcome = finish()
-        return Answered(task, case, outcome, handing_over + time.perf_counter() - start)
-
-    return answer
+    finish = runner.start(replace(job_for(case, task.kernel_index), stress=options.stress), on_done)
+    return lambda: Answered(task, case, finish(), time.perf_counter() - start)
 
 
 def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -> Finished:

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,14 +28,18 @@ _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
 
 
 class Worker:
-    """Starts at once, so that the kernels load while the parent gets ready."""
+    """Starts at once, so that the kernels load while the parent gets ready.
+
+    A job names its kernel by place, so each process must find the kernels that the first did.
+    """
 
     _channel: Channel
-    _kernels: list[KernelInfo] | None = None  # until the worker has loaded them
+    _loaded = False
     _stopped = True
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, kernels: Sequence[KernelInfo] = ()) -> None:
+        self._options, self._kernels = options, list(kernels)
+        self._listener = ThreadPoolExecutor(1)  # keeps the deadline while the gate does other work
         # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
         self._folder = _temporary_folder() if options.program else None
         with suppress(GateError):  # `kernels` tries again, and raises it
@@ -45,34 +50,51 @@ class Worker:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # A clean exit lets profilers and sanitizers write their reports.
-        self._stop(0 if failure or self._kernels is None else _EXIT_GRACE_SECONDS)
+        self._stop(_EXIT_GRACE_SECONDS if self._loaded and not failure else 0)
+        self._listener.shutdown()
         if self._folder:
             self._folder.cleanup()
 
     def kernels(self) -> list[KernelInfo]:
         if self._stopped:
             self._spawn()
-        if self._kernels is None:
-            # Importing a framework may well take longer than a short --timeout.
-            least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
-            self._channel.socket.settimeout(max(self._options.timeout, least))
-            try:
-                self._kernels = self._receive()
-            except _LOST as error:
-                cause = self._lost(error).lines[0]
-                when = "before it said 'ready'" if self._options.program else "while loading"
-                raise GateError(f"{self._options.impl}: {when}, {cause}") from error
+        if not self._loaded:
+            found = self._await_kernels()
+            if self._kernels and _names(found) != _names(self._kernels):
+                cause = "a new worker found other kernels than the first, or in another order"
+                raise GateError(f"{self._options.impl}: {cause}")
+            self._kernels, self._loaded = found, True
         return self._kernels
 
-    def start(self, job: Job) -> Callable[[], Outcome]:
+    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
         if self._stopped:  # a new worker is slow and may fail: the last verdict must not wait
+            on_done()
             return partial(self.run, job)
         if lost := self._send(job):
+            on_done()
             return lambda: lost
-        return partial(self._finish, job)
+        answer = self._listener.submit(self._receive)
+        answer.add_done_callback(lambda _: on_done())
+        return partial(self._finish, job, answer.result)
 
     def run(self, job: Job) -> Outcome:
-        return self._send(job) or self._finish(job)
+        return self._send(job) or self._finish(job, self._receive)
+
+    def hang_up(self) -> None:
+        """Tell it to exit, without waiting."""
+        if not self._stopped:
+            self._channel.close()
+
+    def _await_kernels(self) -> list[KernelInfo]:
+        # Importing a framework may well take longer than a short --timeout.
+        least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
+        self._channel.socket.settimeout(max(self._options.timeout, least))
+        try:
+            return self._receive()
+        except _LOST as error:
+            cause = self._lost(error).lines[0]
+            when = "before it said 'ready'" if self._options.program else "while loading"
+            raise GateError(f"{self._options.impl}: {when}, {cause}") from error
 
     def _send(self, job: Job) -> Outcome | None:
         """An outcome only if the worker did not take the job."""
@@ -84,9 +106,9 @@ class Worker:
             return self._lost(error)
         return None
 
-    def _finish(self, job: Job) -> Outcome:
+    def _finish(self, job: Job, receive: Callable[[], Outcome]) -> Outcome:
         try:
-            outcome: Outcome = self._receive()
+            outcome = receive()
         except _LOST as error:
             outcome = self._channel.stage.explain(self._lost(error))
         if outcome.verdict != "crash":
@@ -104,8 +126,7 @@ class Worker:
 
     def _spawn(self) -> None:
         environment = os.environ | self._options.device_environment()
-        self._kernels = None
-        self._stopped = False
+        self._loaded = self._stopped = False
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -144,6 +165,10 @@ class Worker:
         if status is None:
             return Outcome("crash", ["the process closed its connection to the gate"])
         return Outcome("crash", [f"the process {exit_words(status)}"])
+
+
+def _names(kernels: Sequence[KernelInfo]) -> list[tuple[str, str]]:
+    return [(kernel.op, kernel.name) for kernel in kernels]
 
 
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:

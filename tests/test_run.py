@@ -15,12 +15,7 @@ from conftest import GATE
 
 import kernelgate
 from kernelgate import GateError, terminal
-from kernelgate.decorator import Promises
 from kernelgate.run.known_failures import read_known_failures
-from kernelgate.run.messages import KernelInfo, Outcome
-from kernelgate.run.options import Options
-from kernelgate.run.plan import make_plan, selected
-from kernelgate.run.verdict import run_overlapped
 
 HEAD = """
 import ctypes, os, sys, time
@@ -111,14 +106,16 @@ ACCIDENTS = [
 ]
 
 
-def test_each_accident_gets_its_verdict_and_the_run_goes_on(gate, faulty, vectors):
+@pytest.mark.parametrize("workers", [1, 3])
+def test_each_accident_gets_its_verdict_and_the_run_goes_on(gate, faulty, vectors, workers):
     path = vectors("cast_e4m3/*/2x*", "cast_e4m3/tails/1x25?")
     shapes = [case.inputs["x"].shape for case in kernelgate.load(path)]
     branches = (
         f"if x.shape == {shape}: {statement}"
         for shape, (statement, *_) in zip(shapes, ACCIDENTS, strict=False)
     )
-    ran = gate("run", path, "--impl", faulty("\n        ".join(branches), "True"), "--timeout", 2)
+    mine = faulty("\n        ".join(branches), "True")
+    ran = gate("run", path, "--impl", mine, "--timeout", 2, "--workers", workers)
     assert ran.status == 1
     assert set(ran.verdicts[len(ACCIDENTS) :]) == {"pass"}
     for case, (_, verdict, words) in zip(ran.cases, ACCIDENTS, strict=False):
@@ -133,24 +130,11 @@ def test_a_crash_is_reported_even_if_no_new_worker_can_load(gate, faulty, three)
     assert "CRASH cast_e4m3/tails/1x256   the process exited with status 3" in ran.out
 
 
-def test_a_case_is_judged_while_the_next_one_runs(three):
-    events = []
-
-    class Recorder:
-        def start(self, job):
-            events.append(f"start {job.id[-3:]}")
-            return lambda: events.append(f"wait {job.id[-3:]}") or Outcome("skip", [job.id])
-
-    options, kernel = Options([three]), KernelInfo("cast_e4m3", "", "", Promises(), None, set())
-    with selected(options) as selection:
-        tasks = make_plan(options, selection, [kernel], list).tasks
-        for one in run_overlapped(Recorder(), options, tasks, {}):
-            assert one.result.lines == [one.result.id]
-            events.append(f"judge {one.result.id[-3:]}")
-    assert ", ".join(events) == (
-        "start 255, wait 255, start 256, judge 255, wait 256, start 257, judge 256, wait 257, "
-        "judge 257"
-    )
+def test_a_new_worker_must_find_the_same_kernels(gate, faulty, three):
+    other = faulty("pass", name="other.py")
+    other.write_text(other.read_text().replace("def cast", "def other"))
+    mine = faulty("os.replace('other.py', __file__); os._exit(3)")
+    assert gate("run", three, "--impl", mine).refused("a new worker found other kernels")
 
 
 def test_the_rerun_line_repeats_the_failure(gate, faulty, three):
@@ -203,23 +187,25 @@ def is_running(pid):
 
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="reads /proc")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_worker(faulty, three, number):
-    mine = faulty("print(os.getpid()); ctypes.PyDLL(None).sleep(600)")
+@pytest.mark.parametrize(
+    ("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 2)]
+)
+def test_a_stopped_run_leaves_no_worker(faulty, three, number, workers):
+    mine = faulty("os.write(2, b'%d\\n' % os.getpid()); ctypes.PyDLL(None).sleep(600)", "True")
     with subprocess.Popen(
-        [*GATE, "run", three, "--impl", mine],
+        [*GATE, "run", three, "--impl", mine, "--workers", str(workers)],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         # A suite that runs in the background inherits an ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
-        worker = int(parent.stderr.readline())
-        assert is_running(worker)
+        pids = {int(parent.stderr.readline()) for _ in range(workers)}
+        assert sum(map(is_running, pids)) == workers
         parent.send_signal(number)
         assert parent.communicate(timeout=30)[1] == b""
     assert parent.returncode == (-number if number == signal.SIGKILL else 128 + number)
     deadline = time.monotonic() + 10
-    while is_running(worker):
+    while any(map(is_running, pids)):
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
