@@ -1,19 +1,18 @@
 """The trellis-quantized linear layer and its parts."""
 
 import struct
+from itertools import accumulate, pairwise
 
 import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.act_plan import BLOCK, Plan, choose
+from kernelgate.kernels.cuda.act_plan import BLOCK, Plan, choose, excluding_more
 from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
+from kernelgate.kernels.cuda.rotate_quant import rotate
 
 _CODEBOOKS = {"mcg": "Codebook::mcg", "3inst": "Codebook::three_inst", "mul1": "Codebook::mul1"}
-_EXCHANGE_BYTES = 4 * 37 * 16
 _MOST_STAGES = 6
-_ROTATING_WARPS = 16  # to a multiprocessor; more gain nothing
-_SMALL_CODE_BYTES = 2 << 20
 
 
 @kernelgate.kernel("cast_e4m3", arrays="cupy")
@@ -31,56 +30,13 @@ def trellis_decode(
     launch("trellis_decode.cu", name, ceil_div(tiles, 32), 256, code, w, tiles, across)
 
 
-def _excluding_more(resident: int) -> int:
-    """Shared memory that keeps any block beyond `resident` off a multiprocessor.
-
-    A kernel that starts early would otherwise bunch up on the first ones to fall free.
-    """
-    reserved = 1024  # by the driver, for each block
-    return (gpu().shared_bytes + reserved) // (resident + 1) - reserved + 128
-
-
-def _rotate(
-    x: cupy.ndarray,
-    s_in: cupy.ndarray,
-    rin: cupy.ndarray,
-    a: cupy.ndarray,
-    scale: cupy.ndarray,
-    tile_tokens: int = 0,
-    upcoming: cupy.ndarray | None = None,
-) -> None:
-    rows, chunks = len(x), x.shape[1] // BLOCK
-    # A warp takes four chunks a pass, and holding more passes leaves registers for fewer warps.
-    held, most_warps = (1, 24) if chunks <= 4 * 24 else (3, 12)
-    warps = min(ceil_div(chunks, 4 * held), most_warps)
-    rows_each = ceil_div(rows, gpu().multiprocessors)
-    resident = min(ceil_div(_ROTATING_WARPS, warps), most_warps // warps, rows_each)
-    launch(
-        "rotate_quant.cu",
-        f"rotate_quant<{held}, {'true' if tile_tokens else 'false'}>",
-        min(rows, resident * gpu().multiprocessors),
-        32 * warps,
-        *(x, s_in, rin, a, scale, rows, chunks, tile_tokens.bit_length() - 1),
-        *(upcoming, 0 if upcoming is None else upcoming.nbytes),
-        shared_bytes=max(warps * _EXCHANGE_BYTES, _excluding_more(resident) * (rows_each > 1)),
-        overlap=True,
-    )
-
-
-@kernelgate.kernel("rotate_quant", arrays="cupy")
-def rotate_quant(
-    x: cupy.ndarray, s_in: cupy.ndarray, rin: cupy.ndarray, a: cupy.ndarray, scale: cupy.ndarray
-) -> None:
-    _rotate(x, s_in, rin, a, scale)
-
-
 def _plan(x: cupy.ndarray, y: cupy.ndarray) -> tuple[Plan, list[int]]:
-    """The plan, and where in the scratch its activations, slots and scales end."""
-    rows, ic = x.shape
-    plan = choose(gpu(), rows, ic // BLOCK, y.shape[1] // BLOCK)
+    """The plan, and where in the scratch its activations, decoded W, slots and scales end."""
+    (rows, ic), oc = x.shape, y.shape[1]
+    plan = choose(gpu(), rows, ic // BLOCK, oc // BLOCK)
     activations = ceil_div(rows, plan.tokens) * plan.tokens * ic * (1 if gpu().arch == 90 else 2)
-    slots = activations + plan.slots * plan.tokens * BLOCK * 2
-    return plan, [activations, slots, slots + 4 * rows]
+    sizes = activations, ic * oc * plan.is_decoded, plan.slots * plan.tokens * BLOCK * 2, 4 * rows
+    return plan, list(accumulate(sizes))
 
 
 def _scratch_bytes(x: cupy.ndarray, y: cupy.ndarray) -> int:
@@ -101,18 +57,57 @@ def act(
     bits: int,
     codebook: str = "mcg",
 ) -> None:
-    plan, (a_end, slots_end, _) = _plan(x, y)
-    a, slots, scale = scratch[:a_end], scratch[a_end:], scratch[slots_end:]
-    _rotate(x, s_in, rin, a, scale, plan.tokens, code if code.nbytes <= _SMALL_CODE_BYTES else None)
+    plan, ends = _plan(x, y)
+    a, decoded, slots, scale = (scratch[start:end] for start, end in pairwise([0, *ends]))
+    trellis = f"{bits}, {_CODEBOOKS[codebook]}"
+    decoding = (trellis, decoded) if plan.is_decoded else None
+    rotate((x, s_in, rin, a, scale), plan.tokens, code, decoding)
 
-    pointers = (array.data.ptr for array in (code, a, scale, rout, s_out, slots, y))
-    sizes = len(x), x.shape[1] // BLOCK, y.shape[1] // BLOCK
+    weights = decoded if plan.is_decoded else code
+    pointers = (array.data.ptr for array in (weights, a, scale, rout, s_out, slots, y))
+    sizes = len(x), x.shape[1] // BLOCK, y.shape[1] // BLOCK, plan.tokens.bit_length() - 1
     schedule = plan.whole_tiles, plan.split_tiles, plan.share
     shrink = 32 / (1 << (x.shape[1] - 1).bit_length())  # a product is under 448 * 4
-    layer = np.void(struct.pack("7P6if0P", *pointers, *sizes, *schedule, shrink))
-    _multiply(layer, plan, bits, codebook)
+    layer = np.void(struct.pack("7P7if0P", *pointers, *sizes, *schedule, shrink))
+    multiply = _multiply_on_hopper if gpu().arch == 90 else _multiply_portably
+    multiply(layer, plan, trellis, code_bytes=8 * (256 * bits + 32))
     if plan.slots:
         _finish(layer, plan, min(len(x), plan.tokens))
+
+
+def _transposer_bytes(plan: Plan) -> int:
+    return plan.tokens * (BLOCK + 8) * 2
+
+
+def _multiply_portably(layer: np.void, plan: Plan, trellis: str, code_bytes: int) -> None:
+    stages = 3 if plan.tokens < 64 else 2
+    shared_bytes = max(stages * (code_bytes + plan.tokens * BLOCK * 2), _transposer_bytes(plan))
+    name = f"product<{trellis}, {plan.tokens}>"
+    launch(
+        "act_portable.cu", name, plan.workers, 256, layer, shared_bytes=shared_bytes, overlap=True
+    )
+
+
+def _multiply_on_hopper(layer: np.void, plan: Plan, trellis: str, code_bytes: int) -> None:
+    weights = "Decoded" if plan.is_decoded else f"Coded<{trellis}>"
+    weight_bytes = BLOCK * BLOCK if plan.is_decoded else code_bytes
+    stage_bytes = plan.tokens * BLOCK + ceil_div(weight_bytes + 3 * 8, 1024) * 1024
+    gatherer_bytes = plan.cluster * (plan.tokens // plan.cluster | 1) * BLOCK * 2 + 8
+    output_bytes = gatherer_bytes if plan.cluster > 1 else _transposer_bytes(plan)
+    resident = ceil_div(plan.workers, gpu().multiprocessors)
+    room = gpu().shared_bytes // resident - 1024 - output_bytes
+    stages = min(room // stage_bytes, _MOST_STAGES)
+    launch(
+        "act_hopper.cu",
+        f"product<{weights}, {plan.tokens}, {plan.cluster}>",
+        plan.workers,
+        384 if plan.tokens == 256 else 320,
+        layer,
+        stages,
+        shared_bytes=max(stages * stage_bytes + output_bytes, excluding_more(gpu(), resident)),
+        cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
+        overlap=True,
+    )
 
 
 def _finish(layer: np.void, plan: Plan, tokens: int) -> None:
@@ -121,42 +116,4 @@ def _finish(layer: np.void, plan: Plan, tokens: int) -> None:
     warps = min(ceil_div(tokens, rows_a_warp), 8)
     grid = blocks, ceil_div(tokens, rows_a_warp * warps)
     name = f"finish<{rows_a_warp}, {parts}>"
-    launch("act_finish.cu", name, grid, 32 * warps, layer, plan.tokens, overlap=True)
-
-
-def _multiply(layer: np.void, plan: Plan, bits: int, codebook: str) -> None:
-    instance = f"{bits}, {_CODEBOOKS[codebook]}, {plan.tokens}"
-    code_bytes = 8 * (256 * bits + 32)
-    transposer_bytes = plan.tokens * (BLOCK + 8) * 2
-    if gpu().arch != 90:
-        stages = 3 if plan.tokens < 64 else 2
-        shared_bytes = max(stages * (code_bytes + plan.tokens * BLOCK * 2), transposer_bytes)
-        launch(
-            "act_portable.cu",
-            f"product<{instance}>",
-            plan.workers,
-            256,
-            layer,
-            shared_bytes=shared_bytes,
-            overlap=True,
-        )
-        return
-
-    stage_bytes = plan.tokens * BLOCK + ceil_div(code_bytes + 3 * 8, 1024) * 1024
-    gatherer_bytes = 2 * transposer_bytes - transposer_bytes // plan.cluster + 16
-    per_multiprocessor = ceil_div(plan.workers, gpu().multiprocessors)
-    room = gpu().shared_bytes // per_multiprocessor - 1024 - gatherer_bytes
-    stages = min(room // stage_bytes, _MOST_STAGES)
-    launch(
-        "act_hopper.cu",
-        f"product<{instance}, {plan.cluster}>",
-        plan.workers,
-        384 if plan.tokens == 256 else 320,
-        layer,
-        stages,
-        shared_bytes=max(
-            stages * stage_bytes + gatherer_bytes, _excluding_more(per_multiprocessor)
-        ),
-        cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
-        overlap=True,
-    )
+    launch("act_finish.cu", name, grid, 32 * warps, layer, overlap=True)

@@ -6,9 +6,9 @@
 // A warp takes ROWS tokens of one block of columns, and loads PARTS of each at once.
 // Grid: (split tiles, groups of tokens).
 template <int ROWS, int PARTS>
-__global__ void __launch_bounds__(256, 4) finish(const __grid_constant__ Layer layer, int tokens) {
+__global__ void __launch_bounds__(256, 4) finish(const __grid_constant__ Layer layer) {
   let_next_kernel_start();
-  const int split = blockIdx.x;
+  const int split = blockIdx.x, tokens = 1 << layer.tile_shift;
   const Place place(layer, layer.whole_tiles + split);
   const int token = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * ROWS;
   const int row = place.token_tile * tokens + token;
@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(256, 4) finish(const __grid_constant__ Layer l
   const int pitch = tokens * 32;
   const uint2* own = reinterpret_cast<const uint2*>(layer.slots) + (first + split) * pitch +
                      token * 32 + threadIdx.x % 32;
-  const OutputBlock output(layer, place.block);
+  OutputBlock output(layer, place.block);
+  output.load();
 
   wait_for_previous_kernel();
   if (token >= tokens || row >= layer.rows) return;

@@ -12,8 +12,9 @@ template <int BITS, int TOKENS> struct Stage {
     for (int i = 16 * threadIdx.x; i < sizeof(activations); i += 16 * MULTIPLYING_THREADS)
       copy_async(activations + i, from + i);
     const int strip = threadIdx.x / 32;
+    const u32* words = code.source(layer.weights, layer.blocks, place.block, chunk, strip);
     for (int i = threadIdx.x % 32 * 4; i < code.STRIP_WORDS; i += 32 * 4)
-      copy_async(code.strips[strip] + i, code.source(layer, place.block, chunk, strip) + i);
+      copy_async(code.strips[strip] + i, words + i);
   }
 };
 
@@ -60,7 +61,9 @@ product(const __grid_constant__ Layer layer) {
         }
       }
     }
-    reinterpret_cast<Transposer<TOKENS>*>(memory)->write(layer, place, work.slot, sums);
+    RowWriter<TOKENS> writer(layer, place.block, place.token_tile * TOKENS);
+    if (work.slot < 0) writer.load();
+    reinterpret_cast<Transposer<TOKENS>*>(memory)->write(writer, work.slot, sums);
     __syncthreads();
   }
 }

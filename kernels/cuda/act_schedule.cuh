@@ -13,7 +13,7 @@
 #include "act_layout.cuh"
 
 struct Layer {
-  const u32* code;    // [8 * chunks, 8 * blocks, 8 * BITS]
+  const u32* weights; // the code, or W decoded ahead: see act_weights.cuh
   const u8* a;        // see act_layout.cuh
   const float* scale; // [rows]
   const Half* rout;   // [128 * blocks]
@@ -21,15 +21,24 @@ struct Layer {
   Half* slots;        // [slot, TOKENS, 128]
   BFloat16* y;        // [rows, 128 * blocks]
   int rows, chunks, blocks;
+  int tile_shift;  // TOKENS is 2 to this power
   int whole_tiles, split_tiles, share;
   float shrink;  // a power of two that brings any sum into f16's range
 };
 
+// Tiles are numbered down one band of columns after another, so that those in work at any time
+// read little of both W and x.
 struct Place {
+  static constexpr u32 BAND = 16;
   int token_tile, block;
 
-  INLINE Place(const Layer& layer, u32 tile)
-      : token_tile(tile / layer.blocks), block(tile % layer.blocks) {}
+  INLINE Place(const Layer& layer, u32 tile) {
+    const u32 band_tiles = BAND * ((layer.rows - 1 >> layer.tile_shift) + 1);
+    token_tile = 0, block = tile;
+    if (band_tiles == BAND) return;  // spares a few rows the divisions
+    const u32 first = tile / band_tiles * BAND, width = min(BAND, layer.blocks - first);
+    token_tile = tile % band_tiles / width, block = first + tile % band_tiles % width;
+  }
 };
 
 // Steps through one worker's runs of chunks.

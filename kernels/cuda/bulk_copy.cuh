@@ -61,14 +61,23 @@ INLINE void bulk_stream(void* shared, const void* global, int bytes, Barrier& do
       "r"(shared_address(&done)) : "memory");
 }
 
-// From this block's shared memory to `to` in the cluster's block `rank`, completing on its `done`.
-// The threads that wrote the source must first call publish_to_copy_engine(), then meet.
-INLINE void bulk_send(int rank, void* to, const void* from, int bytes, Barrier& done) {
-  asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %1, %0;"
-               " mapa.shared::cluster.u32 done, %4, %0;"
-               " cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
-               " [to], [%2], %3, [done]; }" ::"r"(rank), "r"(shared_address(to)),
-               "r"(shared_address(from)), "r"(bytes), "r"(shared_address(&done)) : "memory");
+// Where the cluster's block `rank` has what this one has at `shared`.
+INLINE u32 address_in(u32 rank, const void* shared) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+// Stores one word or two at `to` in the cluster's block `rank`, completing on that block's `done`.
+INLINE void send(u32 rank, u32* to, u32 word, Barrier& done) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(address_in(rank, to)), "r"(word), "r"(address_in(rank, &done)) : "memory");
+}
+INLINE void send(u32 rank, uint2* to, uint2 words, Barrier& done) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+               ::"r"(address_in(rank, to)), "r"(words.x), "r"(words.y), "r"(address_in(rank, &done))
+               : "memory");
 }
 
 INLINE void publish_to_copy_engine() {

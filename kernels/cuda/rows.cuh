@@ -4,7 +4,7 @@
 // the width and the alignment alone, so a row's bits do not depend on its batch.
 #pragma once
 #include "addresses.cuh"
-#include "bulk_copy.cuh"
+#include "mailbox.cuh"
 #include "packed.cuh"
 
 // How the warps of one row learn each other's partial results.
@@ -81,47 +81,6 @@ template <class Combine> INLINE float reduce_lanes(float value, int lanes, Combi
 }
 INLINE float sum_lanes(float value, int lanes) {
   return reduce_lanes(value, lanes, [](float a, float b) { return a + b; });
-}
-
-// Blocks of a cluster post their partial results to each other. An mbarrier counts the bytes that
-// arrive: a cluster barrier would order them too, but with a fence across the whole GPU.
-template <class Partial> struct Mailbox {
-  Barrier full;
-  Partial of_block[16];  // the largest cluster
-
-  INLINE void open() {
-    if (threadIdx.x == 0) {
-      full.init(1);
-      full.arrive_expecting(gridDim.y * sizeof(Partial));
-      publish_barriers();
-    }
-    arrive_in_cluster();
-  }
-
-  INLINE void exchange(Partial partial) {
-    wait_for_cluster();  // every block's mailbox is open
-    if (threadIdx.x < gridDim.y) {
-      u32 words[sizeof(Partial) / 4];
-      memcpy(words, &partial, sizeof partial);
-      u32* to = reinterpret_cast<u32*>(of_block + blockIdx.y);
-      for (u32 word : words) send(threadIdx.x, to++, word);
-    }
-    full.wait(0);
-  }
-
-  // To the same place in the cluster's block `rank`.
-  INLINE void send(u32 rank, u32* to, u32 word) {
-    asm volatile("{ .reg .b32 to, full; mapa.shared::cluster.u32 to, %1, %0;"
-                 " mapa.shared::cluster.u32 full, %2, %0;"
-                 " st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [full]; }"
-                 :: "r"(rank), "r"(shared_address(to)), "r"(shared_address(&full)), "r"(word)
-                 : "memory");
-  }
-};
-
-template <class Partial> INLINE Mailbox<Partial>& mailbox() {
-  __shared__ Mailbox<Partial> box;
-  return box;
 }
 
 // Returns once the inputs may be read. What comes before it overlaps the previous kernel.

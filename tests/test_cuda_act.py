@@ -1,0 +1,32 @@
+"""The bundled CUDA act under every plan, and not only those that this GPU's cost model picks."""
+
+import numpy as np
+import pytest
+
+from kernelgate.gen.act_cases import draft
+from kernelgate.gen.build import build_case, operations
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+# Narrow enough for clusters; wider than a band of columns; rows that a cluster rotates.
+@pytest.mark.parametrize(("m", "ic", "oc"), [(139, 1024, 128), (139, 384, 2432), (19, 8576, 128)])
+def test_every_plan_passes(m, ic, oc, monkeypatch):
+    import cupy
+
+    from kernelgate.kernels.cuda import act, act_plan, launch
+
+    case = build_case(operations()["act"], draft("plans", "Every plan.", 2, m, ic, oc), 0)
+    inputs = {
+        name: cupy.asarray(array.view(np.uint16) if name == "x" else array)
+        for name, array in case.inputs.items()
+    }
+    plans = set(act_plan.candidates(launch.gpu(), m, ic // 128, oc // 128))
+    assert len(plans) > 4
+    for plan in plans:
+        monkeypatch.setattr(act, "choose", lambda *_, plan=plan: plan)
+        y = cupy.full((m, oc), 0xFFFF, np.uint16)
+        scratch = cupy.full(act._scratch_bytes(inputs["x"], y), 0xFF, np.uint8)
+        act.act(**inputs, y=y, scratch=scratch, bits=2)
+        judgement = case.judge(y=y.get().view(case.outputs["y"].dtype))
+        assert judgement, f"{plan}: {judgement}"
