@@ -8,7 +8,6 @@ from kernelgate.gen.matvec import weights
 from kernelgate.gen.matvec_cases import KINDS, QTYPES
 
 pytestmark = pytest.mark.gpu
-ROWS, COLS = 67, 1024
 
 
 def multiply(w, x, qtype):
@@ -23,17 +22,20 @@ def multiply(w, x, qtype):
     return y.get()
 
 
-@pytest.mark.parametrize("qtype", QTYPES)
-def test_elements_of_very_different_sizes_keep_their_precision(qtype):
+def hard_inputs(qtype, rows, cols):
     rng = np.random.default_rng(0)
-    w = KINDS["batch"].weights(Draws(0, qtype), qtype, (ROWS, COLS))
-    decoded = weights(w, qtype)
-    x = rng.standard_normal((70, COLS))
+    w = KINDS["batch"].weights(Draws(0, qtype), qtype, (rows, cols))
+    x = rng.standard_normal((70, cols))
     x[::3] = np.ldexp(x[::3], rng.integers(-90, 90, x[::3].shape))
     # Only the small elements count in a row where the huge one meets a zero weight.
-    x[1::3, np.argmax((decoded.values == 0).sum(axis=0))] *= 2.0**70
-    x = x.astype(np.float32)
+    x[1::3, np.argmax((weights(w, qtype).values == 0).sum(axis=0))] *= 2.0**70
+    return w, x.astype(np.float32)
 
+
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_elements_of_very_different_sizes_keep_their_precision(qtype):
+    w, x = hard_inputs(qtype, 67, 1024)
+    decoded = weights(w, qtype)
     y = multiply(w, x, qtype)
     exact = x.astype(np.float64)
     squares = decoded.squares if decoded.unpacked.minimums.any() else decoded.values**2
@@ -42,3 +44,19 @@ def test_elements_of_very_different_sizes_keep_their_precision(qtype):
     for start, width in (0, 1), (1, 1), (2, 1), (2, 9), (5, 17), (1, 33):
         columns = slice(start, start + width)
         assert multiply(w, x[columns], qtype).tobytes() == y[columns].tobytes()
+
+
+@pytest.mark.parametrize("qtype", ["q8_0", "mxfp4", "q2_K", "q4_K", "q6_K"])
+def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
+    """The gate's cases meet only the plans that are fastest for them."""
+    from kernelgate.kernels.cuda import launch, matvec, matvec_plan
+
+    w, x = hard_inputs(qtype, 304, 1792)
+    form = matvec._FORMATS[qtype]
+    matrix = matvec_plan.Matrix(form, 304, 1792 // form.chunk)
+    wanted = {}
+    for n in 70, 17, 7, 3, 1:
+        for plan in matvec_plan.candidates(matrix, n, 512 // form.chunk, launch.gpu()):
+            monkeypatch.setattr(matvec, "choose_plan", lambda *_, plan=plan: plan)
+            for index, column in enumerate(multiply(w, x[:n], qtype)):
+                assert column.tobytes() == wanted.setdefault(index, column.tobytes()), plan

@@ -1,104 +1,160 @@
 // matvec: y = x @ Wᵀ for GGUF weights, float32-accurate, with the same bits in every batch.
 //
-//     repack (once)   W -> tiles of 16 rows x 128 cols      matvec_repack.cu, matvec_w.cuh
-//     split_x         x -> panels of 8 columns x 128 cols   matvec_ends.cu, matvec_x.cuh
-//     multiply        tiles x panels -> a sum per slice     here, matvec_chunk.cuh
-//     add_slices      those sums -> y                       matvec_ends.cu
+//     repack (once)   W -> tiles of 16 rows by a chunk       matvec_repack.cu, matvec_w.cuh
+//     split_x         x -> panels of 8 columns by a chunk    matvec_ends.cu, matvec_x.cuh
+//     multiply        tiles x panels -> a sum per slice      here, matvec_chunk.cuh
+//     add_slices      those sums -> y                        matvec_ends.cu
 //
 // Every n takes the same arithmetic, and a tensor core's columns do not touch each other. What is
 // left is the order along cols: the chunks of a slice are added in turn, and then the slices. The
-// shape of W alone sets their length, so that one column has enough blocks to fill the GPU. A batch
-// that fills it anyway gives each block all the slices, in the same order, and skips add_slices.
+// shape of W alone sets their length, so that one column has enough work to fill the GPU. Who adds
+// the slices may then depend on the batch:
 //
-// A block is 256 rows high where shared memory allows, since x is read again for every block.
+//     add_slices      if several blocks share a row's slices
+//     a block         if it has a team of warps for each slice
+//     a warp          if its team takes them all, one after another
 //
-// compile-check: multiply<q2_K, 1, 8>
-// compile-check: multiply<q6_K, 2, 16>
-// compile-check: multiply<q8_0, 8, 16>
-// compile-check: multiply<mxfp4, 4, 8>
+// Each launch costs over a microsecond, so for a few columns of a small W `multiply` also splits x.
+//
+// compile-check: multiply<q2_K, 4>
+// compile-check: multiply<q6_K, 16>
+// compile-check: multiply<q8_0, 32>
+// compile-check: multiply<mxfp4, 8>
+#include "addresses.cuh"
 #include "matvec_chunk.cuh"
 #include "matvec_ring.cuh"
 
-// tiles: [chunks, rows / 16]. panels: [chunks, n / 8]. x: [n, cols]. out: [gridDim.y, n, rows].
-// A block takes `block_chunks` chunks of PANELS panels, and each of its warps one row of tiles.
-// Tiles and panels past the end are never fetched; what comes of their stale bytes is never stored.
-template <class Block, int PANELS, int WARPS>
-__global__ void __launch_bounds__(32 * WARPS, 1)
-    multiply(const Tile<Block>* tiles, const Panel* panels, const float* x, float* out, int rows,
-             int cols, int n, int slice_chunks, int block_chunks, int stages) {
-  struct Stage {
-    Panel x[PANELS];
-    Tile<Block> w[WARPS];
-  };
-  constexpr int PITCH = WARPS * TILE_ROWS + 4;  // spreads a fragment over all banks
+// Leaves the sum over all teams, taken in their order, with the first. It overwrites the rings.
+template <int SUMS> INLINE void add_teams(float (&totals)[SUMS], const Ring& ring) {
+  const u32 threads = ring.team.threads();
+  float* post = at_shared<float>(ring.first + sizeof(Barriers)) + ring.team.thread();
+  ring.team.meet();
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) post[i * threads] = totals[i];
+  __syncthreads();
+#pragma unroll 1
+  for (u32 added = threads; ring.team.index == 0 && added < blockDim.x; added += threads) {
+    post += ring.stages * ring.stage_bytes / sizeof(float);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) totals[i] += post[i * threads];
+  }
+}
+
+// A warp's sums go to its 16 rows of out: [columns, rows].
+template <int SUMS>
+INLINE void store(const float (&totals)[SUMS], float* out, u32 first_row, u32 rows, u32 columns) {
+  const u32 lane = fresh_lane_index(), row = first_row + lane / 4, column = lane % 4 * 2;
+  out += u64(column) * rows + row;
+#pragma unroll
+  for (int i = 0; i < SUMS / 2; ++i) {
+    const u32 along = i / 2 * 8 + i % 2;
+    float* upper = settled(out + u64(along) * rows);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      if (column + along < columns && row + 8 * half < rows)
+        upper[8 * half] = totals[i / 2 * 4 + 2 * half + i % 2];
+  }
+}
+
+// The narrow instances leave registers for the short kernels to start beside them. A wide format's
+// widest needs so many that it has 12 warps at most.
+template <class Block, int COLUMNS>
+constexpr int REGISTERS = COLUMNS <= 16 ? 96 : COLUMNS == 64 && Tile<Block>::IS_WIDE ? 168 : 128;
+
+// tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS; or null, and
+// then each team splits its share of x: [n, cols]. out: [slices, n, rows] if gridDim.y > 1, else y.
+// A team takes `team_chunks` chunks, and each of its warps one row of tiles. Tiles past the end are
+// never fetched; what comes of their stale bytes is never stored.
+template <class Block, int COLUMNS>
+__global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
+    multiply(const Tile<Block>* tiles, const typename Tile<Block>::X* panels, const float* x,
+             float* out, u32 rows, u32 cols, u32 n, u32 team_warps, u32 slice_chunks,
+             u32 team_chunks, u32 stages) {
+  using X = typename Tile<Block>::X;
+  constexpr u32 PANELS = (COLUMNS + 7) / 8, SUMS = 4 * PANELS, TILE_BYTES = sizeof(Tile<Block>);
+  constexpr bool MAY_HAVE_TEAMS = COLUMNS <= 16;
   extern __shared__ __align__(128) u8 shared[];
-  Stage* staged = reinterpret_cast<Stage*>(shared);
-  auto results = reinterpret_cast<float(*)[PITCH]>(staged + stages);
 
-  // The shuffle tells the compiler that `warp` is uniform, and with it wgmma's descriptors.
-  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const u32 row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, all_panels = (n + 7) / 8;
-  const u32 row_blocks = (row_tiles + WARPS - 1) / WARPS;
-  const u32 first_tile = blockIdx.x % row_blocks * WARPS;
-  const u32 first_panel = blockIdx.x / row_blocks * PANELS;
-  const u32 live_tiles = min(WARPS, row_tiles - first_tile);
-  const u32 live_panels = PANELS == 1 ? 1 : min(PANELS, all_panels - first_panel);
-  const int first_chunk = blockIdx.y * block_chunks;
-  const int chunks = min(block_chunks, (cols + CHUNK - 1) / CHUNK - first_chunk);
+  const u32 warp = uniform(threadIdx.x / 32);
+  const u32 team_index = MAY_HAVE_TEAMS ? uniform(warp / team_warps) : 0;
+  const Team team = {team_index, team_warps, warp - team_index * team_warps};
+  const u32 row_tiles = (rows - 1) / TILE_ROWS + 1, column_blocks = (n - 1) / COLUMNS + 1;
+  const u32 first_tile = uniform(blockIdx.x / column_blocks) * team_warps;
+  const u32 first_column = uniform(blockIdx.x % column_blocks) * COLUMNS;
+  const u32 columns = min(COLUMNS, n - first_column);
+  const u32 first_chunk = (blockIdx.y + team.index) * team_chunks;
+  const u32 chunks = min(team_chunks, (cols - 1) / X::CHUNK + 1 - first_chunk);
+  x += u64(first_column) * cols;
+  out += (u64(uniform(blockIdx.y * team_chunks / slice_chunks)) * n + first_column) * rows;
 
-  auto fetch_w = [&](u32 chunk, int stage) {
-    auto from = tiles + u64(first_chunk + chunk) * row_tiles + first_tile;
-    Ring<WARPS>::stream(stage, staged[stage].w, from, live_tiles * sizeof(Tile<Block>));
-  };
-  auto fetch_x = [&](u32 chunk, int stage) {
-    auto from = panels + u64(first_chunk + chunk) * all_panels + first_panel;
-    Ring<WARPS>::copy(stage, staged[stage].x, from, live_panels * sizeof(Panel));
-  };
-  Ring<WARPS> ring{stages, chunks, warp};
-  ring.start(fetch_w, fetch_x);
-  let_next_kernel_start();
-
+  // A stage has its barriers, the panels, and a tile for each warp.
+  constexpr u32 X_AT = sizeof(Barriers), W_AT = X_AT + PANELS * sizeof(X);
+  const u32 stage_bytes = uniform((W_AT + team_warps * TILE_BYTES + 127) / 128 * 128);
+  const u32 tile_at = uniform(W_AT + team.warp * TILE_BYTES);
+  const bool splits_x = COLUMNS <= 8 && !panels;
+  const u64 row_panels = column_blocks * PANELS;
+  const Source of_w = {tiles + u64(first_chunk) * row_tiles + first_tile,
+                       u64(row_tiles) * TILE_BYTES,
+                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, W_AT};
+  const Source of_x = {splits_x ? nullptr : panels + first_chunk * row_panels + first_column / 8,
+                       row_panels * sizeof(X), PANELS * sizeof(X), X_AT};
+  const u32 first_stage = uniform(shared_address(shared) + team.index * stages * stage_bytes);
+  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks};
+  ring.start();
+  if (splits_x) {
+    wait_for_previous_kernel();
 #pragma unroll 1
-  for (int start = 0; start < chunks; start += slice_chunks) {
-    float totals[4 * PANELS] = {};
+    for (u32 chunk = team.warp, column = 0;; chunk += team_warps) {  // warps take turns
+      for (; chunk >= chunks; chunk -= chunks) column += X::WARP_COLUMNS;
+      if (column >= 8) break;
+      X* panel = at_shared<X>(first_stage + chunk * stage_bytes + X_AT);
+      split_columns<true>(panel, x, columns, cols, first_chunk + chunk, column);
+    }
+    ring.has_stored_x();
+  }
+
+  volatile float earlier[SUMS];  // the sum of the slices so far, which has no room in registers
 #pragma unroll 1
-    for (int chunk = start; chunk < min(start + slice_chunks, chunks);) {
-      Stage& stage = staged[ring.stage];
-      ring.wait();
-      uint2 left_out = reinterpret_cast<uint2&>(stage.x[min(lane, live_panels - 1)].left_out);
-      const bool is_whole = !__any_sync(ALL_LANES, left_out.x | left_out.y);
-      add_chunk<Block, PANELS>(totals, stage.w[warp], stage.x);
-      if (__builtin_expect(is_whole, 1)) {
-        ring.advance(chunk++, fetch_w, fetch_x);
+  for (u32 chunk = 0; chunk < chunks;) {
+    const u32 start = chunk, end = min(start + slice_chunks, chunks);
+    float totals[SUMS] = {};
+#pragma unroll 1
+    do {
+      X* staged = at_shared<X>(ring.stage + X_AT);
+      const auto& tile = *at_shared<Tile<Block>>(ring.stage + tile_at);
+      ring.wait_for_w();
+      const bool has_left_out = add_chunk<COLUMNS>(totals, tile, staged, [&] {
+        ring.wait_for_x();
+        if (ring.has_fetched_all(chunk)) let_next_kernel_start();  // it may fetch in turn
+      });
+      if (__builtin_expect(!has_left_out, 1)) {
+        ring.leave(chunk++);
         continue;
       }
       // Rare: the same chunk again, with what x left out. Other columns add exact zeros.
-      __syncthreads();
+      wait_for_previous_kernel();
+      team.meet();
 #pragma unroll 1
-      for (u32 p = warp / 4; p < live_panels; p += WARPS / 4) {
-        u32 column = 8 * (first_panel + p);
-        split_panel<false>(stage.x[p], x + u64(column) * cols, n - column, cols,
-                           first_chunk + chunk, Tile<Block>::HAS_GROUPS ? Block::GROUP : 0);
-      }
-      Ring<WARPS>::publish_stores();
-      __syncthreads();
-    }
+      for (u32 c = team.warp * X::WARP_COLUMNS; c < columns; c += team_warps * X::WARP_COLUMNS)
+        split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c);
+      ring.publish_stores();
+      team.meet();
+    } while (chunk < end);
 
-    // The sum of the slices so far has no room in registers.
 #pragma unroll
-    for (int i = 0; i < 2 * PANELS; ++i) {
-      float* first = &results[i / 2 * 8 + lane % 4 * 2 + i % 2][warp * TILE_ROWS + lane / 4 * 2];
-      Vector<float, 2> two = start ? load_vector<2>(first) : Vector<float, 2>{};
-      two.at[0] += totals[i / 2 * 4 + i % 2], two.at[1] += totals[i / 2 * 4 + i % 2 + 2];
-      store_vector(first, two);
+    for (float& total : totals) total += 0.0f;  // -0 would depend on the batch
+    if (MAY_HAVE_TEAMS && blockDim.x > team.threads()) {
+      add_teams(totals, ring);
+      if (team.index > 0) return;
+    } else if (gridDim.y == 1) {
+#pragma unroll
+      for (u32 i = 0; i < SUMS && start > 0; ++i) totals[i] += earlier[i];
+#pragma unroll
+      for (u32 i = 0; i < SUMS && end < chunks; ++i) earlier[i] = totals[i];
+      if (end < chunks) continue;
     }
+    wait_for_previous_kernel();
+    store(totals, out, (first_tile + team.warp) * TILE_ROWS, rows, columns);
+    out += u64(n) * rows;
   }
-
-  __syncwarp();
-  u32 in_block = warp * TILE_ROWS + lane % TILE_ROWS, row = first_tile * TILE_ROWS + in_block;
-  int live_columns = row < rows ? min(8 * PANELS, n - 8 * first_panel) : 0;
-  out += (u64(blockIdx.y) * n + 8 * first_panel) * rows + row;
-#pragma unroll 4
-  for (int c = lane / TILE_ROWS; c < live_columns; c += 32 / TILE_ROWS)
-    out[u64(c) * u32(rows)] = results[c][in_block] + 0.0f;  // -0 would depend on the batch
 }

@@ -1,39 +1,36 @@
 """`matvec`, float32-accurate and batch-invariant. matvec.cu describes its kernels."""
 
-from dataclasses import dataclass
-
 import cupy
 import numpy as np
 
 import kernelgate
 from kernelgate.kernels.cuda.dequantize import BLOCK_WEIGHTS
 from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
-from kernelgate.kernels.cuda.matvec_plan import PANEL_BYTES, PANEL_COLUMNS, Plan, choose_plan
-
-_CHUNK = 128
-_TILE_ROWS = 16
-
-
-@dataclass(frozen=True)
-class _Format:
-    block_bytes: int  # in GGUF
-    chunk_bytes: int  # repacked: a row's share of a Tile
-    group: int = 0  # weights that share a scale within a block
-
+from kernelgate.kernels.cuda.matvec_plan import (
+    PANEL_COLUMNS,
+    TILE_ROWS,
+    Format,
+    Matrix,
+    Plan,
+    choose_plan,
+    shared_bytes,
+)
 
 _FORMATS = {
-    "q4_0": _Format(18, 72),
-    "q5_0": _Format(22, 88),
-    "q8_0": _Format(34, 136),
-    "iq4_nl": _Format(18, 72),
-    "mxfp4": _Format(17, 70),
-    "q2_K": _Format(84, 52, group=16),
-    "q3_K": _Format(110, 58, group=16),
-    "q4_K": _Format(144, 76, group=32),
-    "q5_K": _Format(176, 92, group=32),
-    "q6_K": _Format(210, 106, group=16),
-    "iq4_xs": _Format(136, 70, group=32),
+    "q4_0": Format(18, 72),
+    "q5_0": Format(22, 88),
+    "q8_0": Format(34, 136),
+    "iq4_nl": Format(18, 72),
+    "mxfp4": Format(17, 69),
+    "q2_K": Format(84, 100, has_groups=True, min_group=16),
+    "q3_K": Format(110, 114, has_groups=True),
+    "q4_K": Format(144, 148, has_groups=True, min_group=32),
+    "q5_K": Format(176, 180, has_groups=True, min_group=32),
+    "q6_K": Format(210, 210, has_groups=True, is_wide=True),
+    "iq4_xs": Format(136, 138, has_groups=True, is_wide=True),
 }
+_FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
+_ADDERS = 128
 
 
 def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
@@ -42,30 +39,53 @@ def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
         return {}
     if qtype not in _FORMATS:
         raise kernelgate.Unsupported(f"no kernel for {qtype}")
-    rows, row_bytes = w.shape
-    cols = row_bytes // _FORMATS[qtype].block_bytes * BLOCK_WEIGHTS[qtype]
-    chunks, row_tiles = ceil_div(cols, _CHUNK), ceil_div(rows, _TILE_ROWS)
-    tiles = cupy.zeros((chunks, row_tiles * _TILE_ROWS, _FORMATS[qtype].chunk_bytes), cupy.uint8)
+    (rows, row_bytes), form = w.shape, _FORMATS[qtype]
+    cols = row_bytes // form.block_bytes * BLOCK_WEIGHTS[qtype]
+    chunks, row_tiles = ceil_div(cols, form.chunk), ceil_div(rows, TILE_ROWS)
+    tiles = cupy.zeros((chunks, row_tiles * TILE_ROWS, form.chunk_bytes), cupy.uint8)
     launch("matvec_repack.cu", f"repack<{qtype}>", chunks * row_tiles, 32, w, tiles, rows, cols)
     cupy.cuda.get_current_stream().synchronize()  # `multiply` reads them without waiting
     return {"w": tiles}
 
 
-def _plan(tiles: cupy.ndarray, n: int) -> Plan:
-    chunks, rows, chunk_bytes = tiles.shape
-    return choose_plan(rows, chunks, n, chunk_bytes, gpu())
+def _plan(tiles: cupy.ndarray, n: int, qtype: str) -> tuple[Matrix, Plan]:
+    chunks, rows, _ = tiles.shape
+    matrix = Matrix(_FORMATS[qtype], rows, chunks)
+    return matrix, choose_plan(matrix, n, gpu())
 
 
-def _panels(tiles: cupy.ndarray, n: int) -> int:
-    return len(tiles) * ceil_div(n, PANEL_COLUMNS)
+def _row_panels(plan: Plan, n: int) -> int:
+    """For each chunk: enough for whole blocks."""
+    return ceil_div(n, plan.columns) * ceil_div(plan.columns, PANEL_COLUMNS)
+
+
+def _panels_bytes(matrix: Matrix, plan: Plan, n: int) -> int:
+    return 0 if plan.splits_x else matrix.chunks * _row_panels(plan, n) * matrix.form.panel_bytes
 
 
 def _scratch_bytes(w: cupy.ndarray, y: cupy.ndarray, qtype: str) -> int:
-    """The panels of x, and then each slice's sums if they are made apart."""
+    """The panels of x, and then each slice's sums, where kernels of their own deal with them."""
     if qtype == "f32":
         return 0
-    partials = _plan(w, len(y)).partials
-    return _panels(w, len(y)) * PANEL_BYTES + (partials * int(y.nbytes) if partials > 1 else 0)
+    matrix, plan = _plan(w, len(y), qtype)
+    return _panels_bytes(matrix, plan, len(y)) + plan.partials(matrix) * int(y.nbytes)
+
+
+def _split_x(
+    w: cupy.ndarray, x: cupy.ndarray, panels: cupy.ndarray, matrix: Matrix, plan: Plan
+) -> None:
+    (n, cols), form = x.shape, matrix.form
+    run_bytes = plan.team_chunks * matrix.rows * form.chunk_bytes
+    fetchers = min(gpu().multiprocessors, w.nbytes // _FETCHER_BYTES) if gpu().arch >= 90 else 0
+    launch(
+        "matvec_ends.cu",
+        f"split_x<{str(form.has_groups).lower()}, {form.min_group}>",
+        fetchers + matrix.chunks * _row_panels(plan, n),
+        form.chunk // 2,
+        *(x, panels, n, cols, _row_panels(plan, n)),
+        *(w, np.int64(w.nbytes), np.int64(run_bytes), ceil_div(w.nbytes, run_bytes), fetchers),
+        overlap=True,
+    )
 
 
 def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray) -> None:
@@ -84,22 +104,21 @@ def matvec(
     if qtype == "f32":
         return _multiply_f32(w, x, y)
     (n, cols), rows = x.shape, y.shape[1]
-    plan, panels, group = _plan(w, n), _panels(w, n), _FORMATS[qtype].group
-    launch("matvec_ends.cu", "split_x", panels, 128, x, scratch, n, cols, group, overlap=True)
-
-    is_sliced = plan.partials > 1
-    out = scratch[panels * PANEL_BYTES :] if is_sliced else y
-    warps = plan.block_rows // _TILE_ROWS
+    matrix, plan = _plan(w, n, qtype)
+    if not plan.splits_x:
+        _split_x(w, x, scratch, matrix, plan)
+    partials = plan.partials(matrix)
+    out = scratch[_panels_bytes(matrix, plan, n) :] if partials else y
     launch(
         "matvec.cu",
-        f"multiply<{qtype}, {plan.block_columns // PANEL_COLUMNS}, {warps}>",
-        (ceil_div(rows, plan.block_rows) * ceil_div(n, plan.block_columns), plan.partials),
-        32 * warps,
-        *(w, scratch, x, out, rows, cols, n),
-        *(plan.slice_chunks, plan.slice_chunks if is_sliced else len(w), plan.stages),
-        shared_bytes=plan.shared_bytes,
+        f"multiply<{qtype}, {plan.columns}>",
+        plan.grid(matrix, n),
+        32 * plan.teams * plan.team_warps,
+        *(w, None if plan.splits_x else scratch, x, out, rows, cols, n),
+        *(plan.team_warps, plan.slice_chunks, plan.team_chunks, plan.stages),
+        shared_bytes=shared_bytes(gpu()),
         overlap=True,
     )
-    if is_sliced:
-        arguments = out, y, np.int64(y.size), plan.partials
-        launch("matvec_ends.cu", "add_slices", ceil_div(y.size, 256), 256, *arguments, overlap=True)
+    if partials:
+        blocks, arguments = ceil_div(y.size, _ADDERS), (out, y, np.int64(y.size), partials)
+        launch("matvec_ends.cu", "add_slices", blocks, _ADDERS, *arguments, overlap=True)

@@ -1,14 +1,14 @@
-// The arithmetic of matvec: a tile of weights against one chunk of PANELS panels of x.
+// The arithmetic of matvec: a tile of weights against one chunk of a run of panels of x.
 //
 // Tensor cores get integers as weights and x in two parts, so their products are exact, and they
 // sum a chunk at most, as they round toward zero. All that follows is float32. The kernel is bound
 // by the instructions that it issues, which is why the two families of formats each have a way.
+//
+// Sum i is of the lane's row i / 2 % 2, and of column lane % 4 * 2 + i % 2 in panel i / 4.
+// wait_for_x() comes as late as it can, so that the first weights are decoded while x travels.
 #pragma once
 #include "matvec_mma.cuh"
 #include "matvec_w.cuh"
-
-constexpr int LOW = 0, HIGH = 1;  // of a step's operands
-constexpr int STEPS = CHUNK / 16;
 
 // A branch that is never taken. Without it ptxas starts the next products in fresh registers while
 // `sums` is still being made, and the widest instances spill.
@@ -17,123 +17,156 @@ template <int SUMS> INLINE void finish_here(float (&sums)[SUMS]) {
   if (SUMS >= 32 && gridDim.z > 1) __trap();
 }
 
+// Keeps the compiler from putting off their decoding.
+template <int STEPS> INLINE void pin(u32 (&fragments)[STEPS][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * STEPS; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
+}
+
 // Formats of 32 weights to a block. A block's scale has too many bits to join its levels in f16, so
 // every two steps end in a float32 fma. Both parts of x share those sums, as the low parts meet
 // levels that are 2^12 smaller.
-template <class Block, int PANELS>
-INLINE void sum_blocks(float (&sums)[4 * PANELS], const Tile<Block>& tile, const Panel* x) {
-  using Operands = OperandPair<PANELS>;
-  const u32 lane = threadIdx.x % 32;
-  const auto scales = tile.scales[lane / 4];
+template <class Block, int SUMS, class X, class Wait>
+INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+  constexpr int BATCH = SUMS < 32 ? 2 : 1;  // blocks, as registers allow
+  const Products<X> products{x};
 #pragma unroll
-  for (int block = 0; block < STEPS / 2; ++block) {
-    const LaneCodes<Block> codes(tile, lane);
-    u32 levels[2][2][4];  // [step][part]
+  for (int first = 0; first < X::STEPS / 2; first += BATCH) {
+    const LaneCodes<Block> codes(tile);
+    u32 levels[4 * BATCH][4];  // by step and part
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      levels[i / 4][LOW][i % 4] = codes.levels(8 * block + i, -24);
-      levels[i / 4][HIGH][i % 4] = codes.levels(8 * block + i, -12);
+    for (int i = 0; i < 16 * BATCH; ++i)
+      levels[i / 4][i % 4] =
+          codes.levels(8 * first + i / 8 * 4 + i % 4, i / 4 % 2 == HIGH ? X::UNIT : X::UNIT - 12);
+    if (first == 0) pin(levels), wait_for_x();
+    float dots[BATCH][SUMS] = {};
+    products.begin();
+#pragma unroll
+    for (int i = 0; i < 4 * BATCH; ++i)
+      products.template add<sizeof(X)>(dots[i / 4], levels[i], x->parts[i % 2][2 * first + i / 2],
+                                       i % 4 == 0);
+    products.commit();
+    float d[BATCH][2];
+#pragma unroll
+    for (int i = 0; i < 2 * BATCH; ++i) d[i / 2][i % 2] = tile.scales.at(i % 2, first + i / 2);
+    products.finish(dots[0], dots[BATCH - 1]);
+#pragma unroll
+    for (int i = 0; i < BATCH * SUMS; ++i) {
+      const int block = i / SUMS;
+      float& sum = sums[i % SUMS];
+      sum = fmaf(dots[block][i % SUMS], d[block][i / 2 % 2], first + block ? sum : 0);
     }
-    float dot[4 * PANELS] = {};
-    Operands::begin();
-#pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      const Operands parts(x, 2 * (2 * block + s));
-      parts.add(dot, levels[s][LOW], LOW, s == 0);
-      parts.add(dot, levels[s][HIGH], HIGH, false);
-    }
-    Operands::finish(dot);
-#pragma unroll
-    for (int i = 0; i < 4 * PANELS; ++i)
-      sums[i] = fmaf(dot[i], scales.at(i / 2 % 2, block), block ? sums[i] : 0);
     finish_here(sums);
   }
 }
 
-// Formats with groups. A group's scale times a level is an integer that f16 holds, so a whole chunk
-// sums on the tensor cores. Each lane has 32 consecutive weights of its rows, and so decodes only
-// its own scales. Where that integer can pass 2^11, what rounding takes off it (0 or 1) meets the
-// high parts in a third product; with the low parts it would be under 2^-22 of the term.
-template <class Block, int PANELS>
-INLINE void sum_groups(float (&sums)[4 * PANELS], const Tile<Block>& tile, const Panel* x) {
-  using Operands = OperandPair<PANELS>;
-  constexpr bool IS_WIDE = Block::BITS > 5 || Block::HAS_TABLE;
-  constexpr int BATCH = (PANELS < 8 ? STEPS : STEPS / 2) / (IS_WIDE ? 2 : 1);  // as registers allow
-  const u32 lane = threadIdx.x % 32;
-  const auto& scales = tile.scales[lane / 4];
-  float low[4 * PANELS] = {}, high[4 * PANELS] = {};
+// The mins meet the three parts of the sums of x's groups, in two or three products.
+template <int GROUPS, int SUMS, class Scales, class X>
+INLINE void multiply_mins(float (&dot)[SUMS], const Scales& scales, X* x) {
+  constexpr int EIGHTS = GROUPS / 8, PRODUCTS = (3 * EIGHTS + 1) / 2;
+  u32 mins[PRODUCTS][4] = {};
 #pragma unroll
-  for (int first = 0; first < STEPS; first += BATCH) {
-    const LaneCodes<Block> codes(tile, lane);
+  for (int i = 0; i < 2 * EIGHTS; ++i) {
+    u32 pair = scales.mins(i % 2, i / 2);
+#pragma unroll
+    for (int part = 2; part >= 0; --part, pair = multiply_half2(pair, half2_of(1, 12))) {
+      const int at = 2 * EIGHTS * part + i;
+      mins[at / 4][at % 4] = pair;
+    }
+  }
+  const Products<X> products{x};
+  products.begin();
+#pragma unroll
+  for (int i = 0; i < PRODUCTS; ++i)
+    products.template add<sizeof(X)>(dot, mins[i], x->sums(i), i == 0);
+  products.commit();
+}
+
+// Formats with groups. A group's scale times a level is an integer that f16 holds, so a whole chunk
+// sums on the tensor cores, both parts of x side by side. In a wide format, what rounding takes off
+// that integer (0 or 1) meets the high parts in a second product; with the low parts it would be
+// under 2^-22 of the term. Four columns have both their parts in one operand.
+template <int COLUMNS, class Block, int SUMS, class X, class Wait>
+INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+  constexpr bool IS_WIDE = Tile<Block>::IS_WIDE, HAS_MINS = Tile<Block>::HAS_MINS;
+  constexpr int BATCH = SUMS >= 32 ? 2 : IS_WIDE ? 4 : 8;  // steps, as registers allow
+  const Products<X> products{x};
+  const auto scales = tile.scales.own();
+  float parts[COLUMNS] = {}, rest[SUMS] = {}, of_mins[SUMS] = {};
+#pragma unroll
+  for (int first = 0; first < X::STEPS; first += BATCH) {
+    if (first > 0) products.finish();
+    const LaneCodes<Block> codes(tile);
     u32 weights[BATCH][4], remainders[BATCH][4];
 #pragma unroll
     for (int i = 0; i < 4 * BATCH; ++i) {
-      int pair = 4 * first + i;
-      u32 scale = scales.half2(i % 2, lane % 4 * (32 / Block::GROUP) + pair / Block::GROUP);
+      const int pair = 4 * first + i;
+      u32& weight = weights[i / 4][i % 4];
       if constexpr (IS_WIDE) {
-        u32 levels = codes.levels(pair, -14);
-        weights[i / 4][i % 4] = multiply_half2(levels, scale);
-        remainders[i / 4][i % 4] = fma_half2(levels, scale, negate_half2(weights[i / 4][i % 4]));
+        u32 levels = codes.levels(pair, X::UNIT), scale = twice(scales.in_step(pair / 4), i % 2);
+        weight = multiply_half2(levels, scale);
+        remainders[i / 4][i % 4] = fma_half2(levels, scale, negate_half2(weight));
       } else {
-        weights[i / 4][i % 4] = codes.scaled_levels(pair, -14, scale);
+        weight = codes.scaled_levels(pair, X::UNIT, scales.in_step(pair / 4));
       }
     }
-    Operands::begin();
+    if (first == 0) pin(weights), wait_for_x();
+    products.begin();
 #pragma unroll
-    for (int s = 0; s < BATCH; ++s) {
-      const Operands parts(x, 2 * (first + s));
-      parts.add(low, weights[s], LOW, first + s == 0);
-      parts.add(high, weights[s], HIGH, first + s == 0);
-      if constexpr (IS_WIDE) parts.add(high, remainders[s], HIGH, false);
+    for (int step = first; step < first + BATCH; ++step) {
+      const Operand &low = x->parts[LOW][step], &high = x->parts[HIGH][step];
+      products.template add<sizeof(X) / 2>(parts, weights[step - first], COLUMNS == 4 ? high : low,
+                                           step == 0);
+      if constexpr (IS_WIDE)
+        products.template add<sizeof(X)>(rest, remainders[step - first], high, step == 0);
     }
-    Operands::finish(low, high);
+    products.commit();
   }
-  float d[] = {4 * to_float(scales.d[0]), 4 * to_float(scales.d[1])};  // from 2^-14 to 2^-12
-#pragma unroll
-  for (int i = 0; i < 4 * PANELS; ++i)
-    sums[i] = __fmul_rn(fmaf(low[i], 0x1p-12f, high[i]), d[i / 2 % 2]);
-}
 
-// The mins meet the sums of x's groups in one more product for every four groups.
-template <class Block, int PANELS>
-INLINE void subtract_mins(float (&sums)[4 * PANELS], const Tile<Block>& tile, const Panel* x) {
-  using Operands = OperandPair<PANELS>;
-  constexpr int PRODUCTS = Tile<Block>::GROUPS / 4;
-  const u32 lane = threadIdx.x % 32;
-  const auto& scales = tile.scales[lane / 4];
-  finish_here(sums);
-  u32 mins[PRODUCTS][4];
+  constexpr bool HAS_ROOM = SUMS < 32;  // for the mins' sums beside the others
+  if constexpr (HAS_MINS && HAS_ROOM) multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, x);
+  products.finish(parts);
+  if constexpr (IS_WIDE) pin(rest);
 #pragma unroll
-  for (int i = 0; i < PRODUCTS; ++i) scales.min_fragment(mins[i], 4 * i + lane % 4);
-  float dot[4 * PANELS] = {};
-  Operands::begin();
-  const Operands group_sums(x, Panel::SUMS);
-#pragma unroll
-  for (int i = 0; i < PRODUCTS; ++i) group_sums.add(dot, mins[i], i, i == 0);
-  Operands::finish(dot);
-  // From the sums' 2^-5 to the levels' 2^-12.
-  float dmin[] = {-0x1p-7f * to_float(scales.dmin[0]), -0x1p-7f * to_float(scales.dmin[1])};
-#pragma unroll
-  for (int i = 0; i < 4 * PANELS; ++i) sums[i] = fmaf(dot[i], dmin[i / 2 % 2], sums[i]);
-}
-
-// totals: element i is of row lane / 4 * 2 + i / 2 % 2, panel i / 4, column lane % 4 * 2 + i % 2.
-template <class Block, int PANELS>
-INLINE void add_chunk(float (&totals)[4 * PANELS], const Tile<Block>& tile, const Panel* x) {
-  const u32 lane = threadIdx.x % 32;
-  float sums[4 * PANELS];
-  if constexpr (Tile<Block>::HAS_GROUPS)
-    sum_groups<Block, PANELS>(sums, tile, x);
-  else
-    sum_blocks<Block, PANELS>(sums, tile, x);
-  if constexpr (Block::SCALING == Scaling::GroupsAndMins)
-    subtract_mins<Block, PANELS>(sums, tile, x);
-#pragma unroll
-  for (int i = 0; i < 4 * PANELS; ++i) {
-    float x_scale = x[i / 4].scales[lane % 4].at[i % 2];
-    if constexpr (Block::SCALING == Scaling::Exponent)
-      totals[i] += tile.scales[lane / 4].rescaled(i / 2 % 2, sums[i], x_scale);
+  for (int i = 0; i < SUMS; ++i) {
+    float sum;
+    if constexpr (COLUMNS == 4)
+      sum = fmaf(__shfl_xor_sync(ALL_LANES, parts[i], 2), 0x1p-12f, parts[i]);
     else
-      totals[i] = fmaf(sums[i], x_scale, totals[i]);
+      sum = fmaf(parts[i / 4 * 8 + i % 4], 0x1p-12f, parts[i / 4 * 8 + 4 + i % 4]);
+    sums[i] = __fmul_rn(IS_WIDE ? sum + rest[i] : sum, scales.d(i / 2 % 2));
   }
+  if constexpr (HAS_MINS) {
+    if constexpr (!HAS_ROOM) {
+      finish_here(sums);
+      multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, x);
+      products.finish();
+    }
+    pin(of_mins);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i)  // from the 2^-5 of x's sums to the weights' 2^-14
+      sums[i] = fmaf(of_mins[i], -0x1p-9f * scales.dmin(i / 2 % 2), sums[i]);
+  }
+}
+
+// Returns whether x has left anything out.
+template <int COLUMNS, class Block, int SUMS, class X, class Wait>
+INLINE bool add_chunk(float (&totals)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+  float sums[SUMS];
+  if constexpr (Tile<Block>::HAS_GROUPS)
+    sum_groups<COLUMNS>(sums, tile, x, wait_for_x);
+  else
+    sum_blocks(sums, tile, x, wait_for_x);
+  int signs = 0;
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) {
+    const float2 two = reinterpret_cast<float2*>(x[i / 4].scales())[lane_index() % 4];
+    const float scale = i % 2 ? two.y : two.x;
+    signs |= __float_as_int(scale);
+    if constexpr (Block::SCALING == Scaling::Exponent)
+      totals[i] += tile.scales.rescaled(i / 2 % 2, sums[i], scale);
+    else
+      totals[i] = fmaf(sums[i], fabsf(scale), totals[i]);
+  }
+  return __any_sync(ALL_LANES, signs < 0);
 }

@@ -1,29 +1,70 @@
 // The short kernels before and after matvec.cu's.
-// compile-check: split_x
+// compile-check: split_x<true, 32>
+// compile-check: split_x<false, 0>
+// compile-check: add_slices
+#include "addresses.cuh"
 #include "matvec_x.cuh"
 
-// x: [n, cols]. panels: [chunks, n / 8], both rounded up. A block of four warps fills one.
-__global__ void split_x(const float* x, Panel* panels, int n, int cols, int group) {
+INLINE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
+// Between two products the memory would stand idle for microseconds. So for as long as the previous
+// kernel runs, `fetchers` blocks bring the start of each team's run of w into L2. They keep to about
+// half the memory's rate, since every other load has to queue behind theirs.
+INLINE void fetch_while_waiting(const u8* w, u64 bytes, u64 run_bytes, u32 runs, u32 fetchers) {
+  constexpr u32 PIECE = 32 * 128, MOST_PIECES = 24, PIECE_NANOSECONDS = 200;
+  __shared__ u32 is_over;
+  if (threadIdx.x == 0) is_over = 0;
+  __syncthreads();
+  if (threadIdx.x == 32) wait_for_previous_kernel(), atomicOr(&is_over, 1);
+  const u32 run = blockIdx.x % runs, peers = (fetchers - run - 1) / runs + 1;
+  const u64 end = min((run + 1) * run_bytes, bytes);
+  u64 at = run * run_bytes + blockIdx.x / runs * PIECE + 128 * threadIdx.x;
+  if (threadIdx.x >= 32) return;
+  const u32 start = nanoseconds();
+  for (u32 piece = 0; piece < MOST_PIECES && at < end && !atomicOr(&is_over, 0);) {
+    if (nanoseconds() - start < piece * PIECE_NANOSECONDS) {
+      __nanosleep(PIECE_NANOSECONDS / 2);
+      continue;
+    }
+    prefetch_line(w + at);
+    ++piece, at += peers * PIECE;
+  }
+}
+
+// x: [n, cols]. panels: [chunks, row_panels]. After the fetchers, each block fills a panel.
+template <bool HAS_GROUPS, int MIN_GROUP>
+__global__ void __maxnreg__(48)
+    split_x(const float* x, Panel<HAS_GROUPS, MIN_GROUP>* panels, u32 n, u32 cols, u32 row_panels,
+            const u8* w, u64 w_bytes, u64 run_bytes, u32 runs, u32 fetchers) {
   let_next_kernel_start();
-  u32 chunks = (cols + CHUNK - 1) / CHUNK, panel = blockIdx.x / chunks, chunk = blockIdx.x % chunks;
-  Panel& mine = panels[i64(chunk) * ((n + 7) / 8) + panel];
+  if (blockIdx.x < fetchers) return fetch_while_waiting(w, w_bytes, run_bytes, runs, fetchers);
+  const u32 block = blockIdx.x - fetchers, chunk = block / row_panels;
+  const u32 column = block % row_panels * 8 + threadIdx.x / 32 * panels->WARP_COLUMNS;
+  panels = settled(panels + chunk * row_panels);
   wait_for_previous_kernel();
-  split_panel<true>(mine, x + i64(8 * panel) * cols, n - 8 * panel, cols, chunk, group);
+  split_columns<true>(panels, x, n, cols, chunk, column);
 }
 
 // partial: [slices, size]. y: [size]. Eight loads are in flight at a time.
-__global__ void add_slices(const float* partial, float* y, i64 size, int slices) {
+__global__ void __maxnreg__(32) add_slices(const float* partial, float* y, u64 size, u32 slices) {
   let_next_kernel_start();
-  i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  partial = settled(partial + i), y = settled(y + i);
   wait_for_previous_kernel();
   if (i >= size) return;
   float sum = 0;
-  for (int first = 0; first < slices; first += 8) {
+#pragma unroll 1
+  for (u32 first = 0; first < slices; first += 8) {
     float terms[8];
 #pragma unroll
-    for (int s = 0; s < 8; ++s) terms[s] = first + s < slices ? partial[(first + s) * size + i] : 0;
+    for (int s = 0; s < 8; ++s, partial = settled(partial + size))
+      terms[s] = first + s < slices ? *partial : -0.0f;
 #pragma unroll
     for (float term : terms) sum += term;
   }
-  y[i] = sum + 0.0f;  // as in multiply
+  *y = sum;
 }

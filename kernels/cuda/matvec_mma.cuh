@@ -1,37 +1,12 @@
-// Tensor-core products of each warp's 16 rows with PANELS panels of x.
+// Tensor-core products of each warp's 16 rows with operands in shared memory.
 //
-// wgmma reads x straight from shared memory and is the faster, but costs more to start, so it
-// serves from two panels on. The two round alike on Hopper: either gives a column the same bits.
+// add<STRIDE>(d, a, b, is_first) is d += a @ operands, which lie STRIDE bytes apart from b on: one
+// for every four sums. d is laid out as mma's sums for each in turn. is_first overwrites it.
+// Products go between begin() and commit(). After finish(), d may be read and a overwritten.
 #pragma once
 #include "matvec_x.cuh"
 #include "mma.cuh"
 #include "wgmma.cuh"
-
-// Two neighbouring operands of every panel. Products go between begin() and finish().
-// d is laid out as mma's sums for each panel in turn, and must start as zeros.
-template <int PANELS, bool BY_WARPGROUP = TARGET_ARCH == 90 && (PANELS > 1)> struct OperandPair {
-  uint4 b[PANELS];
-
-  INLINE OperandPair(const Panel* x, u32 first) {
-    u32 start = shared_address(x) + threadIdx.x % 32 * 16;
-#pragma unroll
-    for (int p = 0; p < PANELS; ++p)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(b[p].x), "=r"(b[p].y), "=r"(b[p].z), "=r"(b[p].w)
-                   : "r"(start + u32(p * sizeof(Panel) + first * sizeof(Operand))) : "memory");
-  }
-
-  // d += a @ operand `which`.
-  INLINE void add(float (&d)[4 * PANELS], const u32 (&a)[4], int which, bool) const {
-#pragma unroll
-    for (int p = 0; p < PANELS; ++p)
-      mma_f16(reinterpret_cast<float(&)[4]>(d[4 * p]), a, which ? b[p].z : b[p].x,
-              which ? b[p].w : b[p].y);
-  }
-
-  static INLINE void begin() {}
-  template <class... Sums> static INLINE void finish(Sums&...) {}
-};
 
 #if TARGET_ARCH == 90
 
@@ -43,30 +18,56 @@ template <int PANELS, bool BY_WARPGROUP = TARGET_ARCH == 90 && (PANELS > 1)> str
                  : TIE_##SUMS(0)                                                                 \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(keep) : "memory");    \
   }
+DEFINE_WGMMA_F16(8, 4, "{%4, %5, %6, %7}, %8", "%9")
 DEFINE_WGMMA_F16(16, 8, "{%8, %9, %10, %11}, %12", "%13")
 DEFINE_WGMMA_F16(32, 16, "{%16, %17, %18, %19}, %20", "%21")
 DEFINE_WGMMA_F16(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+DEFINE_WGMMA_F16(128, 64, "{%64, %65, %66, %67}, %68", "%69")
 
-template <int PANELS> struct OperandPair<PANELS, true> {
-  u32 start;
+// Four warps act as one.
+template <class X> struct Products {
+  X* x;
 
   // A descriptor has the address, the step to the next 8 of k and that to the next 8 columns, each
   // in units of 16 bytes.
-  INLINE OperandPair(const Panel* x, u32 first)
-      : start((8 << 16 | shared_address(x) / 16 % 16384) + first * sizeof(Operand) / 16) {}
-
-  // is_first spares the instructions that would clear d.
-  INLINE void add(float (&d)[4 * PANELS], const u32 (&a)[4], int which, bool is_first) const {
-    u64 b = u64(sizeof(Panel) / 16) << 32 | u32(start + which * sizeof(Operand) / 16);
-    wgmma_f16(d, a, b, !is_first);
+  template <int STRIDE, int SUMS>
+  INLINE void add(float (&d)[SUMS], const u32 (&a)[4], const Operand& b, bool is_first) const {
+    const u64 start = u64(STRIDE / 16) << 32 | u32((8 << 16) + shared_address(x) / 16);
+    wgmma_f16(d, a, start + (&b - x->parts[0]) * (sizeof(Operand) / 16), !is_first);
   }
 
   static INLINE void begin() { wgmma_begin(); }
+  static INLINE void commit() { wgmma_commit(); }
   template <class... Sums> static INLINE void finish(Sums&... sums) {
-    wgmma_commit();
     wgmma_wait<0>();
     (pin(sums), ...);
   }
+};
+
+#else
+
+// Older tensor cores round toward zero twice as often, so here they sum one step at a time.
+template <class X> struct Products {
+  X* x;
+
+  template <int STRIDE, int SUMS>
+  INLINE void add(float (&d)[SUMS], const u32 (&a)[4], const Operand& b, bool is_first) const {
+#pragma unroll
+    for (int i = 0; i < SUMS / 4; ++i) {
+      uint2 two;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(two.x), "=r"(two.y)
+                   : "r"(shared_address(&b) + lane_index() % 16 * 16 + i * STRIDE) : "memory");
+      float step[4] = {};
+      mma_f16(step, a, two.x, two.y);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) d[4 * i + j] = is_first ? step[j] : d[4 * i + j] + step[j];
+    }
+  }
+
+  static INLINE void begin() {}
+  static INLINE void commit() {}
+  template <class... Sums> static INLINE void finish(Sums&...) {}
 };
 
 #endif

@@ -8,9 +8,10 @@
 // A block of one warp fills one tile.
 template <class Block>
 __global__ void repack(const Block* w, Tile<Block>* tiles, int rows, int cols) {
+  using X = typename Tile<Block>::X;
   const int lane = threadIdx.x, row_tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
   const int first_row = blockIdx.x % row_tiles * TILE_ROWS;
-  const int first_col = blockIdx.x / row_tiles * CHUNK;
+  const int first_col = blockIdx.x / row_tiles * X::CHUNK;
   Tile<Block>& tile = tiles[blockIdx.x];
   auto block_at = [&](int row, int col) {
     row += first_row, col += first_col;
@@ -19,20 +20,20 @@ __global__ void repack(const Block* w, Tile<Block>* tiles, int rows, int cols) {
   };
 
 #pragma unroll 1
-  for (int slot = 0; slot < 64; ++slot) {
+  for (int slot = 0; slot < 8 * X::STEPS; ++slot) {
     int half = slot % 2, index = slot / 2;
     int pair = Block::HAS_TABLE ? index / 4 * 4 + 2 * half + index % 2 : index;
-    int col = tile.first_col(lane, pair) + (Block::HAS_TABLE ? index / 2 % 2 : half);
-    const Block* block = block_at(lane / 4 * 2 + pair % 2, col);
-    u32 codes = block ? block->codes((first_col + col) % Block::SIZE / 4) : 0;
+    int col = X::first(pair / 4, lane % 4) + pair / 2 % 2 * 2;
+    col += Block::HAS_TABLE ? index / 2 % 2 : half;
+    const Block* block = block_at(lane / 4 + pair % 2 * 8, col);
+    u32 codes = block ? block->codes(col % Block::SIZE / 4) : 0;
     u32 bits = bits_of(codes, col % 4 * 8, 8) << index * Block::BITS % 16;
     for (int word = index * Block::BITS / 16; bits; bits >>= 16, ++word)
-      tile.codes[word / 2][lane].at[word % 2] |= (bits & 0xffff) << 16 * half;
+      tile.codes[word / tile.RUN][lane].at[word % tile.RUN] |= (bits & 0xffff) << 16 * half;
   }
 
 #pragma unroll 1
-  for (int col = 0; col < CHUNK && lane < TILE_ROWS; col += Block::GROUP)
+  for (int col = 0; col < X::CHUNK && lane < TILE_ROWS; col += Block::GROUP)
     if (const Block* block = block_at(lane, col))
-      tile.scales[lane / 2].store(lane % 2, col / Block::GROUP, *block,
-                                  (first_col + col) % Block::SIZE / Block::GROUP);
+      tile.scales.store(lane, col / Block::GROUP, *block, col % Block::SIZE / Block::GROUP);
 }

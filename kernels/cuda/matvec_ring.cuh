@@ -1,108 +1,149 @@
-// A ring of two or three stages in shared memory, through which a block streams its items.
-//
-// An item comes in two copies: first(item, stage) and second(item, stage) each call copy() or
-// stream() once. Only the second may depend on the previous kernel.
+// A ring of stages in shared memory, through which a team of warps streams chunks of w and x.
 #pragma once
 #include "bulk_copy.cuh"
 #include "mma.cuh"
 
+// Tells the compiler that all lanes agree, which keeps addresses and loops off the vector units.
+INLINE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+template <class T> INLINE T* at_shared(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// One of a block's equal teams, and the calling warp's place in it.
+struct Team {
+  u32 index, warps, warp;
+
+  INLINE u32 threads() const { return 32 * warps; }
+  INLINE u32 thread() const { return 32 * warp + threadIdx.x % 32; }
+  INLINE void meet() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "r"(threads()) : "memory");
+  }
+};
+
+// Chunk i is `bytes` bytes at from + i * pitch, and goes to `offset` in a stage.
+struct Source {
+  const void* from;
+  u64 pitch;
+  u32 bytes, offset;
+
+  INLINE const u8* chunk(u32 i) const { return static_cast<const u8*>(from) + i * pitch; }
+};
+
+// The head of a stage.
+struct alignas(128) Barriers {
+  Barrier has_w, has_x, is_free;
+  u32 warps_gone;
+};
+
+// If x.from is null, there is a stage for every chunk, and the team stores x itself.
+struct Ring {
+  const Team team;
+  const Source w, x;
+  const u32 first, stage_bytes, stages, chunks;
+  u32 stage = first, parity = 0;
+
+  INLINE bool has_fetched_all(u32 chunk) const { return chunk + stages >= chunks; }
+
+  INLINE void advance() {
+    stage += stage_bytes;
+    if (stage == first + stages * stage_bytes) stage = first, parity ^= 1;
+  }
+
 #if TARGET_ARCH >= 90
 
-// The copy engine moves whole runs of bytes, and each stage has barriers of its own, so warps need
-// not keep in step. They take turns to refill: a warp set aside for that would cost the others a
-// quarter of their registers.
-template <int WARPS> struct Ring {
-  static constexpr int MOST_STAGES = 3;
-  // First copies made while the previous kernel runs. More would hold up that kernel's own loads.
-  static constexpr int EARLY = 2;
-  const int stages, items;
-  const u32 warp;
-  int stage = 0, parity = 0;
+  // The copy engine moves whole chunks, and each stage has barriers of its own, so warps need not
+  // keep in step.
+  static INLINE Barriers& barriers(u32 stage) { return *at_shared<Barriers>(stage); }
 
-  static INLINE Barrier& filled(int stage) {
-    __shared__ Barrier barriers[2 * MOST_STAGES];
-    return barriers[stage];
+  INLINE void fetch_w(u32 chunk, u32 to) const {
+    barriers(to).has_w.arrive_expecting(w.bytes);
+    bulk_stream(at_shared<u8>(to + w.offset), w.chunk(chunk), w.bytes, barriers(to).has_w);
   }
-  static INLINE Barrier& emptied(int stage) { return filled(MOST_STAGES + stage); }
-
-  static INLINE void copy(int stage, void* shared, const void* global, int bytes) {
-    filled(stage).arrive_expecting(bytes);
-    bulk_copy(shared, global, bytes, filled(stage));
+  INLINE void fetch_x(u32 chunk, u32 to) const {
+    barriers(to).has_x.arrive_expecting(x.bytes);
+    bulk_copy(at_shared<u8>(to + x.offset), x.chunk(chunk), x.bytes, barriers(to).has_x);
   }
 
-  static INLINE void stream(int stage, void* shared, const void* global, int bytes) {
-    filled(stage).arrive_expecting(bytes);
-    bulk_stream(shared, global, bytes, filled(stage));
+  // Only the first weights are fetched while the previous kernel runs: its loads would queue behind
+  // more. And only the fetching thread waits for that kernel; the others can decode meanwhile.
+  INLINE void start() const {
+    const u32 count = min(stages, chunks);
+    if (team.warp == 0 && is_elected_lane()) {
+#pragma unroll 1
+      for (u32 i = 0; i < count; ++i) {
+        Barriers& its = barriers(first + i * stage_bytes);
+        its.has_w.init(1), its.has_x.init(x.from ? 1 : team.threads());
+        its.is_free.init(team.threads()), its.warps_gone = 0;
+      }
+      publish_to_copy_engine();
+      fetch_w(0, first);
+    }
+    team.meet();
+    if (team.warp == 0 && is_elected_lane()) {
+      wait_for_previous_kernel();
+#pragma unroll 1
+      for (u32 i = 0; i < count; ++i) {
+        if (x.from) fetch_x(i, first + i * stage_bytes);
+        if (i > 0) fetch_w(i, first + i * stage_bytes);
+      }
+    }
+    __syncwarp();
   }
 
   // Lets the tensor cores read, and later copies overwrite, what this thread has stored.
   static INLINE void publish_stores() { publish_to_copy_engine(); }
 
-  template <class First, class Second> INLINE void start(First first, Second second) {
-    if (threadIdx.x < MOST_STAGES)
-      filled(threadIdx.x).init(2), emptied(threadIdx.x).init(32 * WARPS);
+  INLINE void has_stored_x() const {
     publish_stores();
-    __syncthreads();
-    int item = warp;
-    bool has_item = item < min(stages, items) && is_elected_lane();
-    if (has_item && item < EARLY) first(item, item);
-    wait_for_previous_kernel();
-    if (has_item) second(item, item);
-    if (has_item && item >= EARLY) first(item, item);
+#pragma unroll 1
+    for (u32 i = 0; i < chunks; ++i) barriers(first + i * stage_bytes).has_x.arrive();
   }
 
-  INLINE void wait() { filled(stage).wait(parity); }
+  INLINE void wait_for_w() const { barriers(stage).has_w.wait(parity); }
+  INLINE void wait_for_x() const { barriers(stage).has_x.wait(parity); }
 
-  // The thread has finished with `item`. Each arrives for itself, so that racecheck sees the order.
-  template <class First, class Second> INLINE void advance(int item, First first, Second second) {
-    emptied(stage).arrive();
-    if (warp == u32(item) % WARPS && item + stages < items) {
-      emptied(stage).wait(parity);
-      if (is_elected_lane()) first(item + stages, stage), second(item + stages, stage);
+  // The last warp to leave a stage refills it: one set aside for that would cost the others a
+  // quarter of their registers. Each thread arrives for itself, so that racecheck sees the order.
+  INLINE void leave(u32 chunk) {
+    if (!has_fetched_all(chunk)) {
+      Barriers& its = barriers(stage);
+      its.is_free.arrive();
+      if (is_elected_lane() && atomicInc(&its.warps_gone, team.warps - 1) == team.warps - 1) {
+        its.is_free.wait(parity);
+        fetch_x(chunk + stages, stage), fetch_w(chunk + stages, stage);
+      }
+      __syncwarp();
     }
-    if (++stage == stages) stage = 0, parity ^= 1;
+    advance();
   }
-};
 
 #else
 
-// The same calls, with every thread sharing in every copy.
-template <int WARPS> struct Ring {
-  const int stages, items;
-  const u32 warp;
-  int stage = 0;
-
-  static INLINE void copy(int, void* shared, const void* global, int bytes) {
+  // The same calls for two stages at most, with every thread sharing in every copy.
+  INLINE void fetch(const Source& source, u32 chunk, u32 to) const {
 #pragma unroll 1
-    for (int at = 16 * threadIdx.x; at < bytes; at += 16 * 32 * WARPS)
-      copy_async(static_cast<u8*>(shared) + at, static_cast<const u8*>(global) + at);
+    for (u32 at = 16 * team.thread(); at < source.bytes; at += 16 * team.threads())
+      copy_async(at_shared<u8>(to + source.offset + at), source.chunk(chunk) + at);
   }
-
-  static INLINE void stream(int stage, void* shared, const void* global, int bytes) {
-    copy(stage, shared, global, bytes);
-  }
-
-  static INLINE void publish_stores() {}
-
-  template <class First, class Second> INLINE void start(First first, Second second) {
-#pragma unroll 1
-    for (int item = 0; item < stages; ++item) {
-      if (item < items) first(item, item), second(item, item);
-      commit_copies();
-    }
-  }
-
-  INLINE void wait() {
-    stages > 2 ? wait_for_copies<2>() : wait_for_copies<1>();
-    __syncthreads();
-  }
-
-  template <class First, class Second> INLINE void advance(int item, First first, Second second) {
-    __syncthreads();
-    if (item + stages < items) first(item + stages, stage), second(item + stages, stage);
+  INLINE void fetch(u32 chunk, u32 to) const {
+    if (chunk < chunks) fetch(w, chunk, to);
+    if (chunk < chunks && x.from) fetch(x, chunk, to);
     commit_copies();
-    if (++stage == stages) stage = 0;
   }
-};
+
+  INLINE void start() const { fetch(0, first), fetch(1, first + stage_bytes); }
+  static INLINE void publish_stores() {}
+  INLINE void has_stored_x() const {}
+
+  INLINE void wait_for_w() const { wait_for_copies<1>(), team.meet(); }
+  INLINE void wait_for_x() const {}
+
+  INLINE void leave(u32 chunk) {
+    team.meet();
+    fetch(chunk + 2, stage);
+    advance();
+  }
 
 #endif
+};

@@ -1,100 +1,148 @@
 // x for f16 tensor cores, with nothing lost to f16's 11 bits or to its range.
 //
-// A chunk (128 elements of one column) is scaled by the power of two that puts its largest element
-// in [2^14, 2^15), and each element becomes high + low / 2^12 in f16, good to 2^-23 of itself.
-// That holds for the 29 binades in which `high` is normal. Smaller elements still matter, as the
-// large ones may meet zero weights, so they are left out whole and get a further pass at their own
-// scale. Normally distributed x needs one for about one chunk in a million.
+// A chunk (a run of one column) is scaled by the power of two that puts its largest element in
+// [2^14, 2^15), and each element becomes high + low / 2^12 in f16, good to 2^-23 of itself. That
+// holds for the 29 binades in which `high` is normal. Smaller elements still matter, as the large
+// ones may meet zero weights, so they are left out whole and get a further pass at their own scale.
+// Normally distributed x needs one for about two chunks in a million.
 #pragma once
 #include "common.cuh"
 
-constexpr int CHUNK = 128;
+enum { LOW, HIGH };
 
-// A tensor core's right operand, 16 x 8 in f16, as [k / 8][column][k % 8]: ldmatrix and wgmma both
-// read that order.
-struct Operand {
-  Vector<u32, 4> pairs[2][8];
-};
+// Unlike threadIdx.x % 32, this is not worked out anew wherever it is used.
+INLINE u32 lane_index() {
+  u32 lane;
+  asm("mov.u32 %0, %laneid;" : "=r"(lane));
+  return lane;
+}
 
-// One chunk of eight columns.
-struct alignas(128) Panel {
-  // The low and the high parts of each 16 elements. Then, for formats with mins, each group's sum
-  // as 2^5 * (a + b / 2^12 + c / 2^24): an operand has (a, b) for four groups, then their (c, 0).
-  static constexpr int SUMS = CHUNK / 16 * 2;
-  Operand operands[SUMS + 2];
-  Vector<float, 2> scales[4];  // undo each column's scaling, and the 2^-12 that weights carry
-  Vector<u8, 8> left_out;      // elements with a biased exponent under this remain; 0 if none do
-};
-static_assert(sizeof(Panel) == 4736);
+// For code that seldom runs, whose addresses the compiler would else keep in registers throughout.
+INLINE u32 fresh_lane_index() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %laneid;" : "=r"(lane));
+  return lane;
+}
 
 INLINE int biased_exponent(float v) { return __float_as_uint(v) >> 23 & 255; }
 INLINE float from_biased_exponent(int exponent) { return __int_as_float(exponent << 23); }
 
-// Returns `rest` rounded to a normal f16 or to zero, and leaves 2^12 times the remainder in it.
-INLINE float take_half(float& rest) {
-  float taken = fabsf(rest) < 0x1p-14f ? 0 : to_float(from_float<Half>(rest));
-  rest = (rest - taken) * 0x1p12f;
-  return taken;
+// A tensor core's right operand for one step, 16 x 8 in f16, as [k / 8][column][k % 8]: ldmatrix
+// and wgmma both read that order.
+struct Operand {
+  Vector<u32, 4> pairs[2][8];
+};
+
+// One chunk of eight columns, as a format of weights wants it. MIN_GROUP of its weights share a
+// min; 0 without mins. The parts of a run of panels lie evenly, so one product can take them all.
+template <bool HAS_GROUPS, int MIN_GROUP> struct Panel {
+  static constexpr int CHUNK = HAS_GROUPS ? 256 : 128, STEPS = CHUNK / 16;
+  static constexpr int UNIT = HAS_GROUPS ? -14 : -12;  // weights come as integers times 2^UNIT
+  static constexpr int WARP_COLUMNS = 32 / STEPS;      // that a warp splits at once
+  Operand parts[2][STEPS + (MIN_GROUP ? 2 : 1)];
+
+  // The first of the four elements that lanes 4 * i + `fourth` multiply in a step.
+  static INLINE int first(int step, int fourth) {
+    return HAS_GROUPS ? 64 * fourth + 4 * step : 16 * step + 4 * fourth;
+  }
+  // Each group's sum as 2^5 * (a + b / 2^12 + c / 2^24). Along k: all a, all b, all c, then zeros.
+  INLINE Operand& sums(int i) { return parts[i % 2][STEPS + i / 2]; }
+  // By column: what undoes its scaling and 2^UNIT. Negative while elements are left out.
+  INLINE float* scales() { return reinterpret_cast<float*>(this + 1) - 8; }
+};
+
+// Two elements, each zero or at least 2^-14, as their high and their low parts.
+INLINE void split_pair(const float* two, u32& high, u32& low) {
+  high = pack_half2(two[0], two[1]);
+  low = pack_half2((two[0] - to_float(Half{u16(high)})) * 0x1p12f,
+                   (two[1] - to_float(Half{u16(high >> 16)})) * 0x1p12f);
 }
 
-// Four warps fill a panel, two columns each: all of x at first, and then what the panel left out.
-// x: [n, cols] from the panel's first column on, taken to go on with zeros in both directions.
-// group: how many weights share a scale within a block, or 0 for a format without groups. With
-// groups, a step takes four elements from each 32, as Tile::first_col() has it.
-template <bool IS_FIRST_PASS>
-INLINE void split_panel(Panel& panel, const float* x, int n, int cols, int chunk, int group) {
-  u32 column = threadIdx.x / 32 % 4 * 2 + threadIdx.x % 2, eighth = threadIdx.x % 32 / 2;
-  int first = chunk * CHUNK + 8 * eighth, limit = IS_FIRST_PASS ? 256 : panel.left_out.at[column];
-  Vector<float, 8> v = {};
-  if (column < n && first < cols) v = load_vector<8>(x + i64(column) * cols + first);
+// Each lane brings the sums of the four runs of its step, and trades them for one group's.
+template <int GROUP>
+INLINE void store_sums(Panel<true, GROUP>& panel, u32 column, u32 lane, const float (&runs)[4]) {
+  const u32 step = lane / 2;
+  auto traded = [&](float a, float b, u32 lanes) {
+    const bool keeps_b = lane & lanes;
+    return (keeps_b ? b : a) + __shfl_xor_sync(ALL_LANES, keeps_b ? a : b, lanes);
+  };
+  float rest = traded(traded(runs[0], runs[1], 2), traded(runs[2], runs[3], 2), 4);
+  if (GROUP == 32) rest += __shfl_xor_sync(ALL_LANES, rest, 8);
+  rest *= 0x1p-5f;
 
+  const u32 group = panel.first(step, step % 4) / GROUP;
+#pragma unroll
+  for (int part = 0; part < (GROUP == 32 ? 4 : 3); ++part) {
+    const bool is_zero = part == 3 || (part < 2 && fabsf(rest) < 0x1p-14f);
+    const Half taken = from_float<Half>(is_zero ? 0 : rest);
+    rest = (rest - to_float(taken)) * 0x1p12f;
+    auto& halves = panel.sums(GROUP == 32 ? part / 2 : part).pairs;
+    auto* eight = reinterpret_cast<Half*>(&halves[GROUP == 32 ? part % 2 : group / 8][column]);
+    if (GROUP == 16 || step % 8 < 4) eight[group % 8] = taken;
+  }
+}
+
+// A warp fills WARP_COLUMNS columns of a run of panels: with all of x at first, and then with what
+// the panels left out. x: [n, cols], taken to go on with zeros in both directions. With groups, a
+// batch of up to four columns also gets its low parts beside its high parts, in columns 4 to 7.
+template <bool IS_FIRST_PASS, bool HAS_GROUPS, int MIN_GROUP>
+INLINE void split_columns(Panel<HAS_GROUPS, MIN_GROUP>* panels, const float* x, u32 n, u32 cols,
+                          u32 chunk, u32 first_column) {
+  auto& panel = panels[first_column / 8];
+  constexpr u32 COLUMNS = Panel<HAS_GROUPS, MIN_GROUP>::WARP_COLUMNS;
+  const u32 lane = fresh_lane_index(), step = lane / COLUMNS;
+  const u32 in_x = first_column + lane % COLUMNS, column = in_x % 8;
+  float& scale = panel.scales()[column];
+  if (first_column >= n) {  // whatever else these columns hold stays in their own sums
+    if (step == 0) scale = 0;
+    return;
+  }
+
+  Vector<float, 4> runs[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 first = chunk * panel.CHUNK + panel.first(step, i);
+    if (in_x < n && first < cols) runs[i] = load_vector<4>(x + u64(in_x) * cols + first);
+  }
+
+  // The last pass took everything from 2^-14 up, after its scaling.
+  const float limit = IS_FIRST_PASS ? 0 : -scale * from_biased_exponent(127 - 14 + panel.UNIT);
   float largest = 0x1p-112f;  // keeps the scale and its inverse normal
 #pragma unroll
-  for (float& element : v.at) {
-    if (biased_exponent(element) >= limit) element = 0;
-    largest = fmaxf(largest, fabsf(element));
+  for (int i = 0; i < 16; ++i) {
+    float& v = runs[i / 4].at[i % 4];
+    if (!IS_FIRST_PASS && !(fabsf(v) < limit)) v = 0;
+    largest = fmaxf(largest, fabsf(v));
   }
 #pragma unroll
-  for (int step = 2; step < 32; step *= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, step));
-  int top = biased_exponent(largest), bottom = top - 28;
+  for (int lanes = COLUMNS; lanes < 32; lanes *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
+  const int top = biased_exponent(largest);
 
   bool any_left_out = false;
-  float sum = 0, parts[2][8];  // low, high
+  float sums[4] = {};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    bool fits = biased_exponent(v.at[i]) >= bottom;
-    any_left_out |= !fits && biased_exponent(v.at[i]) > 0;
-    parts[0][i] = fits ? __fmul_rn(v.at[i], from_biased_exponent(2 * 127 + 14 - top)) : 0;
-    sum += parts[0][i];
-    parts[1][i] = take_half(parts[0][i]);
+  for (int i = 0; i < 16; ++i) {
+    float& v = runs[i / 4].at[i % 4];
+    const float scaled = __fmul_rn(v, from_biased_exponent(2 * 127 + 14 - top));
+    const bool is_small = fabsf(scaled) < 0x1p-14f;
+    any_left_out |= is_small && v != 0;
+    v = is_small ? 0 : scaled;
+    sums[i / 4] = i % 4 ? sums[i / 4] + v : v;
   }
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
-    Vector<u32, 4> pairs;
+  for (int k = 0; k < 2; ++k) {
+    Vector<u32, 4> high, low;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pairs.at[i] = pack_half2(parts[part][2 * i], parts[part][2 * i + 1]);
-    if (!group) panel.operands[eighth / 2 * 2 + part].pairs[eighth % 2][column] = pairs;
-#pragma unroll
-    for (int i = 0; i < 4 && group; ++i)
-      panel.operands[(eighth % 4 * 2 + i / 2) * 2 + part].pairs[i % 2][column].at[eighth / 4] =
-          pairs.at[i];
+    for (int i = 0; i < 4; ++i) split_pair(runs[i].at + 2 * k, high.at[i], low.at[i]);
+    panel.parts[HIGH][step].pairs[k][column] = high;
+    panel.parts[LOW][step].pairs[k][column] = low;
+    if (HAS_GROUPS && n <= 4) panel.parts[HIGH][step].pairs[k][column + 4] = low;
   }
+  if constexpr (MIN_GROUP > 0) store_sums(panel, column, lane, sums);
 
-  sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-  if (group == 32) sum += __shfl_xor_sync(ALL_LANES, sum, 4);
-  sum *= 0x1p-5f;
-  float a = take_half(sum), b = take_half(sum);
-  u32 index = group == 32 ? eighth / 4 : eighth / 2, half = eighth % 2;
-  if (group == 16 || (group == 32 && eighth % 4 < 2))
-    panel.operands[Panel::SUMS + index / 4].pairs[half][column].at[index % 4] =
-        half ? pack_half2(sum, 0) : pack_half2(a, b);
-
-  any_left_out = __ballot_sync(ALL_LANES, any_left_out) & 0x55555555u << column % 2;
-  __syncwarp();  // all have read `limit`
-  if (eighth == 0) {
-    panel.scales[column / 2].at[column % 2] = from_biased_exponent(top - 14 + 12);
-    panel.left_out.at[column] = any_left_out ? bottom : 0;
-  }
+  constexpr u32 COLUMN_LANES = ALL_LANES / ((1 << COLUMNS) - 1);
+  any_left_out = __ballot_sync(ALL_LANES, any_left_out) & COLUMN_LANES << column % COLUMNS;
+  __syncwarp();  // all have read the old scale
+  if (step == 0) scale = (any_left_out ? -1 : 1) * from_biased_exponent(top - 14 - panel.UNIT);
 }
