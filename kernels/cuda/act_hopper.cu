@@ -64,9 +64,6 @@ template <class T> struct Turn {
   }
 };
 
-// Tells the compiler that all lanes agree, which moves loop control off the busy vector units.
-INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-
 // Warp 8 fetches weights, and warp 9 activations.
 template <class Weights, int TOKENS>
 INLINE void fetch(const Layer& layer, Turn<Stage<Weights, TOKENS>> stage, bool is_weights) {

@@ -85,6 +85,9 @@ INLINE float warp_max(float v) {
   return v;
 }
 
+// Tells the compiler that all lanes agree, which keeps addresses and loops off the vector units.
+template <class T> INLINE T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // For kernels launched with overlap=True. Waiting also makes the previous kernel's writes visible.
