@@ -28,7 +28,7 @@
 template <int SUMS> INLINE void add_teams(float (&totals)[SUMS], const Ring& ring) {
   const u32 threads = ring.team.threads();
   float* post = at_shared<float>(ring.first + sizeof(Barriers)) + ring.team.thread();
-  ring.team.meet();
+  __syncthreads();
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) post[i * threads] = totals[i];
   __syncthreads();
@@ -52,14 +52,16 @@ INLINE void store(const float (&totals)[SUMS], float* out, u32 first_row, u32 ro
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       if (column + along < columns && row + 8 * half < rows)
-        upper[8 * half] = totals[i / 2 * 4 + 2 * half + i % 2];
+        upper[8 * half] = totals[i / 2 * 4 + 2 * half + i % 2] + 0.0f;  // -0 would depend on n
   }
 }
 
-// The narrow instances leave registers for the short kernels to start beside them. A wide format's
-// widest needs so many that it has 12 warps at most.
+// On Hopper the narrow instances leave registers for the short kernels to start beside them. A wide
+// format's widest needs so many that it has 12 warps at most.
 template <class Block, int COLUMNS>
-constexpr int REGISTERS = COLUMNS <= 16 ? 96 : COLUMNS == 64 && Tile<Block>::IS_WIDE ? 168 : 128;
+constexpr int REGISTERS = TARGET_ARCH == 90 && COLUMNS <= 16       ? 96
+                          : COLUMNS == 64 && Tile<Block>::IS_WIDE ? 168
+                                                                  : 128;
 
 // tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS; or null, and
 // then each team splits its share of x: [n, cols]. out: [slices, n, rows] if gridDim.y > 1, else y.
@@ -72,7 +74,7 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
              u32 team_chunks, u32 stages) {
   using X = typename Tile<Block>::X;
   constexpr u32 PANELS = (COLUMNS + 7) / 8, SUMS = 4 * PANELS, TILE_BYTES = sizeof(Tile<Block>);
-  constexpr bool MAY_HAVE_TEAMS = COLUMNS <= 16;
+  constexpr bool MAY_HAVE_TEAMS = TARGET_ARCH >= 90 && COLUMNS <= 16;
   extern __shared__ __align__(128) u8 shared[];
 
   const u32 warp = uniform(threadIdx.x / 32);
@@ -125,7 +127,8 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
       ring.wait_for_w();
       const bool has_left_out = add_chunk<COLUMNS>(totals, tile, staged, [&] {
         ring.wait_for_x();
-        if (ring.has_fetched_all(chunk)) let_next_kernel_start();  // it may fetch in turn
+        // The next call may start to fetch its weights about when the last of these are due.
+        if (chunk + 4 >= chunks) let_next_kernel_start();
       });
       if (__builtin_expect(!has_left_out, 1)) {
         ring.leave(chunk++);
@@ -133,16 +136,13 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
       }
       // Rare: the same chunk again, with what x left out. Other columns add exact zeros.
       wait_for_previous_kernel();
-      team.meet();
+      ring.rewrite([&] {
 #pragma unroll 1
-      for (u32 c = team.warp * X::WARP_COLUMNS; c < columns; c += team_warps * X::WARP_COLUMNS)
-        split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c);
-      ring.publish_stores();
-      team.meet();
+        for (u32 c = team.warp * X::WARP_COLUMNS; c < columns; c += team_warps * X::WARP_COLUMNS)
+          split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c);
+      });
     } while (chunk < end);
 
-#pragma unroll
-    for (float& total : totals) total += 0.0f;  // -0 would depend on the batch
     if (MAY_HAVE_TEAMS && blockDim.x > team.threads()) {
       add_teams(totals, ring);
       if (team.index > 0) return;

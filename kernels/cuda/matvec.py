@@ -30,7 +30,7 @@ _FORMATS = {
     "iq4_xs": Format(136, 138, has_groups=True, is_wide=True),
 }
 _FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
-_ADDERS = 128
+_SPARE_BLOCKS = 32
 
 
 def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
@@ -88,6 +88,18 @@ def _split_x(
     )
 
 
+def _add_slices(partial: cupy.ndarray, y: cupy.ndarray, slices: int) -> None:
+    """A small y gets blocks that fit beside `multiply`, one to a multiprocessor. The few that
+    `multiply` leaves idle each take eight of the first blocks, so those are left without work."""
+    is_small = y.size <= 4 * 128 * gpu().multiprocessors and y.size % 4 == 0
+    each, threads, spare = (4, 128, _SPARE_BLOCKS) if is_small else (1, 256, 0)
+    blocks, arguments = (
+        spare + ceil_div(y.size, each * threads),
+        (partial, y, np.int64(y.size), slices),
+    )
+    launch("matvec_ends.cu", f"add_slices<{each}>", blocks, threads, *arguments, overlap=True)
+
+
 def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray) -> None:
     (n, cols), rows = x.shape, len(w)
     side = 2 if n <= 4 else 8
@@ -120,5 +132,4 @@ def matvec(
         overlap=True,
     )
     if partials:
-        blocks, arguments = ceil_div(y.size, _ADDERS), (out, y, np.int64(y.size), partials)
-        launch("matvec_ends.cu", "add_slices", blocks, _ADDERS, *arguments, overlap=True)
+        _add_slices(out, y, partials)

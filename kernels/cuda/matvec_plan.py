@@ -85,10 +85,11 @@ def candidates(w: Matrix, n: int, slice_chunks: int, device: Gpu) -> Iterator[Pl
     slices = ceil_div(w.chunks, slice_chunks)
     shares = sorted({ceil_div(slices, blocks) for blocks in range(1, slices + 1)})
     for columns, warps in itertools.product(_widths(w.form, n, device), (16, 12, 8, 4)):
-        if w.form.is_wide and columns == 64 and warps > 12:  # see REGISTERS in matvec.cu
+        # Fewer warps would wait for so much x. For more, see REGISTERS in matvec.cu.
+        if columns == 64 and not 12 <= warps <= (12 if w.form.is_wide else 16):
             continue
         ways = [(1, min(share * slice_chunks, w.chunks)) for share in shares]
-        if columns <= 16 and 1 < slices <= _MOST_WARPS // warps:
+        if device.arch >= 90 and columns <= 16 and 1 < slices <= _MOST_WARPS // warps:
             ways.append((slices, slice_chunks))
         for teams, team_chunks in ways:
             room = shared_bytes(device) // (teams * _stage_bytes(w.form, columns, warps))
@@ -100,21 +101,22 @@ def candidates(w: Matrix, n: int, slice_chunks: int, device: Gpu) -> Iterator[Pl
 
 
 def _microseconds(plan: Plan, w: Matrix, n: int, device: Gpu) -> float:
-    """Fitted to 741 timings on an H200, which it misses by 7% in RMS."""
+    """Fitted to 832 timings on an H200, which it misses by 7% in RMS."""
     form, warps = w.form, plan.teams * plan.team_warps
-    effort = 1.45 if form.is_wide else 1 if form.has_groups else 0.66
-    computing = effort * (0.043 + 0.001 * plan.columns) * (warps + 8.6)
-    fetching = 1.4e-5 * plan.teams * _stage_bytes(form, plan.columns, plan.team_warps)
-    storing = 0.0014 * warps * plan.columns * ceil_div(plan.team_chunks, plan.slice_chunks)
-    block = 1.2 + plan.team_chunks * max(computing, fetching) + storing
+    effort = 1.4 if form.is_wide else 1 if form.has_groups else 0.67
+    computing = effort * (0.032 * (warps + 12) + 0.00136 * plan.columns * (warps + 2.8))
+    fetching = 1.2e-5 * plan.teams * _stage_bytes(form, plan.columns, plan.team_warps)
+    stalling = 0.2 * fetching if plan.stages < min(_MOST_STAGES, plan.team_chunks) else 0
+    storing = 0.0012 * warps * plan.columns * ceil_div(plan.team_chunks, plan.slice_chunks)
+    block = 1.5 + plan.team_chunks * (max(computing, fetching) + stalling) + storing
     if plan.splits_x:
-        block += 1.5e-4 * plan.teams * plan.team_chunks * form.chunk * min(n, plan.columns)
-        splitting = 1.2e-7 * w.rows * w.chunks * form.chunk_bytes  # as nothing fetches w ahead
+        block += 1.2e-4 * plan.teams * plan.team_chunks * form.chunk * min(n, plan.columns)
+        splitting = 1.6e-7 * w.rows * w.chunks * form.chunk_bytes  # as nothing fetches w ahead
     else:
-        splitting = 0.65 + 2.2e-6 * n * w.chunks * form.chunk
-    adding = 0.83 + 1.6e-6 * plan.partials(w) * w.rows * n if plan.partials(w) else 0
+        splitting = 0.9 + 2.2e-6 * n * w.chunks * form.chunk
+    adding = 0.8 + 1.7e-6 * plan.partials(w) * w.rows * n if plan.partials(w) else 0
     over_y, along = plan.grid(w, n)
-    return 0.5 + splitting + ceil_div(over_y * along, device.multiprocessors) * block + adding
+    return splitting + ceil_div(over_y * along, device.multiprocessors) * block + adding
 
 
 def _fastest(w: Matrix, n: int, slice_chunks: int, device: Gpu) -> tuple[float, Plan]:

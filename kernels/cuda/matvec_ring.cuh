@@ -3,9 +3,6 @@
 #include "bulk_copy.cuh"
 #include "mma.cuh"
 
-// Tells the compiler that all lanes agree, which keeps addresses and loops off the vector units.
-INLINE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
-
 template <class T> INLINE T* at_shared(u32 address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
@@ -16,9 +13,6 @@ struct Team {
 
   INLINE u32 threads() const { return 32 * warps; }
   INLINE u32 thread() const { return 32 * warp + threadIdx.x % 32; }
-  INLINE void meet() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "r"(threads()) : "memory");
-  }
 };
 
 // Chunk i is `bytes` bytes at from + i * pitch, and goes to `offset` in a stage.
@@ -32,7 +26,7 @@ struct Source {
 
 // The head of a stage.
 struct alignas(128) Barriers {
-  Barrier has_w, has_x, is_free;
+  Barrier has_w, has_x, is_free, has_all;
   u32 warps_gone;
 };
 
@@ -42,8 +36,6 @@ struct Ring {
   const Source w, x;
   const u32 first, stage_bytes, stages, chunks;
   u32 stage = first, parity = 0;
-
-  INLINE bool has_fetched_all(u32 chunk) const { return chunk + stages >= chunks; }
 
   INLINE void advance() {
     stage += stage_bytes;
@@ -74,12 +66,12 @@ struct Ring {
       for (u32 i = 0; i < count; ++i) {
         Barriers& its = barriers(first + i * stage_bytes);
         its.has_w.init(1), its.has_x.init(x.from ? 1 : team.threads());
-        its.is_free.init(team.threads()), its.warps_gone = 0;
+        its.is_free.init(team.threads()), its.has_all.init(team.threads()), its.warps_gone = 0;
       }
       publish_to_copy_engine();
       fetch_w(0, first);
     }
-    team.meet();
+    __syncthreads();
     if (team.warp == 0 && is_elected_lane()) {
       wait_for_previous_kernel();
 #pragma unroll 1
@@ -91,11 +83,17 @@ struct Ring {
     __syncwarp();
   }
 
-  // Lets the tensor cores read, and later copies overwrite, what this thread has stored.
-  static INLINE void publish_stores() { publish_to_copy_engine(); }
+  // The whole team calls this, and `store` may then overwrite the present stage.
+  template <class Store> INLINE void rewrite(Store store) const {
+    Barrier& has_all = barriers(stage).has_all;
+    has_all.arrive(), has_all.wait(0);
+    store();
+    publish_to_copy_engine();  // and to the tensor cores
+    has_all.arrive(), has_all.wait(1);
+  }
 
   INLINE void has_stored_x() const {
-    publish_stores();
+    publish_to_copy_engine();
 #pragma unroll 1
     for (u32 i = 0; i < chunks; ++i) barriers(first + i * stage_bytes).has_x.arrive();
   }
@@ -106,21 +104,22 @@ struct Ring {
   // The last warp to leave a stage refills it: one set aside for that would cost the others a
   // quarter of their registers. Each thread arrives for itself, so that racecheck sees the order.
   INLINE void leave(u32 chunk) {
-    if (!has_fetched_all(chunk)) {
+    if (chunk + stages < chunks) {
       Barriers& its = barriers(stage);
       its.is_free.arrive();
-      if (is_elected_lane() && atomicInc(&its.warps_gone, team.warps - 1) == team.warps - 1) {
+      const u32 last = team.warps - 1;
+      if (__any_sync(ALL_LANES, is_elected_lane() && atomicInc(&its.warps_gone, last) == last)) {
         its.is_free.wait(parity);
-        fetch_x(chunk + stages, stage), fetch_w(chunk + stages, stage);
+        if (is_elected_lane()) fetch_x(chunk + stages, stage), fetch_w(chunk + stages, stage);
+        __syncwarp();
       }
-      __syncwarp();
     }
     advance();
   }
 
 #else
 
-  // The same calls for two stages at most, with every thread sharing in every copy.
+  // The same calls for one team and two stages at most, with every thread sharing in every copy.
   INLINE void fetch(const Source& source, u32 chunk, u32 to) const {
 #pragma unroll 1
     for (u32 at = 16 * team.thread(); at < source.bytes; at += 16 * team.threads())
@@ -133,14 +132,15 @@ struct Ring {
   }
 
   INLINE void start() const { fetch(0, first), fetch(1, first + stage_bytes); }
-  static INLINE void publish_stores() {}
+  // What these two store is seen after the next wait_for_w().
+  template <class Store> INLINE void rewrite(Store store) const { __syncthreads(), store(); }
   INLINE void has_stored_x() const {}
 
-  INLINE void wait_for_w() const { wait_for_copies<1>(), team.meet(); }
+  INLINE void wait_for_w() const { wait_for_copies<1>(), __syncthreads(); }
   INLINE void wait_for_x() const {}
 
   INLINE void leave(u32 chunk) {
-    team.meet();
+    __syncthreads();
     fetch(chunk + 2, stage);
     advance();
   }
