@@ -43,13 +43,10 @@ bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-# mypy cannot follow package-dir, so it gets the package as a tree of links.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && mkdir $$tree/kernelgate \
-	  && ln -s "$(CURDIR)"/gate/* "$(CURDIR)/gen" "$(CURDIR)/run" "$(CURDIR)/kernels" $$tree/kernelgate \
-	  && MYPYPATH=$$tree $(BIN)/mypy --cache-dir /dev/null -p kernelgate
+	$(BIN)/mypy
 
 lock: $(VENV)/.base
 	$(BIN)/python -m kernelgate.gen.lock > $(VENV)/cases.lock

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 
 from kernelgate.gen.build import generate
-from kernelgate.gen.matvec_cases import MatvecGeometry
-from kernelgate.gen.rmsnorm_cases import NormGeometry
-from kernelgate.gen.softmax_cases import SoftmaxGeometry
+from kernelgate.gen.ops.act.trellis_decode import LayerGeometry
+from kernelgate.gen.ops.matvec.cases import MatvecGeometry
+from kernelgate.gen.ops.rmsnorm_cases import NormGeometry
+from kernelgate.gen.ops.softmax_cases import SoftmaxGeometry
 from kernelgate.gen.sources.from_shape import drafts_at
 from kernelgate.gen.sources.source import Source, labelled
-from kernelgate.gen.trellis_decode import LayerGeometry
 
 BATCHES = (3, 24, 100, 300)
 # The width of the model and of its MLP (for DeepSeek, one expert's), its vocabulary, the batch of

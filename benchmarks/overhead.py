@@ -14,7 +14,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgate.gen.build import build_case, operations
+from kernelgate.gen.build import build_case
+from kernelgate.gen.registry import operations
 from kernelgate.writer import write_vectors
 
 CASES = 100

@@ -1,40 +1,30 @@
 """Finds the operations, and turns their drafts into cases and files."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import kernelgate.gen
 from kernelgate.case import Case
 from kernelgate.errors import GateError
 from kernelgate.fileformat import MAX_REPEATED_BYTES
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import Draft, Expected, Operation, call
-from kernelgate.gen.sources.source import Source
 from kernelgate.judge import worst_finding
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Layout, Tiled
 from kernelgate.writer import write_vectors
 
-
-@cache
-def operations() -> dict[str, Operation]:
-    """The `OPERATION` of each module in this package that has one."""
-    found = pkgutil.iter_modules(kernelgate.gen.__path__, "kernelgate.gen.")
-    modules = [importlib.import_module(info.name) for info in found]
-    return {m.OPERATION.signature.name: m.OPERATION for m in modules if hasattr(m, "OPERATION")}
+from .define.draws import Draws
+from .define.operation import Draft, Expected, Operation
+from .registry import operations
+from .sources.source import Source
 
 
 def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
     inputs = draft.inputs(Draws(seed, draft.id))
     try:
         expected: dict[str, Expected] = {
-            profile: call(operation.expect, {**inputs, **draft.params}, profile)
+            profile: operation.expected({**inputs, **draft.params}, profile)
             for profile in draft.profiles or operation.signature.profiles
         }
     except GateError as error:
@@ -60,11 +50,13 @@ def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
         params=draft.params,
         tiles=tiles,
         outputs=layouts,
-        axes=first.axes,
-        batch={name: axis for name, axis in first.batch.items() if name in inputs | layouts},
+        roles={
+            n: role for n, role in operation.roles(draft.params).items() if n in inputs | layouts
+        },
         rules={profile: demands.rules for profile, demands in expected.items()},
         notes=first.notes,
         flops=draft.flops,
+        moved=draft.moved,
     )
 
 

@@ -7,6 +7,7 @@ import click
 
 from kernelgate.commands import PATH, paths_argument
 from kernelgate.errors import GateError
+from kernelgate.files import refuse_overwriting
 
 
 @click.command()
@@ -36,8 +37,8 @@ def gen(
     families: tuple[str, ...], folder: Path, seed: int, specs: tuple[str, ...], **files: Path | None
 ) -> None:
     """Write vector files: FAMILY.h5 for each family, or for all; from a model, for those it has."""
-    from kernelgate.gen.build import generate
-    from kernelgate.gen.sources import from_config, from_gguf, from_safetensors, from_shape
+    from .build import generate
+    from .sources import from_config, from_gguf, from_safetensors, from_shape
 
     if bool(specs) + sum(path is not None for path in files.values()) > 1:
         raise GateError("give only one of --shape, --hf-config, --gguf and --safetensors")
@@ -61,9 +62,23 @@ def audit(paths: tuple[Path, ...], allclose: bool) -> None:
 
     Exit 1: a mistake survives, or a variant fails or never runs.
     """
-    import kernelgate.gen.audit
+    from .audit.audit import audit
 
-    sys.exit(kernelgate.gen.audit.audit(paths, allclose))
+    sys.exit(audit(paths, allclose))
 
 
-COMMANDS = (gen, audit)
+@click.command("import")
+@click.argument("file", type=PATH)
+@click.option("-o", "target", type=PATH, required=True, help="The vector file to write.")
+def import_(file: Path, target: Path) -> None:
+    """Make a vector file from FILE, an act_vectors.bin.
+
+    Exit 1: it is written, but a stored y disagrees with the reference.
+    """
+    from .sources.act_bin import import_act_bin
+
+    refuse_overwriting(file, target)
+    sys.exit(import_act_bin(file, target))
+
+
+COMMANDS = (gen, audit, import_)

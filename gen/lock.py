@@ -5,9 +5,10 @@ from dataclasses import asdict
 
 from kernelgate.dtypes import label
 from kernelgate.fileformat import digest, json_digest
-from kernelgate.gen.build import operations
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import Draft
+
+from .define.draws import Draws
+from .define.operation import Draft
+from .registry import operations
 
 _DIGITS = 10
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgate.run.catalog import Diagnose
-from kernelgate.run.conditions import only_when, traits_of
-from kernelgate.run.results import Result
-from kernelgate.run.verdict import Finished
+from kernelgate.catalog import Diagnose
 from kernelgate.terminal import count, say
+
+from .only_when import only_when, traits_of
+from .results import Result
+from .verdict import Finished
 
 _MOST_IDS = 3
 # Indices, values, and counts with their nouns: what differs between two reports of one fault.

@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from kernelgate.commands import PATH, paths_argument
+from kernelgate.commands import PATH, ops_option, paths_argument
 from kernelgate.errors import GateError
-from kernelgate.files import replacing
-from kernelgate.run.options import DEFAULT_TIMEOUT_SECONDS, Options
-from kernelgate.run.report.commands import html_option, junit_option, report, shard_option
+from kernelgate.files import refuse_overwriting, replacing
+
+from .options import DEFAULT_TIMEOUT_SECONDS, Options
+from .report.commands import html_option, junit_option, report, shard_option
 
 _PROMISES = ("batch_invariant", "nondeterministic")
 
@@ -86,6 +87,7 @@ _VERDICT_OPTIONS = (
         help="The arithmetic that a program promises; repeatable.",
     ),
     promise_option,
+    ops_option,
 )
 IMPL_HELP = "The bundled CUDA or NumPy kernels, or your own file."
 IMPL_METAVAR = "cuda|cpu|FILE.py"
@@ -128,22 +130,23 @@ class _TakesProgram(click.Command):
 )
 @device_option
 @timeout_option
-@click.pass_obj
-def run(load_catalog: Callable[[], Any], /, **given: Any) -> None:
+def run(**given: Any) -> None:
     """Launch kernels on the cases in PATHS (files or folders), and give each case a verdict.
 
     The kernels are Python functions, or those of a PROGRAM: see `gate header`.
     """
-    sys.exit(_gate(_run_options(**given), load_catalog))
+    sys.exit(_gate(_run_options(**given)))
 
 
-def _gate(options: Options, load_catalog: Callable[[], Any]) -> int:
-    from kernelgate.run.runners import open_runner
+def _gate(options: Options) -> int:
+    from .pool.runners import open_runner
 
     with open_runner(options) as runner:
-        from kernelgate.run.session import run_gate
+        from kernelgate.catalog import load_catalog
 
-        return run_gate(options, runner, load_catalog())
+        from .gate import run_gate
+
+        return run_gate(options, runner, load_catalog(options.ops))
 
 
 def parse_run(arguments: list[str]) -> Options:
@@ -170,17 +173,16 @@ def _run_options(impl: str | None, **given: Any) -> Options:
 @click.argument("file", type=PATH)
 @click.argument("outputs", type=PATH)
 @verdict_options
-@click.pass_obj
-def check(load_catalog: Callable[[], Any], /, file: Path, outputs: Path, **given: Any) -> None:
+def check(file: Path, outputs: Path, **given: Any) -> None:
     """Give verdicts on OUTPUTS, a folder from `gate export` that a program has filled."""
-    sys.exit(_gate(Options([file], str(outputs), delivered=outputs, **given), load_catalog))
+    sys.exit(_gate(Options([file], str(outputs), delivered=outputs, **given)))
 
 
 @click.command()
 @click.option("-o", "target", type=PATH, help="Where to.  [default: standard output]")
 def header(target: Path | None) -> None:
     """Write kernelgate.h, which makes a C or C++ program a kernel for `run` and `check`."""
-    text = files(__package__).joinpath("kernelgate.h").read_text("utf-8")
+    text = files(__package__).joinpath("programs", "kernelgate.h").read_text("utf-8")
     if target is None:
         sys.stdout.write(text)
     else:
@@ -203,12 +205,43 @@ def header(target: Path | None) -> None:
 @json_option
 @device_option
 @timeout_option
-@click.pass_obj
-def bench(load_catalog: Callable[[], Any], /, impls: tuple[str, ...], **options: Any) -> None:
+def bench(impls: tuple[str, ...], **options: Any) -> None:
     """Check kernels, then time them on the model-sized cases, or on those that -k selects."""
-    from kernelgate.run.bench import run_bench
+    from kernelgate.catalog import load_catalog
+
+    from .bench.bench import run_bench
 
     sys.exit(run_bench([Options(impl=impl, **options) for impl in impls], load_catalog()))
 
 
-COMMANDS = (run, bench, check, header, report)
+@click.command()
+@click.argument("file", type=PATH)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["raw", "safetensors", "act-bin"]),
+    default="raw",
+    show_default=True,
+)
+@click.option("-o", "target", type=PATH, required=True, help="A new folder; for act-bin, a file.")
+@select_option
+@promise_option
+def export(file: Path, form: str, target: Path, patterns: list[str], promises: list[str]) -> None:
+    """Write the cases of FILE for a host without Python. `gate check` judges its outputs."""
+    from kernelgate.catalog import load_catalog
+
+    from .plan import selected
+    from .programs.export import export_folders
+
+    options = Options([file], patterns=patterns, promises=promises)
+    if form != "act-bin":
+        export_folders(options, target, as_safetensors=form == "safetensors")
+    elif promises:
+        raise GateError("act-bin has no place for --promise; raw and safetensors do")
+    else:
+        refuse_overwriting(file, target)
+        with selected(options) as selection:
+            load_catalog().export_act_bin(selection, target)
+
+
+COMMANDS = (run, bench, check, export, header, report)

@@ -4,9 +4,10 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kernelgate.run.options import DEFAULT_TIMEOUT_SECONDS, Options
-from kernelgate.run.results import Result, counts
 from kernelgate.terminal import count
+
+from .options import DEFAULT_TIMEOUT_SECONDS, Options
+from .results import Result, counts
 
 _INDENT = " " * 6
 _PAST_TENSE = {"error": "raised", "crash": "crashed", "timeout": "timed out"}

@@ -11,10 +11,11 @@ import numpy as np
 from kernelgate.case import Case
 from kernelgate.dtypes import BF16, E4M3, F32, label
 from kernelgate.files import replacing
-from kernelgate.run.folders import relative_path
-from kernelgate.run.messages import Outputs
-from kernelgate.run.results import Result
 from kernelgate.tiled import Tiled
+
+from .programs.folders import relative_path
+from .protocol import Outputs
+from .results import Result
 
 
 def save_failure(folder: Path, case: Case, result: Result, got: Outputs) -> Path:

@@ -35,6 +35,7 @@ class Options:
     delivered: Path | None = None  # the folder of outputs, for `gate check`
     profiles: Sequence[str] = ()  # each [OP=]NAME
     promises: Sequence[str] = ()
+    ops: Sequence[Path] = ()  # files of operations, whose mistakes can then be named
 
     @property
     def is_bundled(self) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from kernelgate.case import Signature
+from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
-from kernelgate.reader import Entry, VectorFile
-from kernelgate.run.messages import KernelInfo
-from kernelgate.run.options import Options
+from kernelgate.reader import VectorFile
 from kernelgate.terminal import count
+
+from .options import Options
+from .protocol import KernelInfo
 
 Selection = list[tuple[VectorFile, Entry]]
 
@@ -27,7 +29,7 @@ class Task:
 
     def cannot_take(self) -> list[str]:
         """The case's optional inputs and parameters that the kernel has no argument for."""
-        used = [*self.entry.record["inputs"], *self.entry.record["params"]]
+        used = [*self.entry.inputs, *self.entry.params]
         options, takes = self.vectors.signatures[self.entry.op].options, self.kernel.takes
         return [
             name for name in used if name in options and takes is not None and name not in takes

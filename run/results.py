@@ -12,9 +12,10 @@ from kernelgate import __version__
 from kernelgate.error_map import ErrorMap
 from kernelgate.errors import GateError
 from kernelgate.files import write_report
-from kernelgate.run.messages import Verdict
-from kernelgate.run.options import Options
-from kernelgate.run.plan import names
+
+from .options import Options
+from .plan import names
+from .protocol import Verdict
 
 
 @dataclass(frozen=True)

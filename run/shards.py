@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgate.errors import GateError
-from kernelgate.run.plan import Plan, Task
 from kernelgate.terminal import count
+
+from .plan import Plan, Task
 
 # Costs are whole numbers, in the time that it takes to judge one element.
 _LAUNCHES = 200_000
@@ -36,7 +37,7 @@ def shard_of(tasks: Sequence[Task], shard: tuple[int, int]) -> list[Task]:
 
 def cost(task: Task) -> int:
     """An estimate from the manifest's shapes alone."""
-    judged = sum(math.prod(spec["tile"]) for spec in task.entry.record["outputs"].values())
+    judged = sum(math.prod(layout.tile) for layout in task.entry.outputs.values())
     return _LAUNCHES + judged + task.entry.elements // _REPEATED_ELEMENTS_A_UNIT
 
 

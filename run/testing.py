@@ -7,18 +7,19 @@ from typing import NoReturn
 
 import pytest
 
-from kernelgate.__main__ import load_catalog
+from kernelgate.catalog import load_catalog
 from kernelgate.errors import GateError
-from kernelgate.run.causes import find_causes
-from kernelgate.run.commands import parse_run
-from kernelgate.run.console import failure_lines
-from kernelgate.run.known_failures import read_known_failures
-from kernelgate.run.options import Options
-from kernelgate.run.plan import make_plan, selected
-from kernelgate.run.results import Result
-from kernelgate.run.runners import open_runner
-from kernelgate.run.verdict import run_task
 from kernelgate.terminal import printable
+
+from .causes import find_causes
+from .commands import parse_run
+from .console import failure_lines
+from .known_failures import read_known_failures
+from .options import Options
+from .plan import make_plan, selected
+from .pool.runners import open_runner
+from .results import Result
+from .verdict import run_task
 
 RunCase = Callable[[str], list[Result]]
 
@@ -56,7 +57,7 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
 
 @contextmanager
 def _running(options: Options) -> Iterator[RunCase]:
-    catalog, known = load_catalog(), read_known_failures(options.known_failures)
+    catalog, known = load_catalog(options.ops), read_known_failures(options.known_failures)
     with open_runner(options) as runner, selected(options) as selection:
         tasks = make_plan(options, selection, runner.kernels(), catalog.operations).tasks
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.run.failures import save_failure
-from kernelgate.run.known_failures import reason_for
-from kernelgate.run.messages import Outcome, Outputs, job_for
-from kernelgate.run.options import Options
-from kernelgate.run.plan import Task
-from kernelgate.run.results import Result
-from kernelgate.run.runners import Runner
 from kernelgate.tiled import corner
+
+from .failures import save_failure
+from .known_failures import reason_for
+from .options import Options
+from .plan import Task
+from .pool.runners import Runner
+from .protocol import Outcome, Outputs, job_for
+from .results import Result
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
         kernel=task.kernel.name,
         profile=task.profile,
         device=task.kernel.device,
-        hazard=task.entry.record["hazard"],
+        hazard=task.entry.hazard,
         guards=outcome.guards,
         guards_not_run=outcome.guards_not_run,
         known_failure=reason_for(task.entry.id, known),

@@ -9,7 +9,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from kernelgate.gen.build import build_case, operations
+from kernelgate.gen.build import build_case
+from kernelgate.gen.registry import operations
 from kernelgate.writer import write_vectors
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kernelgate.gen.build import build_case, operations
-from kernelgate.gen.operation import Draft
+from kernelgate.gen.build import build_case
+from kernelgate.gen.define.operation import Draft
+from kernelgate.gen.registry import operations
 from kernelgate.writer import write_vectors
 
 IMPLS = Path(__file__).parent / "impls"

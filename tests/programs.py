@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-INCLUDE = f"-I{files('kernelgate.run').joinpath('kernelgate.h').parent}"
+INCLUDE = f"-I{files('kernelgate.run.programs').joinpath('kernelgate.h').parent}"
 CC = ["cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", INCLUDE]
 
 

@@ -1,7 +1,8 @@
 """What the tests of `gate gen`'s sources share."""
 
-from kernelgate.gen.build import build_case, operations
-from kernelgate.gen.trials import findings, in_profile, outputs_of
+from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
+from kernelgate.gen.build import build_case
+from kernelgate.gen.registry import operations
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 269060552\n"
 

@@ -6,7 +6,7 @@ from conftest import cases
 
 import kernelgate
 from kernelgate.dtypes import BF16, F16, F32, cast
-from kernelgate.gen import act, rotate_quant, trellis_decode
+from kernelgate.gen.ops.act import act, rotate_quant, trellis_decode
 from kernelgate.tiled import Tiled
 
 # What exllamav3 1.7.4's CUDA kernels made of random codes on an H200.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kernelgate
 from kernelgate import GateError
-from kernelgate.gen.act_bin import import_act_bin
+from kernelgate.gen.sources.act_bin import import_act_bin
 
 KEPT = (
     "act/mcg-2bit/tails/m1-128x128",

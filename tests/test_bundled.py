@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate.gen.build import operations
+from kernelgate.gen.registry import operations
 
 FAMILIES = sorted({operation.family for operation in operations().values()})
 BUNDLED_TYPES = {"q8_K"} | {draft.params["qtype"] for draft in operations()["matvec"].drafts()}

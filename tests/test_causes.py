@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.pattern import describe
-from kernelgate.run.conditions import Trait, only_when
+from kernelgate.run.only_when import Trait, only_when
 
 WANT = np.random.default_rng(0).normal(size=(48, 256)).astype(np.float32)
 ROWS, WIDTH, TYPE = Trait("y has", "rows"), Trait("y has", "columns"), Trait("x has type")

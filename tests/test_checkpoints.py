@@ -16,7 +16,7 @@ from sources import LFS_POINTER, assert_no_variant_fails, cases_of
 import kernelgate
 from kernelgate import GateError, ggml
 from kernelgate.dtypes import BF16, F16, F32
-from kernelgate.gen import act
+from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
 
 TYPES = gguf.GGMLQuantizationType

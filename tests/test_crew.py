@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from kernelgate import GateError
 from kernelgate.decorator import Promises
-from kernelgate.run.crew import crew_size, run_tasks
-from kernelgate.run.loader import _free_gpu_bytes
-from kernelgate.run.messages import KernelInfo, Outcome
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
+from kernelgate.run.pool.schedule import crew_size, run_tasks
+from kernelgate.run.protocol import KernelInfo, Outcome
+from kernelgate.run.worker.loader import _free_gpu_bytes
 
 KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), None, frozenset(), 80 << 30)
 WRONG_ON_ODD_WIDTHS = """

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from kernelgate.gen.act_cases import draft
-from kernelgate.gen.build import build_case, operations
+from kernelgate.gen.build import build_case
+from kernelgate.gen.ops.act.cases import draft
+from kernelgate.gen.registry import operations
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.matvec import weights
-from kernelgate.gen.matvec_cases import KINDS, QTYPES
+from kernelgate.gen.define.draws import Draws
+from kernelgate.gen.ops.matvec.cases import KINDS, QTYPES
+from kernelgate.gen.ops.matvec.matvec import weights
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import pytest
 
 from kernelgate import Unsupported
 from kernelgate.gen import diagnose as diagnosis
-from kernelgate.gen.build import operations
-from kernelgate.gen.operation import Model
-from kernelgate.gen.trials import in_profile, outputs_of
+from kernelgate.gen.audit.trials import in_profile, outputs_of
+from kernelgate.gen.define.operation import Model
+from kernelgate.gen.registry import operations
 from kernelgate.kernels.cpu import act, rope
 from kernelgate.reader import VectorFile
 from kernelgate.tiled import Tiled, corner

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from kernelgate import GateError, ggml
-from kernelgate.gen import quantize, quantize_cases
 from kernelgate.gen.build import build_case
-from kernelgate.gen.operation import call
+from kernelgate.gen.define.operation import call
+from kernelgate.gen.ops.quant import cases as quantize_cases
+from kernelgate.gen.ops.quant import quantize
 from kernelgate.rules.packed import overall_error
 
 PEER = Path(__file__).parent.parent / "peers" / "ggml_cpu.py"

@@ -15,13 +15,13 @@ from numpy.lib.stride_tricks import as_strided
 import kernelgate
 from kernelgate.decorator import DECLARED
 from kernelgate.dtypes import DTYPES
-from kernelgate.run.arrays import Unavailable, open_library
-from kernelgate.run.arrays import numpy as host
-from kernelgate.run.buffers import Buffer, Fault, Placement
-from kernelgate.run.compare import first_difference
-from kernelgate.run.execute import execute
-from kernelgate.run.guards import memory
-from kernelgate.run.messages import Job
+from kernelgate.run.protocol import Job
+from kernelgate.run.worker.arrays import Unavailable, open_library
+from kernelgate.run.worker.arrays import numpy as host
+from kernelgate.run.worker.buffers import Buffer, Fault, Placement
+from kernelgate.run.worker.compare import first_difference
+from kernelgate.run.worker.execute import execute
+from kernelgate.run.worker.guards import memory
 from kernelgate.tiled import Layout, Tiled
 
 CASE = rmsnorm_case(5, 33)
@@ -391,7 +391,7 @@ def test_a_batch_axis_need_not_be_the_first():
 def test_the_guards_own_kernels_and_the_planted_ones_compile(arch):
     from test_cuda_compiles import compile_errors
 
-    own = files("kernelgate.run.arrays").joinpath("cupy.cu").read_text()
+    own = files("kernelgate.run.worker.arrays").joinpath("cupy.cu").read_text()
     assert compile_errors(own, [], arch) is None
     instances = ["whole_rows<Fault::none>", "split_rows<Fault::none>"]
     assert compile_errors((IMPLS / "planted.cu").read_text(), instances, arch) is None

@@ -11,7 +11,9 @@ from sources import LFS_POINTER
 
 import kernelgate
 from kernelgate import GateError
-from kernelgate.gen import rope, rope_scaling, router
+from kernelgate.gen.ops.rope import rope
+from kernelgate.gen.ops.rope import scaling as rope_scaling
+from kernelgate.gen.ops.router import router
 from kernelgate.gen.sources import from_config
 from kernelgate.gen.sources.architectures import ARCHITECTURES
 

@@ -16,28 +16,27 @@ def imported(path):
     """The name after "kernelgate." of each import."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            package = ("kernelgate", *path.relative_to(ROOT).parts)[: -node.level or 0]
+            names = [".".join(filter(None, [*package, node.module, a.name])) for a in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         yield from (name.split(".")[1] for name in names if name.startswith("kernelgate."))
 
 
-@pytest.mark.parametrize("folder", ["gate", "gen", "run"])
+@pytest.mark.parametrize("folder", ["kernelgate", "gen", "run"])
 def test_no_side_imports_another(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        if path != ROOT / "gate" / "__main__.py":
-            assert not set(imported(path)) & (SIDES - {folder}), path
+        assert not set(imported(path)) & (SIDES - {folder}), path
 
 
 def test_kernels_and_peers_use_only_the_public_api():
-    for folder in "kernels", "peers":
+    for folder in "kernels", "peers", "examples":
         for path in (ROOT / folder).rglob("*.py"):
-            assert set(imported(path)) <= PUBLIC | {folder}, path
+            assert set(imported(path)) <= PUBLIC | {"gen" if folder == "examples" else folder}, path
 
 
 def test_the_runner_names_no_operation():
-    from kernelgate.gen.build import operations
+    from kernelgate.gen.registry import operations
 
     for path in (ROOT / "run").rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
@@ -49,9 +48,9 @@ def test_the_runner_names_no_operation():
     ("module", "heavy"),
     [
         ("__main__", {"numpy", "h5py", "rich"}),  # all that `gate --help` needs
-        ("run.runners", {"numpy"}),  # comes before the worker is started
-        ("run.serve", {"numpy"}),  # comes before the CUDA context is begun
-        ("run.loader", {"h5py", "gguf", "rich"}),
+        ("run.pool.runners", {"numpy"}),  # comes before the worker is started
+        ("run.worker.main", {"numpy"}),  # comes before the CUDA context is begun
+        ("run.worker.loader", {"h5py", "gguf", "rich"}),
     ],
 )
 def test_the_start_imports_nothing_heavy(module, heavy):

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate import ggml
-from kernelgate.gen import matvec, matvec_cases
 from kernelgate.gen.build import build_case
-from kernelgate.gen.operation import call
+from kernelgate.gen.define.operation import call
+from kernelgate.gen.ops.matvec import cases as matvec_cases
+from kernelgate.gen.ops.matvec import matvec
 from kernelgate.rules import Exact
 
 MISTAKES = {model.name: model for model in matvec.MISTAKES}

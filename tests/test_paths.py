@@ -8,10 +8,11 @@ import pytest
 from conftest import cases
 
 from kernelgate.dtypes import BF16, F16, F32, label, rounded
-from kernelgate.gen import act, matvec, rotate_quant
-from kernelgate.gen.build import operations
-from kernelgate.gen.operation import Model
-from kernelgate.gen.trials import findings, outputs_of
+from kernelgate.gen.audit.trials import findings, outputs_of
+from kernelgate.gen.define.operation import Model
+from kernelgate.gen.ops.act import act, rotate_quant
+from kernelgate.gen.ops.matvec import matvec
+from kernelgate.gen.registry import operations
 
 built = cache(cases)
 

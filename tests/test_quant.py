@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate import ggml
-from kernelgate.gen import dequantize, quantize, quantize_cases
-from kernelgate.gen.block_formats import FORMATS, unpack
 from kernelgate.gen.build import build_case
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import call
+from kernelgate.gen.define.draws import Draws
+from kernelgate.gen.define.operation import call
+from kernelgate.gen.formats.gguf import FORMATS, unpack
+from kernelgate.gen.ops.quant import cases as quantize_cases
+from kernelgate.gen.ops.quant import dequantize, quantize
 from kernelgate.kernels.cpu import quantize as cpu
 
 MODELS = {model.name: model for model in (*quantize.VARIANTS, *quantize.MISTAKES)}

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import cast
-from kernelgate.gen import rope, rope_apply
 from kernelgate.gen.build import build_case
-from kernelgate.gen.rope_cases import (
+from kernelgate.gen.ops.rope import rope, rope_apply
+from kernelgate.gen.ops.rope.cases import (
     DTYPES,
     LAST_POSITION,
     LAYOUTS,

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from kernelgate.gen import router
-from kernelgate.gen.operation import call
-from kernelgate.gen.router_cases import REQUIRED_KINDS
+from kernelgate.gen.define.operation import call
+from kernelgate.gen.ops.router import router
+from kernelgate.gen.ops.router.cases import REQUIRED_KINDS
 from kernelgate.kernels.cpu.router import router as cpu_router
 
 PEER = Path(__file__).parent.parent / "peers" / "torch_router.py"

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import BF16, F16, F32, cast
-from kernelgate.gen import rmsnorm, softmax
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.operation import call
-from kernelgate.gen.rows import CHAIN, in_lanes, sum_drift, total
+from kernelgate.gen.define.draws import Draws
+from kernelgate.gen.define.operation import call
+from kernelgate.gen.ops import rmsnorm, softmax
+from kernelgate.gen.ops.rows import CHAIN, in_lanes, sum_drift, total
 
 PEER = Path(__file__).parent.parent / "peers" / "torch_rows.py"
 needs_torch = pytest.mark.skipif(

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import BF16, F16, F32, cast
-from kernelgate.gen.bounds import bounded
+from kernelgate.gen.define.bounds import bounded
 from kernelgate.judge import worst_finding
 from kernelgate.rules import Exact
 from kernelgate.tiled import Layout, Tiled, repeats

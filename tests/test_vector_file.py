@@ -13,7 +13,7 @@ import pytest
 from conftest import GATE, cases
 
 import kernelgate
-from kernelgate.gen.draws import Draws
+from kernelgate.gen.define.draws import Draws
 from kernelgate.writer import write_vectors
 
 SOME = ("act/mcg-2bit/tails/m1-128x128", "cast_e4m3/ties/*", "rotate_quant/non-finite*/m6-*")

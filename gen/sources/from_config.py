@@ -10,18 +10,19 @@ from typing import Any
 import click
 
 from kernelgate.errors import GateError
-from kernelgate.gen import rope_scaling
-from kernelgate.gen.geometry import COUNT, checked, converted, require
-from kernelgate.gen.operation import Draft
-from kernelgate.gen.rmsnorm_cases import NormGeometry
-from kernelgate.gen.rope_cases import LAST_POSITION
-from kernelgate.gen.rope_geometry import RopeGeometry
-from kernelgate.gen.router_cases import RouterGeometry
-from kernelgate.gen.softmax_cases import SoftmaxGeometry
-from kernelgate.gen.sources.architectures import ARCHITECTURES, Architecture
-from kernelgate.gen.sources.from_shape import drafts_at, spec_of
-from kernelgate.gen.sources.source import Source, json_object, labelled, reading
 from kernelgate.terminal import say
+
+from ..define.geometry import COUNT, checked, converted, require
+from ..define.operation import Draft
+from ..ops.rmsnorm_cases import NormGeometry
+from ..ops.rope import scaling as rope_scaling
+from ..ops.rope.cases import LAST_POSITION
+from ..ops.rope.geometry import RopeGeometry
+from ..ops.router.cases import RouterGeometry
+from ..ops.softmax_cases import SoftmaxGeometry
+from .architectures import ARCHITECTURES, Architecture
+from .from_shape import drafts_at, spec_of
+from .source import Source, json_object, labelled, reading
 
 TOKENS = 11  # every hazard is made at this many; at those below, only the case that is timed
 TIMED_TOKENS = (1, 512)

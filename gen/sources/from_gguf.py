@@ -11,12 +11,14 @@ import numpy as np
 from kernelgate import ggml
 from kernelgate.dtypes import F32, U8
 from kernelgate.fileformat import MAX_REPEATED_BYTES
-from kernelgate.gen import dequantize, matvec_cases
-from kernelgate.gen.geometry import require
-from kernelgate.gen.operation import Arrays, Draft
-from kernelgate.gen.sources.gguf_header import Tensor, tensors_of
-from kernelgate.gen.sources.source import Source, labelled, notable_first, reading, with_weights
 from kernelgate.terminal import count, say
+
+from ..define.geometry import require
+from ..define.operation import Arrays, Draft
+from ..ops.matvec import cases as matvec_cases
+from ..ops.quant import dequantize
+from .gguf_header import Tensor, tensors_of
+from .source import Source, labelled, notable_first, reading, with_weights
 
 SURVEYED = 1 << 24  # values of a tensor that are read, to choose rows from
 RUNS = 32  # of neighbouring rows, which a disk reads quickly

@@ -13,11 +13,14 @@ from safetensors import SafetensorError, safe_open
 
 from kernelgate.dtypes import F16, F32, F64, U32
 from kernelgate.errors import GateError
-from kernelgate.gen import act_cases
-from kernelgate.gen.geometry import checked, require
-from kernelgate.gen.operation import Arrays, Draft
-from kernelgate.gen.rotate_quant import BLOCK
-from kernelgate.gen.sources.source import (
+from kernelgate.terminal import count, say
+
+from ..define.geometry import checked, require
+from ..define.operation import Arrays, Draft
+from ..ops.act import cases as act_cases
+from ..ops.act.rotate_quant import BLOCK
+from ..ops.act.trellis_decode import LayerGeometry
+from .source import (
     Source,
     json_object,
     labelled,
@@ -25,8 +28,6 @@ from kernelgate.gen.sources.source import (
     reading,
     with_weights,
 )
-from kernelgate.gen.trellis_decode import LayerGeometry
-from kernelgate.terminal import count, say
 
 ROWS = (1, 13, 65, 512)  # of x: decoding, a batch, and both sides of prefill's tiles
 

@@ -7,11 +7,13 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from kernelgate.errors import GateError
-from kernelgate.gen.build import members, operations
-from kernelgate.gen.geometry import checked, require
-from kernelgate.gen.operation import Draft
-from kernelgate.gen.sources.source import Source, labelled
 from kernelgate.terminal import say
+
+from ..build import members
+from ..define.geometry import checked, require
+from ..define.operation import Draft
+from ..registry import operations
+from .source import Source, labelled
 
 
 def drafts_at(geometry: object) -> list[Draft]:

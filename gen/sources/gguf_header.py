@@ -11,8 +11,9 @@ from typing import Any
 import gguf
 
 from kernelgate.errors import GateError
-from kernelgate.gen.geometry import require
-from kernelgate.gen.sources.source import reading
+
+from ..define.geometry import require
+from .source import reading
 
 _LONGEST_HEADER = 1 << 28
 

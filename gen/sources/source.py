@@ -11,9 +11,10 @@ import numpy as np
 
 from kernelgate.errors import GateError
 from kernelgate.files import placeholder
-from kernelgate.gen.draws import Draws
-from kernelgate.gen.geometry import require
-from kernelgate.gen.operation import Arrays, Draft, Operation
+
+from ..define.draws import Draws
+from ..define.geometry import require
+from ..define.operation import Arrays, Draft, Operation
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from functools import lru_cache
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cpu.dequantize import decode
+
+from .dequantize import decode
 
 
 @lru_cache(maxsize=1)  # a layer is usually run at several n in a row

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.rope_frequencies import Scaling, attention_factor, turns_per_position
+
+from ..rope_frequencies import Scaling, attention_factor, turns_per_position
 
 F32 = np.float32
 

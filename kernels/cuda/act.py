@@ -7,9 +7,10 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.act_plan import BLOCK, Plan, choose, excluding_more
-from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
-from kernelgate.kernels.cuda.rotate_quant import rotate
+
+from .act_plan import BLOCK, Plan, choose, excluding_more
+from .launch import ceil_div, gpu, launch
+from .rotate_quant import rotate
 
 _CODEBOOKS = {"mcg": "Codebook::mcg", "3inst": "Codebook::three_inst", "mul1": "Codebook::mul1"}
 _MOST_STAGES = 6

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from kernelgate.kernels.cuda.launch import Gpu, ceil_div
+from .launch import Gpu, ceil_div
 
 BLOCK = 128
 

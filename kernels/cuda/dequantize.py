@@ -4,7 +4,8 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.launch import ceil_div, launch
+
+from .launch import ceil_div, launch
 
 BLOCK_WEIGHTS = {
     **dict.fromkeys(["q4_0", "q5_0", "q8_0", "iq4_nl", "mxfp4"], 32),

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
-from kernelgate.kernels.cuda.source import OPTIONS, source
+from .source import OPTIONS, source
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.dequantize import BLOCK_WEIGHTS
-from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
-from kernelgate.kernels.cuda.matvec_plan import (
+
+from .dequantize import BLOCK_WEIGHTS
+from .launch import ceil_div, gpu, launch
+from .matvec_plan import (
     PANEL_COLUMNS,
     TILE_ROWS,
     Format,

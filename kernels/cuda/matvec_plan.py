@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kernelgate.kernels.cuda.launch import Gpu, ceil_div
+from .launch import Gpu, ceil_div
 
 TILE_ROWS = 16
 PANEL_COLUMNS = 8

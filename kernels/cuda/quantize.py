@@ -4,8 +4,9 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.dequantize import BLOCK_WEIGHTS
-from kernelgate.kernels.cuda.launch import ceil_div, launch
+
+from .dequantize import BLOCK_WEIGHTS
+from .launch import ceil_div, launch
 
 _THREADS = 128
 

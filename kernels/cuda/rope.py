@@ -10,9 +10,10 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.launch import ceil_div, launch
-from kernelgate.kernels.cuda.type_names import TYPE_NAMES
-from kernelgate.kernels.rope_frequencies import Scaling, attention_factor, turns_per_position
+
+from ..rope_frequencies import Scaling, attention_factor, turns_per_position
+from .launch import ceil_div, launch
+from .type_names import TYPE_NAMES
 
 _THREADS = 128
 _VECTOR_BYTES = 16

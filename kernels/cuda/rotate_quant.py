@@ -6,8 +6,9 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.act_plan import BLOCK, excluding_more
-from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
+
+from .act_plan import BLOCK, excluding_more
+from .launch import ceil_div, gpu, launch
 
 _EXCHANGE_BYTES = 4 * 37 * 16
 _RESIDENT_WARPS = 16  # to a multiprocessor; more gain nothing

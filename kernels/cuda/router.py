@@ -6,8 +6,9 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.launch import ceil_div, launch
-from kernelgate.kernels.cuda.type_names import TYPE_NAMES
+
+from .launch import ceil_div, launch
+from .type_names import TYPE_NAMES
 
 _WARP = 32
 _TOKENS_PER_BLOCK = 4

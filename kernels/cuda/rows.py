@@ -6,9 +6,10 @@ import cupy
 import numpy as np
 
 import kernelgate
-from kernelgate.kernels.cuda.launch import ceil_div, gpu, launch
-from kernelgate.kernels.cuda.rows_plan import PORTABLE_CLUSTER, scratch_bytes, split_row
-from kernelgate.kernels.cuda.type_names import TYPE_NAMES
+
+from .launch import ceil_div, gpu, launch
+from .rows_plan import PORTABLE_CLUSTER, scratch_bytes, split_row
+from .type_names import TYPE_NAMES
 
 _VECTOR_BYTES = 16
 

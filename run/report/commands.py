@@ -36,6 +36,6 @@ def report(results: tuple[Path, ...], junit_path: Path | None, html_path: Path |
 
     Exit 2: a shard is missing, repeated, incomplete or from another run.
     """
-    from kernelgate.run.report.write import report_on
+    from .write import report_on
 
     sys.exit(report_on(results, junit_path, html_path))

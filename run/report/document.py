@@ -21,10 +21,11 @@ from kernelgate import __version__
 from kernelgate.errors import GateError
 from kernelgate.fileformat import json_digest
 from kernelgate.reader import VectorFile
-from kernelgate.run.options import Options
-from kernelgate.run.plan import Task
-from kernelgate.run.results import Result, counts
-from kernelgate.run.shards import shard_of
+
+from ..options import Options
+from ..plan import Task
+from ..results import Result, counts
+from ..shards import shard_of
 
 
 @dataclass(frozen=True)

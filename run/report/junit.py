@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, indent, tostring
 
-from kernelgate.run.report.markup import tag
-from kernelgate.run.report.summary import Report, explanation, gpu_of, grouped, provenance
-from kernelgate.run.results import Result
+from ..results import Result
+from .markup import tag
+from .summary import Report, explanation, gpu_of, grouped, provenance
 
 
 def junit(report: Report) -> str:

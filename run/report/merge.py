@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
-from kernelgate.run.report.document import Document
-from kernelgate.run.report.summary import Report, gpu_of, grouped
+from .document import Document
+from .summary import Report, gpu_of, grouped
 
 _MOST_NAMED = 8
 

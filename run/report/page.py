@@ -8,8 +8,11 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from kernelgate.error_map import SHADES, ErrorMap
-from kernelgate.run.report.markup import tag
-from kernelgate.run.report.summary import (
+from kernelgate.terminal import count, plural
+
+from ..results import Result
+from .markup import tag
+from .summary import (
     Report,
     explanation,
     gpu_of,
@@ -17,8 +20,6 @@ from kernelgate.run.report.summary import (
     provenance,
     tally,
 )
-from kernelgate.run.results import Result
-from kernelgate.terminal import count, plural
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_OPEN = 10

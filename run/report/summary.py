@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kernelgate.run.report.document import Document
-from kernelgate.run.results import Result
+from ..results import Result
+from .document import Document
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

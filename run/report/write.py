@@ -5,15 +5,16 @@ from pathlib import Path
 
 from kernelgate.errors import GateError
 from kernelgate.files import write_report
-from kernelgate.run.options import Options
-from kernelgate.run.plan import Task
-from kernelgate.run.report.document import describe_run, read_document
-from kernelgate.run.report.junit import junit
-from kernelgate.run.report.merge import alone, merge
-from kernelgate.run.report.page import page
-from kernelgate.run.report.summary import Report, gpu_of, tally
-from kernelgate.run.results import Result
 from kernelgate.terminal import printable, say
+
+from ..options import Options
+from ..plan import Task
+from ..results import Result
+from .document import describe_run, read_document
+from .junit import junit
+from .merge import alone, merge
+from .page import page
+from .summary import Report, gpu_of, tally
 
 _MOST_FAILURES = 20
 

@@ -3,7 +3,7 @@
 import cupy
 
 import kernelgate
-from kernelgate.run.arrays.cupy import stall
+from kernelgate.run.worker.arrays.cupy import stall
 
 CYCLES = 400_000
 PRIVATE = cupy.cuda.Stream(non_blocking=True)

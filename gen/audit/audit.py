@@ -1,0 +1,177 @@
+"""`gate audit`: would a vector file catch each known mistake, and pass each correct variant?"""
+
+import math
+import multiprocessing
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from kernelgate.entry import Entry
+from kernelgate.errors import GateError
+from kernelgate.files import vector_files
+from kernelgate.reader import VectorFile
+from kernelgate.terminal import count, progress, say
+
+from .. import registry
+from ..define.operation import Model, Operation
+from .allclose import has_allclose, with_allclose
+from .trials import findings, in_profile, operation_of, outputs_of
+
+LARGE = 1 << 16  # stored elements; on a larger case, only mistakes that are still uncaught run
+_MOST_PROCESSES = 8
+_CASES_A_PROCESS = 32  # fewer do not repay its start
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A mistake or a variant, in one profile."""
+
+    op: str
+    profile: str
+    is_mistake: bool
+    name: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    subject: Subject
+    case: str
+    used: float
+    finding: str
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: Path
+    entry: Entry
+    is_large: bool
+    allclose: bool
+    skipped: frozenset[Subject] = frozenset()
+
+
+def audit(paths: Sequence[Path], allclose: bool) -> int:
+    """Print the report, and give the exit status."""
+    start, jobs = time.perf_counter(), []
+    operations: dict[str, Operation] = {}
+    for path in vector_files(paths):
+        with VectorFile(path) as vectors:
+            vectors.verify()
+            entries = [entry for entry in vectors.entries if not allclose or has_allclose(entry)]
+            operations |= {entry.op: _operation(vectors, entry.op) for entry in entries}
+            jobs += [
+                _Job(path, entry, entry.stored_elements > LARGE, allclose) for entry in entries
+            ]
+    if not jobs:
+        raise GateError("--allclose has nothing to compare: packed outputs differ in their bytes")
+    trials: dict[Subject, list[Trial]] = {
+        subject: []
+        for operation in operations.values()
+        for profile in operation.signature.profiles
+        for subject in _subjects(operation, profile)
+    }
+    _run(jobs, trials)
+    say(*_details(trials), "", *_totals(trials))
+    wrong = {replace(s, profile="") for s, own in trials.items() if not _is_as_expected(s, own)}
+    survivors = sum(subject.is_mistake for subject in wrong)  # each once, as in the totals
+    large = sum(job.is_large for job in jobs)
+    say(
+        f"{count(len(jobs), 'case')}; on the {large:,} that store over {LARGE:,} elements, only "
+        "the variants and the mistakes still uncaught ran",
+        f"{count(survivors, 'survivor')}, {count(len(wrong) - survivors, 'variant')} failed or "
+        f"never ran, in {time.perf_counter() - start:.0f} s",
+    )
+    return 1 if wrong else 0
+
+
+def _operation(vectors: VectorFile, op: str) -> Operation:
+    signature = vectors.signatures[op]
+    if not (operation := operation_of(signature, registry.operations())):
+        cause = f"this kernelgate has no revision {signature.revision} of {op}"
+        raise GateError(f"{vectors.path}: {cause}; `gate gen` makes files that it can audit")
+    return operation
+
+
+def _subjects(operation: Operation, profile: str) -> dict[Subject, Model]:
+    return {
+        Subject(operation.signature.name, profile, is_mistake, model.name): model
+        for is_mistake, models in ((True, operation.mistakes), (False, operation.variants))
+        for model in in_profile(models, profile)
+    }
+
+
+def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Trial]]) -> None:
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the processes fill the cores already
+    processes = min(os.cpu_count() or 1, _MOST_PROCESSES, 1 + len(jobs) // _CASES_A_PROCESS)
+    with (
+        multiprocessing.get_context("spawn").Pool(
+            processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)
+        ) as pool,
+        progress("cases", len(jobs)) as step,
+    ):
+        for is_large in False, True:
+            caught = frozenset(s for s in trials if s.is_mistake and _failures(trials[s]))
+            batch = [replace(job, skipped=caught) for job in jobs if job.is_large == is_large]
+            for results in pool.imap(_try_case, batch):
+                for trial in results:
+                    trials[trial.subject].append(trial)
+                step()
+
+
+_open = cache(VectorFile)  # in each process of the pool, for its lifetime
+
+
+def _try_case(job: _Job) -> list[Trial]:
+    vectors = _open(job.path)
+    case, operation = vectors.read(job.entry), _operation(vectors, job.entry.op)
+    if job.allclose:
+        case = with_allclose(operation, case)
+    trials = []
+    for profile in case.profiles:
+        for subject, model in _subjects(operation, profile).items():
+            if subject not in job.skipped and (outputs := outputs_of(model, case, profile)):
+                worst = max(findings(case.rules[profile], outputs), key=lambda one: one.used)
+                trials.append(Trial(subject, case.id, worst.used, str(worst)))
+    return trials
+
+
+def _failures(trials: Sequence[Trial]) -> int:
+    return sum(not trial.used <= 1 for trial in trials)
+
+
+def _is_as_expected(subject: Subject, trials: Sequence[Trial]) -> bool:
+    return bool(trials) and subject.is_mistake == bool(_failures(trials))
+
+
+def _details(trials: dict[Subject, list[Trial]]) -> Iterator[str]:
+    heading = None
+    for subject, own in trials.items():
+        if heading != (heading := f"{subject.op}, profile {subject.profile}"):
+            yield from ("", heading, f"  {'':9} {'cases failed':>12} {'worst/limit':>11}")
+        words = ("caught", "SURVIVES") if subject.is_mistake else ("passes", "FAILS")
+        is_expected = _is_as_expected(subject, own)
+        if not (worst := max(own, key=lambda trial: trial.used, default=None)):
+            yield f"  {'NEVER RAN':34} {subject.name}"
+            continue
+        margin = f"{worst.used:.3g}" if math.isfinite(worst.used) else "outright"
+        share = f"{_failures(own)} of {len(own)}"
+        yield f"  {words[not is_expected]:9} {share:>12} {margin:>11} {subject.name}"
+        if not (is_expected or subject.is_mistake):
+            yield f"      {worst.case}   {worst.finding}"
+
+
+def _totals(trials: dict[Subject, list[Trial]]) -> Iterator[str]:
+    """A model counts once, and only if it does as expected in each of its profiles."""
+    models: dict[tuple[str, bool], dict[str, bool]] = defaultdict(dict)
+    for subject, own in trials.items():
+        for op, key in (subject.op, subject.name), ("all", f"{subject.op}: {subject.name}"):
+            tally = models[op, subject.is_mistake]
+            tally[key] = tally.get(key, True) and _is_as_expected(subject, own)
+    yield f"{'operation':16} {'mistakes caught':>16} {'variants passed':>16}"
+    for op in *dict.fromkeys(subject.op for subject in trials), "all":
+        shares = (models[op, is_mistake].values() for is_mistake in (True, False))
+        yield f"{op:16}" + "".join(f"{f'{sum(share)} of {len(share)}':>17}" for share in shares)

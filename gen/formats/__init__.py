@@ -1,0 +1,1 @@
+"""Packed formats of weights, for the references."""

@@ -1,0 +1,1 @@
+"""The bundled operations: a module or a folder for each family."""

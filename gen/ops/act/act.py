@@ -1,0 +1,269 @@
+"""act: the trellis-quantized linear layer. x bf16 [M, IC] -> y bf16 [M, OC].
+
+Profile e4m3:   a, scale = rotate_quant(x, s_in, rin)
+                c = scale · (a @ e4m3(W))       W = trellis_decode(code); c may be rounded to bf16
+                y = H(c) · rout · s_out
+Profile f16:    c = H(x · s_in · rin) @ W       with f16 intermediates and float32 sums
+
+A row of x that holds NaN or infinity is unspecified, and changes no other row.
+"""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from kernelgate import Unsupported
+from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded, ulp
+from kernelgate.rules.elementwise import row_slope
+
+from ...define.bounds import U16, U32, bounded, rounding_noise, same_sign_part
+from ...define.operation import Expected, Stage, models, operation, varied
+from ...define.roundings import to_bf16, to_f16, truncated
+from . import rotate_quant, trellis_decode
+from .cases import at_shape, drafts
+from .rotate_quant import BLOCK, block_mean, butterflies, hadamard
+
+# The fp8 tensor cores of Hopper and Ada align each product to the running sum, and keep 13 bits
+# after that sum's leading one. The rest is cut off.
+FP8_SUM_STEP = 2.0**-13
+
+
+def weights(code: np.ndarray, bits: int, codebook: str, profile: str) -> np.ndarray:
+    return _weights(code.tobytes(), code.shape, bits, codebook, E4M3 if profile == "e4m3" else F16)
+
+
+@lru_cache(maxsize=3)  # model-sized cases share their code
+def _weights(
+    words: bytes, shape: tuple[int, ...], bits: int, codebook: str, dtype: np.dtype
+) -> np.ndarray:
+    code = np.frombuffer(words, np.uint32).reshape(shape)
+    table = rounded(trellis_decode.table(codebook), dtype)
+    w = trellis_decode.reference(code, bits=bits, table=lambda _: table)
+    w.flags.writeable = False
+    return w
+
+
+def rotate_out(c: np.ndarray, rout: np.ndarray, s_out: np.ndarray) -> np.ndarray:
+    return hadamard(c) * rout * s_out
+
+
+def reference(
+    x: np.ndarray,
+    code: np.ndarray,
+    s_in: np.ndarray,
+    rin: np.ndarray,
+    rout: np.ndarray,
+    s_out: np.ndarray,
+    *,
+    bits: int,
+    codebook: str = "mcg",
+    profile: str = "e4m3",
+    rotate: Stage = rotate_quant.rotate,
+    weights: Stage = weights,
+    product: Stage = np.matmul,
+    rotate_out: Stage = rotate_out,
+    **quantizer: Stage,
+) -> np.ndarray:
+    w = weights(code, bits, codebook, profile)
+    if profile == "e4m3":
+        quantized = rotate_quant.reference(x, s_in, rin, rotate=rotate, **quantizer)
+        c = quantized["scale"][:, None] * product(quantized["a"], w)
+    else:
+        c = product(rotate(x.astype(F64), s_in.astype(F64), rin.astype(F64)), w)
+    return rotate_out(c, rout.astype(F64), s_out.astype(F64))
+
+
+def _copies(c: np.ndarray) -> np.ndarray:
+    """How many elements of its block have each one's magnitude, and so may share its error."""
+    blocks = np.abs(c).astype(F32).view(np.uint32).reshape(-1, BLOCK)
+    keys = blocks + (np.arange(len(blocks)) << 32)[:, None]
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[inverse].reshape(c.shape)
+
+
+def _mixed(c: np.ndarray, variance: np.ndarray, drift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The variance and drift of H(c), from those of c."""
+    return block_mean(variance * _copies(c)), np.sqrt(BLOCK) * block_mean(drift)
+
+
+def _e4m3_errors(
+    x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The variance and drift of H(c), and its shifts when near-ties all round one way."""
+    r = rotate_quant.rotated(x, s_in, rin)
+    a = rounded(r.scaled, E4M3)
+    c, squares = r.scale * (a @ w), r.scale**2 * (a**2 @ w**2)
+    terms = np.count_nonzero(a, axis=1, keepdims=True)
+
+    # Each product loses under one step of the running sum, whose square averages at most
+    # (squares + c²) / 2. A step is 0.74 of FP8_SUM_STEP · sum in RMS, and the loss 1/√3 of a step.
+    variance = 0.74**2 / 3 * FP8_SUM_STEP**2 * terms * (squares + c**2) / 2
+    variance += rounding_noise(c, BF16) ** 2
+    same_sign = same_sign_part(c, squares) * np.minimum(terms * FP8_SUM_STEP / 2, 1)
+    variance, drift = _mixed(c, variance, same_sign)
+
+    # Cutting products toward zero shrinks the sum: by half a step against a typical product, which
+    # is √terms / 8 steps, and by 2 steps as the sum itself is cut. Rounding c to bf16 has a slope
+    # of its own when c has few distinct values.
+    gain = FP8_SUM_STEP * (2 + np.sqrt(terms) / 8) + r.scale_drift / r.scale
+    gain += np.abs(row_slope(rounded(c, BF16) - c, c))[:, None]
+    drift += gain * np.abs(hadamard(c))
+
+    # An activation within float32's error of a tie may go either way, alone or with all the others.
+    margin = np.copysign(r.scaled_drift, r.scaled)
+    flips = [np.nan_to_num(rounded(r.scaled + side * margin, E4M3) - a) for side in (1, -1)]
+    near_ties = np.flatnonzero(np.any(flips, axis=(0, 1)))
+    moved, flips = hadamard(w[near_ties]), [r.scale * flip[:, near_ties] for flip in flips]
+    variance += (flips[0] - flips[1]) ** 2 @ moved**2
+    return variance, drift, [flip @ moved for flip in flips]
+
+
+def _f16_variance(values: np.ndarray) -> np.ndarray:
+    """Of one rounding to f16, wherever in its binade the value lies, or among the subnormals."""
+    return np.maximum(U16 * np.abs(values), 2.0**-25 * (values != 0)) ** 2 / 3
+
+
+def _f16_errors(
+    x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    terms = x.astype(F64) * s_in * rin
+    h, w_squared = hadamard(terms), w**2
+    c, squares = h @ w, h**2 @ w_squared
+    # Roundings: x, s_in and two products before H; h; four of c or of its partial sums.
+    variance = (4 * block_mean(_f16_variance(terms)) + _f16_variance(h)) @ w_squared
+    variance += 4 * _f16_variance(np.sqrt((squares + c**2) / 2))
+    # Equal terms share those nine roundings, and a float32 chain of them drifts by U a term.
+    same_sign = same_sign_part(c, squares) * (9 * U16 + len(w) * U32)
+    variance, drift = _mixed(c, variance, same_sign)
+    # A row may share one rounding of h, and H's constant may be an f16 both times.
+    return variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)), []
+
+
+def expect(*, profile: str, **case: Any) -> Expected:
+    y = reference(**case, profile=profile)
+    w = weights(case["code"], case["bits"], case.get("codebook", "mcg"), profile)
+    errors = _e4m3_errors if profile == "e4m3" else _f16_errors
+    variance, drift, shifts = errors(case["x"], case["s_in"], case["rin"], w)
+    factor = case["rout"].astype(F64) * case["s_out"]
+    variance = variance * factor**2
+    if profile == "f16":  # s_out, and the two products
+        variance += 3 * _f16_variance(y)
+    rule = bounded(
+        "y",
+        y,
+        BF16,
+        noise=np.sqrt(variance),
+        drift=drift * np.abs(factor),
+        also=[y + shift * factor for shift in shifts],
+        span=BLOCK,  # a fault in one tile of W reaches just one block of y
+        specified=rotate_quant.finite_rows(case["x"], y.shape),
+    )
+    return Expected({"y": cast(y, BF16)}, [rule])
+
+
+def _fp8_tensor_core(a: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """32 products at a time, in one chain that is never promoted to float32."""
+    if a.size * w.shape[1] > 20e6:
+        raise Unsupported("too slow to emulate")
+    total = np.zeros((len(a), w.shape[1]))
+    for k in range(0, len(w), 32):
+        terms = np.concatenate([a.T[k : k + 32, :, None] * w[k : k + 32, None], total[None]])
+        step = ulp(np.abs(terms).max(axis=0), F32) * 2**23 * FP8_SUM_STEP
+        total = np.trunc(terms / step).sum(axis=0) * step
+        step = ulp(total, F32) * 2**23 * FP8_SUM_STEP
+        total = np.trunc(total / step) * step
+    return total
+
+
+def _in_slices(a: np.ndarray, w: np.ndarray, size: int, dtype: np.dtype) -> np.ndarray:
+    """The running sum is rounded to `dtype` after every `size` products."""
+    total = np.zeros((len(a), w.shape[1]))
+    for k in range(0, len(w), size):
+        total = rounded(total + a[:, k : k + size] @ w[k : k + size], dtype)
+    return total
+
+
+def _dropping(rows: slice, columns: slice) -> Stage:
+    return lambda a, w: (
+        a @ w
+        - np.pad(a[:, rows] @ w[rows, columns], ((0, 0), (0, w.shape[1] - w[0, columns].size)))
+    )
+
+
+def _weights_of(profile: str) -> Stage:
+    return lambda code, bits, codebook, _: weights(code, bits, codebook, profile)
+
+
+def _then(finish: Stage) -> Stage:
+    return lambda *arguments: finish(rotate_out(*arguments))
+
+
+def _on_c(edit: Stage) -> Stage:
+    return lambda c, rout, s_out: rotate_out(edit(c), rout, s_out)
+
+
+_model = partial(varied, reference)
+_BF16_C = _on_c(to_bf16)
+
+VARIANTS = (
+    *models(reference, rotate_quant.CORRECT_STAGES, "e4m3"),
+    _model("c rounded to bf16", "e4m3", rotate_out=_BF16_C),
+    _model("fast fp8 accumulation", "e4m3", product=_fp8_tensor_core, rotate_out=_BF16_C),
+    _model("a float32 chain of 128-term slices", product=partial(_in_slices, size=128, dtype=F32)),
+    _model(
+        "float32 rotations",
+        rotate=lambda x, s, r: butterflies(x * s * r),
+        rotate_out=lambda c, r, s: butterflies(c) * rounded(r * s, F32),
+    ),
+    _model(
+        "every intermediate in f16",
+        "f16",
+        rotate=lambda x, s, r: to_f16(hadamard(to_f16(to_f16(to_f16(x) * to_f16(s)) * r))),
+        product=lambda a, w: _in_slices(a, w, len(w) // 2, F16),
+        rotate_out=lambda c, r, s: to_f16(to_f16(to_f16(hadamard(c)) * r) * to_f16(s)),
+    ),
+)
+
+MISTAKES = (
+    *(_model(name, rotate=stage) for name, stage in rotate_quant.WRONG_ROTATIONS.items()),
+    *models(reference, rotate_quant.WRONG_QUANTIZERS, "e4m3"),
+    _model("activations are not rounded to e4m3", "e4m3", quantize=np.divide),
+    _model("W is not rounded to e4m3", "e4m3", weights=_weights_of("f16")),
+    _model("W is rounded to e4m3", "f16", weights=_weights_of("e4m3")),
+    _model(
+        "W is truncated to e4m3", "e4m3", weights=lambda *a: truncated(_weights_of("f16")(*a), E4M3)
+    ),
+    _model("every codebook is decoded as mcg", weights=lambda c, b, _, p: weights(c, b, "mcg", p)),
+    _model("the first 16x16 tile of W is dropped", product=_dropping(slice(16), slice(16))),
+    _model("the last 16 rows of W are dropped", product=_dropping(slice(-16, None), slice(None))),
+    _model("sums are kept in f16", product=partial(_in_slices, size=16, dtype=F16)),
+    _model("sums are kept in bf16", product=partial(_in_slices, size=16, dtype=BF16)),
+    _model("c is truncated to bf16", rotate_out=_on_c(lambda c: truncated(c, BF16))),
+    _model("c is rounded to f16", "e4m3", rotate_out=_on_c(to_f16)),
+    _model("rout is applied before the rotation", rotate_out=lambda c, r, s: hadamard(c * r) * s),
+    _model("s_out is applied before the rotation", rotate_out=lambda c, r, s: hadamard(c * s) * r),
+    _model("s_out is ignored", rotate_out=lambda c, r, s: hadamard(c) * r),
+    _model("the output is not rotated", rotate_out=lambda c, r, s: c * r * s),
+    _model("1/√128 is cut to 0.088", rotate_out=_then(lambda y: y * 0.088 * np.sqrt(BLOCK))),
+    _model("y is truncated to bf16", rotate_out=_then(lambda y: truncated(y, BF16))),
+)
+
+OPERATION = operation(
+    x="rows inputs",
+    code="input_tiles column_tiles words",
+    s_in="inputs",
+    rin="inputs",
+    rout="columns",
+    s_out="columns",
+    y="rows columns",
+)(reference).using(
+    name="act",
+    family="act",
+    profiles=["e4m3", "f16"],
+    expect=expect,
+    cases=drafts,
+    at_shape=at_shape,
+    variants=VARIANTS,
+    mistakes=MISTAKES,
+)

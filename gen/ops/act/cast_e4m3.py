@@ -1,0 +1,108 @@
+"""cast_e4m3: x f32 [rows, n] -> a e4m3fn, exactly: to nearest even, saturating at ±448.
+
+Infinity saturates too, and NaN stays NaN, as in CUDA's cvt.rn.satfinite.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
+from kernelgate.rules import Exact
+
+from ...define.draws import Draws
+from ...define.operation import Arrays, Draft, Expected, Model, operation
+from ...define.roundings import stepped, ties_away, truncated
+
+LARGEST = 448.0
+SMALLEST_NORMAL = 2.0**-6
+VALUES = np.arange(127, dtype=np.uint8).view(E4M3).astype(F32)
+TIES = (VALUES[:-1] + VALUES[1:]) / 2
+
+
+def reference(x: np.ndarray) -> np.ndarray:
+    return rounded(x, E4M3)
+
+
+def expect(x: np.ndarray) -> Expected:
+    a = cast(reference(x), E4M3)
+    return Expected({"a": a}, [Exact("a", a)])
+
+
+def _both_signs(magnitudes: np.ndarray | list[float]) -> Callable[[Draws], Arrays]:
+    row = np.asarray(magnitudes, F32)
+    return lambda _: {"x": np.stack([row, -row])}
+
+
+def _spread(draw: Draws, rows: int, n: int) -> Arrays:
+    size = (rows, n)
+    return {"x": np.ldexp(draw.uniform("x", size), draw.integers("e", size, -10, 9)).astype(F32)}
+
+
+def drafts() -> Iterator[Draft]:
+    beside_ties = np.concatenate([np.nextafter(TIES, F32.type(limit)) for limit in (0, 512)])
+    for kind, hazard, magnitudes in (
+        ("every-value", "Each e4m3 value is its own cast.", VALUES),
+        ("ties", "Exact ties go to the even neighbour.", TIES),
+        ("beside-ties", "One float32 step from a tie: rounding twice goes wrong.", beside_ties),
+        ("top-binade", "256 to 448 use the exponent that IEEE reserves.", np.arange(240, 449)),
+        ("subnormal", "Under 2^-6 the step stays 2^-9.", np.arange(300) * 2.0**-14),
+        ("underflow", "Far under the smallest step is zero.", np.ldexp(1.5, np.arange(-126, -9))),
+        ("overflow", "Past 448 saturates.", [448, 449, 463, 464, 465, 480, 512, 7e4, 1e30, 3e38]),
+        ("non-finite", "Infinity saturates, and NaN stays NaN.", [1, np.inf, 2, np.nan, 3]),
+    ):
+        shape = f"2x{len(magnitudes)}"
+        yield Draft(f"cast_e4m3/{kind}/{shape}", hazard, _both_signs(magnitudes))
+    for rows, n in (1, 1), (1, 3), (3, 5), (1, 255), (1, 256), (1, 257), (7, 769), (33, 1025):
+        hazard = "Lengths that fill no whole vector, warp or block."
+        yield Draft(f"cast_e4m3/tails/{rows}x{n}", hazard, partial(_spread, rows=rows, n=n))
+    yield Draft(
+        "cast_e4m3/large/2048x4096",
+        "More elements than one wave of blocks covers.",
+        partial(_spread, rows=7, n=4096),
+        repeated={"x": (2048, 4096), "a": (2048, 4096)},
+    )
+
+
+def _by_search(x: np.ndarray) -> np.ndarray:
+    below, above = (np.searchsorted(TIES, np.abs(x), side) for side in ("left", "right"))
+    nearest = VALUES[np.where(below % 2, above, below)]
+    return np.where(np.isnan(x), x, np.copysign(nearest, x))
+
+
+def _by_magic_sum(x: np.ndarray) -> np.ndarray:
+    """Adding 2^20 times the binade makes float32's own rounding drop the surplus bits."""
+    magnitude = np.minimum(np.abs(x), F32.type(LARGEST))
+    binade = (magnitude.view(np.uint32) & np.uint32(0xFF800000)).view(F32)
+    magic = np.maximum(binade, F32.type(SMALLEST_NORMAL)) * F32.type(2**20)
+    return np.copysign(magnitude + magic - magic, x)
+
+
+VARIANTS = (
+    Model("ml_dtypes after clipping", lambda x: x.clip(-LARGEST, LARGEST).astype(E4M3).astype(F64)),
+    Model("binary search among the ties", _by_search),
+    Model("float32 addition of a magic number", _by_magic_sum),
+)
+
+MISTAKES = (
+    Model("the cast truncates", lambda x: truncated(x, E4M3)),
+    Model("ties round away from zero", lambda x: ties_away(x, E4M3)),
+    Model("ties round toward zero", lambda x: stepped(x, E4M3, lambda n: np.ceil(n - 0.5))),
+    Model("the cast rounds to f16 first", lambda x: reference(rounded(x, F16))),
+    Model("the cast rounds to bf16 first", lambda x: reference(rounded(x, BF16))),
+    Model("overflow gives NaN instead of 448", lambda x: np.where(abs(x) > 464, np.nan, x)),
+    Model("the cast saturates at 240, as e4m3fnuz does", lambda x: x.clip(-240, 240)),
+    Model("subnormals are flushed to zero", lambda x: x * (abs(reference(x)) >= SMALLEST_NORMAL)),
+    Model("a min/max clamp turns NaN into a number", lambda x: np.fmin(x, LARGEST)),
+)
+
+OPERATION = operation(x="rows columns", a="rows columns")(reference).using(
+    name="cast_e4m3",
+    family="act",
+    profiles=["exact"],
+    expect=expect,
+    cases=drafts,
+    variants=VARIANTS,
+    mistakes=MISTAKES,
+)

@@ -1,0 +1,332 @@
+"""The inputs and cases of matvec."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Annotated
+
+import click
+import numpy as np
+
+from kernelgate import ggml
+from kernelgate.dtypes import BF16, F32, cast, rounded
+
+from ...define.draws import Draws
+from ...define.geometry import Count, Width
+from ...define.operation import Arrays, Draft
+from ...formats.gguf import FORMATS, Field, blocks_of, types_that_fit, write_scale
+
+QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"))
+
+Shape2 = tuple[int, int]
+Weights = Callable[[Draws, str, Shape2], np.ndarray]
+Columns = Callable[[Draws, Shape2], np.ndarray]
+
+
+def _with_scales(draw: Draws, qtype: str, shape: Shape2, scales: Columns) -> np.ndarray:
+    """Random bytes under the given block scales. An f32 weight is a block of its own."""
+    values, size = ggml.block_shape(qtype)
+    blocks = (shape[0], shape[1] // values)
+    if qtype == "f32":
+        return cast(scales(draw, blocks), F32)
+    w, layout = draw.bytes("w", (blocks[0], blocks[1] * size)), FORMATS[qtype]
+    write_scale(layout.d, blocks_of(w, qtype), scales(draw, blocks))
+    write_scale(layout.dmin, blocks_of(w, qtype), scales(draw.shared(f"{draw.scope}/min"), blocks))
+    return w
+
+
+def _ordinary(draw: Draws, shape: Shape2) -> np.ndarray:
+    """Both signs, and within a factor of 16, so that no block hides behind another."""
+    return draw.signs("sign", shape) * draw.uniform("d", shape, 1, 16) * 2.0**-12
+
+
+def _powers_of_two(draw: Draws, shape: Shape2) -> np.ndarray:
+    return np.ldexp(draw.signs("sign", shape), draw.integers("d", shape, -7, -6))
+
+
+def _by_row(*factors: float) -> Weights:
+    def scales(draw: Draws, shape: Shape2) -> np.ndarray:
+        return _ordinary(draw, shape) * np.resize(factors, shape[0])[:, None]
+
+    return partial(_with_scales, scales=scales)
+
+
+_random: Weights = _by_row(1)
+
+
+def _restrict(draw: Draws, field: Field, blocks: np.ndarray, levels: Sequence[float]) -> None:
+    """Redraw a field among the bit patterns that are worth one of `levels`."""
+    allowed = np.flatnonzero(np.isin(field.levels, levels))
+    picks = draw.integers("restricted", (len(blocks), len(field.bits)), 0, len(allowed) - 1)
+    field.write(blocks, allowed[picks])
+
+
+def _exact(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
+    if qtype == "f32":
+        return cast(draw.integers("w", shape, -127, 127) / 64, F32)
+    return _with_scales(draw, qtype, shape, _powers_of_two)
+
+
+def _exact_with(name: str, levels: Sequence[float]) -> Weights:
+    """One field is kept so small that each weight fits bf16's 8 bits. The rest stay random."""
+
+    def weights(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
+        w = _exact(draw, qtype, shape)
+        if qtype != "f32":
+            layout, blocks = FORMATS[qtype], blocks_of(w, qtype)
+            _restrict(draw, getattr(layout, name), blocks, levels)
+            write_scale(layout.dmin, blocks, layout.d.read(blocks))
+        return w
+
+    return weights
+
+
+_exact_codes = _exact_with("scales", [-4, -2, -1, 1, 2, 4])
+_exact_scales = _exact_with("codes", [-2, -1, 0, 1, 2])
+
+
+def _saturated(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
+    """Each row has its codes and its scales all at their least, or all at their greatest."""
+    w = _with_scales(draw, qtype, shape, lambda _, blocks: np.full(blocks, 2.0**-7))
+    if qtype != "f32":
+        layout, blocks = FORMATS[qtype], blocks_of(w, qtype)
+        row = np.arange(len(blocks))[:, None] * len(w) // len(blocks)
+        for place, field in enumerate([layout.codes, layout.scales, layout.mins]):
+            field.write(blocks, np.where(row >> place & 1, *np.argsort(field.levels)[[0, -1]]))
+    return w
+
+
+def _silent_start(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
+    w = _random(draw, qtype, shape)
+    w[:, : w.shape[1] * 256 // shape[1]] = 0
+    if qtype == "mxfp4":  # exponent 0 is a float32 subnormal
+        w[:, : 8 * 17 : 17] = 127
+    return w
+
+
+def _normal(draw: Draws, shape: Shape2) -> np.ndarray:
+    return draw.normal("x", shape)
+
+
+def _small_integers(draw: Draws, shape: Shape2, peak: int = 127) -> np.ndarray:
+    """One ±peak in each 32 and the rest within ±3. At 127, an 8-bit quantizer changes none."""
+    x = draw.integers("x", shape, -3, 3).reshape(-1, 32)
+    x[np.arange(len(x)), draw.integers("peak", len(x), 0, 31)] = peak * draw.signs("sign", len(x))
+    return x.reshape(shape)
+
+
+def _just_under_bf16(draw: Draws, shape: Shape2) -> np.ndarray:
+    return rounded(_normal(draw, shape), BF16) * (1 - 2.0**-13)
+
+
+def _full_scale(draw: Draws, shape: Shape2) -> np.ndarray:
+    return np.resize([127, -127], shape[0])[:, None] * np.ones(shape)
+
+
+def _one_hot(draw: Draws, shape: Shape2) -> np.ndarray:
+    hot = np.resize(draw.permutation("hot", shape[1]), shape[0])
+    return draw.uniform("x", shape, 1, 2) * (np.arange(shape[1]) == hot[:, None])
+
+
+def _same_sign(draw: Draws, shape: Shape2) -> np.ndarray:
+    return np.resize([1, -1], shape[0])[:, None] * draw.uniform("x", shape, 2048, 4096)
+
+
+def _constant(draw: Draws, shape: Shape2) -> np.ndarray:
+    return draw.uniform("x", (shape[0], 1), 1, 2) * np.ones(shape)
+
+
+def _zeros(draw: Draws, shape: Shape2) -> np.ndarray:
+    x = _normal(draw, shape)
+    x[1::3], x[::3, :256], x[2::3, -32:] = 0, 0, 0
+    return x
+
+
+def _non_finite(draw: Draws, shape: Shape2) -> np.ndarray:
+    x = _normal(draw, shape)
+    x[1::4, 0], x[3::4, -1] = np.nan, np.inf
+    return x
+
+
+def _column_sizes(*exponents: int) -> Columns:
+    return lambda draw, shape: np.ldexp(_normal(draw, shape), np.resize(exponents, (shape[0], 1)))
+
+
+def _loud_start(draw: Draws, shape: Shape2) -> np.ndarray:
+    return _normal(draw, shape) * np.where(np.arange(shape[1]) < 256, 256, 1)
+
+
+def _outliers(draw: Draws, shape: Shape2) -> np.ndarray:
+    return _normal(draw, shape) * np.where(draw.integers("outlier", shape, 0, 199), 1, 100)
+
+
+@dataclass(frozen=True)
+class Kind:
+    hazard: str
+    weights: Weights = _random
+    columns: Columns = _normal
+    profiles: Sequence[str] | None = None
+
+
+KINDS = {
+    "batch": Kind("Each batch width may have its own kernel, and its own tail."),
+    "odd-rows": Kind("Row and block counts that fill no whole tile, warp or split."),
+    "large": Kind("More rows, blocks or columns than one wave of the grid covers."),
+    "model": Kind("A layer of a real model: many waves of blocks, and long sums."),
+    "exact-codes": Kind("Exact sums: every bit of every code.", _exact_codes, _small_integers),
+    "exact-scales": Kind("Exact sums: every bit of each scale.", _exact_scales, _small_integers),
+    "exact-bytes": Kind("Exact sums of weights too wide for 16 bits.", _exact, _small_integers),
+    "nine-bit-x": Kind(
+        "Activations that 16-bit floats hold exactly, and int8 does not.",
+        _exact_codes,
+        partial(_small_integers, peak=190),
+    ),
+    "just-under": Kind("Truncating x to bf16 loses a whole ulp.", columns=_just_under_bf16),
+    "one-hot": Kind("One product a sum: every bit of x and of a weight shows.", columns=_one_hot),
+    "saturated": Kind("The largest products overflow 16-bit sums.", _saturated, _full_scale),
+    "constant": Kind("Equal terms: a narrow sum stalls, a float32 drifts.", _saturated, _constant),
+    "same-sign": Kind("32 activations above 2,047 overflow an f16 block sum.", columns=_same_sign),
+    "zeros": Kind("Zero blocks and columns must not give 0 / 0.", _by_row(1, 1, 0), _zeros),
+    "non-finite": Kind("A NaN or infinite column changes no other.", columns=_non_finite),
+    "column-sizes": Kind("Each column has its own scale.", columns=_column_sizes(0, 9, -5, 4)),
+    "faint-columns": Kind(
+        "Activations, or their 8-bit blocks' scales, are f16 subnormals.",
+        columns=_column_sizes(-12, 0, -15, -9),
+    ),
+    "outliers": Kind("A few activations are 100 times the rest.", columns=_outliers),
+    "silent-peak": Kind("The largest activations meet zero weights.", _silent_start, _loud_start),
+    "subnormal-scales": Kind("Rows whose scales are f16 subnormals.", _by_row(1, 2**-7, 2**-11)),
+    "extreme-scales": Kind(
+        "Rows of weights far above and below f16's range, or with its largest scale.",
+        _by_row(1, 2**23, 2**50, 2**-50),
+        profiles=["f32"],
+    ),
+    "wide-range": Kind(
+        "Columns far below and far above f16's range.",
+        columns=_column_sizes(-60, 17, -20, 60, -12),
+        profiles=["f32"],
+    ),
+}
+
+
+def _inputs(draw: Draws, kind: Kind, qtype: str, rows: int, cols: int, n: int) -> Arrays:
+    """Cases that differ only in n share their weights, and those of any type their columns."""
+    w = kind.weights(draw.shared(f"matvec/{qtype}/{rows}x{cols}"), qtype, (rows, cols))
+    x = kind.columns(draw.shared(f"matvec/{cols}-n{n}"), (n, cols))
+    return {"w": w, "x": cast(x, F32)}
+
+
+def stored(rows: int, cols: int, n: int) -> Shape2:
+    """A big case stores 37 rows of w and 11 columns, and repeats them."""
+    big = max(rows * cols, n * cols, n * rows) > 1 << 18
+    return (min(rows, 37), min(n, 11)) if big else (rows, n)
+
+
+def draft(name: str, qtype: str, rows: int, cols: int, n: int) -> Draft:
+    kept_rows, kept_n = stored(rows, cols, n)
+    values, size = (1, 1) if qtype == "f32" else ggml.block_shape(qtype)
+    return Draft(
+        f"matvec/{qtype}/{name}/{rows}x{cols}-n{n}",
+        KINDS[name].hazard,
+        partial(_inputs, kind=KINDS[name], qtype=qtype, rows=kept_rows, cols=cols, n=kept_n),
+        {"qtype": qtype},
+        repeated={"w": (rows, cols // values * size), "x": (n, cols), "y": (n, rows)},
+        profiles=KINDS[name].profiles,
+        flops=2 * n * rows * cols if name == "model" else None,
+    )
+
+
+_TIMED = (1, 2, 4, 8, 16, 32, 128, 512)
+_LAYERS = (
+    ("q3_K", 4096, 2048, (1, 2, 4, 8, 12)),
+    ("q3_K", 512, 2048, (6,)),
+    ("q3_K", 2048, 512, (32,)),
+    ("q4_K", 2048, 512, (1, 2, 12, 16, 32, 64, 128)),
+    ("q4_K", 8192, 2048, sorted({12, 24, 256, *_TIMED})),
+    ("q4_K", 2048, 4096, (128,)),
+    ("q4_K", 512, 2048, (128,)),
+    ("q5_K", 8192, 2048, (1, 12, 128)),
+    ("q6_K", 32768, 2048, (1, 2)),
+    ("q6_K", 4096, 2048, (4, 8, 12)),
+    ("q8_0", 4096, 2048, (1, 12)),
+    ("f32", 256, 2048, (1, 12)),
+    *((qtype, 4096, 14336, _TIMED) for qtype in ("q3_K", "q4_K", "q5_K", "q6_K", "q8_0")),
+)
+
+
+def _small_drafts(qtype: str) -> Iterator[Draft]:
+    block = ggml.block_shape(qtype)[0]
+    for n in 1, 3, 12, 70:
+        yield draft("exact-codes", qtype, 35, 512, n)
+    if block == 256:
+        for n in 1, 20:
+            yield draft("exact-scales", qtype, 35, 256, n)
+        yield draft("exact-bytes", qtype, 35, 256, 6)
+    for n in 1, 40:
+        yield draft("nine-bit-x", qtype, 9, 256, n)
+    for n in 1, 7, 40, 256:
+        yield draft("one-hot", qtype, 19, 256, n)
+
+    widths = [2, 3, 4, 5, 6, 7, 8, 9, 17, 33, 65]
+    if qtype in ("q4_K", "q8_0"):
+        widths += [1, 10, 11, 12, 13, 14, 15, 16, 24, 31, 32, 48, 63, 64, 127, 128, 129, 255, 257]
+    for n in sorted(widths):
+        yield draft("batch", qtype, 21, 768 if block == 256 else 288, n)
+    for rows, blocks, n in (1, 1, 1), (33, 1, 2), (7, 769 if block == 1 else 17, 3), (129, 3, 18):
+        yield draft("odd-rows", qtype, rows, blocks * block, n)
+    yield draft("odd-rows", qtype, 5, 3584, 1)
+
+    yield draft("saturated", qtype, 8, 256, 2)
+    for name in "same-sign", "zeros", "subnormal-scales", "extreme-scales", "wide-range":
+        yield draft(name, qtype, 9, 512, 5)
+
+
+def drafts() -> Iterator[Draft]:
+    for qtype in QTYPES:
+        yield from _small_drafts(qtype)
+    for qtype in "f32", "q4_0", "q4_K", "q6_K":
+        for name in "non-finite", "column-sizes", "faint-columns", "outliers", "silent-peak":
+            for n in 4, 37:
+                yield draft(name, qtype, 17, 768, n)
+        for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":
+            yield draft(name, qtype, 17, 256, 67)
+        yield draft("just-under", qtype, 61, 4096, 3)
+        yield draft("constant", qtype, 8, 4096, 3)
+    for qtype, n in ("q4_K", 2), ("q8_0", 9):
+        for rows in 15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 255, 256, 257:
+            yield draft("odd-rows", qtype, rows, 256, n)
+    for qtype, rows, cols, n in (
+        ("q4_0", 151937, 96, 2), ("q6_K", 70001, 256, 9), ("q4_K", 3, 53248, 1),
+        ("q8_0", 67, 28704, 5), ("q5_K", 130, 256, 4099), ("f32", 769, 769, 130),
+    ):  # fmt: skip
+        yield draft("large", qtype, rows, cols, n)
+    for qtype in "q4_K", "q8_0":
+        for n in 1, 24, 300:
+            yield draft("exact-codes", qtype, 2051, 4096, n)
+            yield draft("one-hot", qtype, 2051, 4096, n)
+    for qtype in "q4_0", "q3_K", "q5_K", "q6_K", "mxfp4":
+        yield draft("exact-codes", qtype, 2051, 4096, 9)
+    for qtype, rows, cols, widths in _LAYERS:
+        for n in widths:
+            yield draft("model", qtype, rows, cols, n)
+
+
+@dataclass(frozen=True)
+class MatvecGeometry:
+    rows: Count
+    cols: Width
+    _: KW_ONLY
+    n: Count = 4  # the fewest that hold every kind of column
+    qtype: Annotated[str | None, click.Choice(QTYPES, case_sensitive=False)] = None
+
+
+def at_shape(g: MatvecGeometry) -> Iterator[Draft]:
+    for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
+        unfit = {"batch", "odd-rows", "large"}  # their hazard is their shape
+        if g.cols % 32:
+            unfit |= {"exact-codes", "nine-bit-x"}
+        if ggml.block_shape(qtype)[0] != 256:
+            unfit |= {"exact-scales", "exact-bytes"}
+        if g.cols <= 256:
+            unfit.add("silent-peak")
+        yield from (draft(name, qtype, g.rows, g.cols, g.n) for name in KINDS if name not in unfit)

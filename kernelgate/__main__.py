@@ -1,0 +1,62 @@
+"""The `gate` command.
+
+Each command imports what it needs when it is called, so that `gate --help` stays quick.
+"""
+
+import signal
+import sys
+import traceback
+from importlib import import_module
+
+import click
+
+from kernelgate import GateError, __version__
+from kernelgate.terminal import printable
+
+# By name: the two sides become subpackages only when they are installed.
+_SIDES = ("kernelgate", "kernelgate.gen", "kernelgate.run")
+
+
+@click.group(
+    commands=[one for side in _SIDES for one in import_module(f"{side}.commands").COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="kernelgate")
+def gate() -> None:
+    """Check LLM kernels against golden vectors.
+
+    \b
+    Exit 0: something passed and nothing failed.
+    Exit 1: a kernel failed, raised, crashed or hung.
+    Exit 2: the gate could not do its job.
+    """
+
+
+def _exit_anyway(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exit that a signal raises inside a finalizer, and h5py runs many of those."""
+    if isinstance(stop := unraisable.exc_value, SystemExit):
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(stop.code))
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
+def main() -> None:
+    # As exceptions, these signals run the clean-up of workers and partial files.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.unraisablehook = _exit_anyway
+    try:
+        gate(prog_name="gate")
+    except GateError as error:
+        lines = [f"gate: {error}", *getattr(error, "__notes__", ())]
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(2)  # Python's own 1 would blame the kernel
+
+
+if __name__ == "__main__":
+    main()

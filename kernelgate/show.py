@@ -1,0 +1,91 @@
+"""`gate show` and `gate verify`: looking into vector files."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from kernelgate.case import Case, Signature
+from kernelgate.dtypes import F64, label
+from kernelgate.errors import GateError
+from kernelgate.files import vector_files
+from kernelgate.reader import VectorFile
+from kernelgate.terminal import count, say
+from kernelgate.tiled import Shape
+
+
+def verify(paths: Sequence[Path]) -> None:
+    for path in vector_files(paths):
+        with VectorFile(path) as vectors:
+            vectors.verify()
+            for entry in vectors.entries:
+                vectors.read(entry)
+            tensors = count(len(vectors.manifest["tensors"]), "tensor")
+            say(f"{path}: whole, {count(len(vectors.entries), 'case')}, {tensors}")
+
+
+def show(path: Path, pattern: str | None) -> None:
+    with VectorFile(path) as vectors:
+        vectors.verify()
+        if pattern is None:
+            say(*_file_lines(vectors))
+            return
+        entries = [entry for entry in vectors.entries if fnmatchcase(entry.id, pattern)]
+        if not entries:
+            raise GateError(f"{path}: no case matches {pattern!r}; `gate show` lists them")
+        for entry in entries:
+            say(*_case_lines(vectors.read(entry)))
+
+
+def _file_lines(vectors: VectorFile) -> Iterator[str]:
+    manifest = vectors.manifest
+    origin = ", ".join(f"{key} {value}" for key, value in manifest["origin"].items())
+    yield f"{vectors.path}: format {manifest['format_version']}, {manifest['generator']}, {origin}"
+    yield f"{count(len(vectors.entries), 'case')}, manifest SHA-256 {vectors.sha256}"
+    for op, signature in vectors.signatures.items():
+        entries = [entry for entry in vectors.entries if entry.op == op]
+        cases = Counter(profile for entry in entries for profile in entry.profiles)
+        profiles = ", ".join(
+            f"{name} ({count(cases[name], 'case')})" for name in signature.profiles
+        )
+        yield from ("", _call(signature), f"revision {signature.revision}; profiles {profiles}")
+        notes = dict.fromkeys(note for entry in entries for note in entry.notes)
+        yield from (f"note: {note}" for note in notes)
+        width = max((len(entry.id) for entry in entries), default=0)
+        yield from (f"  {entry.id:{width}}  {entry.hazard}" for entry in entries)
+
+
+def _call(signature: Signature) -> str:
+    options = [f"{name}={default!r}" for name, default in signature.options.items()]
+    arguments = ", ".join([*signature.inputs, *signature.params, *options])
+    return f"{signature.name}({arguments}) -> {', '.join(signature.outputs)}"
+
+
+def _case_lines(case: Case) -> Iterator[str]:
+    yield from (case.id, f"  hazard  {case.hazard}")
+    yield from (f"  note    {note}" for note in case.notes)
+    yield from (f"  param   {name} = {value!r}" for name, value in case.params.items())
+    for name, tiled in case.tiles.items():
+        form = _form(tiled.tile.dtype, tiled.shape, tiled.tile.shape)
+        yield f"  input   {name}: {form}, {_range(tiled.tile)}"
+    for name, layout in case.outputs.items():
+        yield f"  output  {name}: {_form(layout.dtype, layout.shape, layout.tile)}"
+    for profile, rules in case.rules.items():
+        for rule in rules:
+            yield f"  rule    {rule.kind}, in profile {profile}"
+            for field in fields(rule):
+                if (value := getattr(rule, field.name)) is not None:
+                    text = _range(value) if isinstance(value, np.ndarray) else value
+                    yield f"            {field.name}: {text}"
+
+
+def _form(dtype: np.dtype, shape: Shape, tile: Shape) -> str:
+    return f"{label(dtype)} {list(shape)}" + (f" repeating {list(tile)}" if tile != shape else "")
+
+
+def _range(array: np.ndarray) -> str:
+    values = array.astype(F64)
+    return f"{np.fmin.reduce(values, None):.4g} to {np.fmax.reduce(values, None):.4g}"

@@ -1,0 +1,62 @@
+"""Printing: text from files and kernels stays text, and long work shows progress."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_LOG_INTERVAL_SECONDS = 5
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that no text can move the cursor or forge a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(*lines: str) -> None:
+    print("\n".join(map(printable, lines)), flush=True)
+
+
+def plural(noun: str) -> str:
+    if noun.endswith("index"):
+        return f"{noun[:-2]}ices"
+    if re.search("[^aeiou]y$", noun):
+        return f"{noun[:-1]}ies"
+    return noun + ("es" if noun.endswith(("ch", "s", "x")) else "s")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function that counts one step: a bar on a terminal, a line now and then in a log."""
+    title = printable(title)
+    if sys.stdout.isatty():
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = (
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeElapsedColumn(),
+        )
+        console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
+        with bars.Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda: bar.advance(task)
+        return
+
+    done, last_line = 0, time.monotonic()
+
+    def step() -> None:
+        nonlocal done, last_line
+        done += 1
+        if time.monotonic() - last_line >= _LOG_INTERVAL_SECONDS:
+            last_line = time.monotonic()
+            say(f"{title}: {done:,} of {total:,}")
+
+    yield step

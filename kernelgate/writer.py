@@ -1,0 +1,106 @@
+"""Writes a vector file, one case at a time."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from kernelgate import __version__, fileformat
+from kernelgate.case import Case
+from kernelgate.dtypes import label
+from kernelgate.errors import GateError
+from kernelgate.files import replacing
+from kernelgate.rules import Rule
+
+
+def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) -> int:
+    """Write the cases and return their count. `origin` records where they came from (the seed)."""
+    # Through a Python file, a full disk is a plain OSError; HDF5's own driver fails to close.
+    with (
+        replacing(path) as partial,
+        partial.open("w+b") as stream,
+        fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
+    ):
+        tensors = _Tensors(file.create_group("tensors"))
+        operations, entries = {}, {}
+        for case in cases:
+            if case.id in entries:
+                raise GateError(f"{path}: two cases are called {case.id}")
+            operations[case.op] = asdict(case.signature)
+            entries[case.id] = _entry(case, tensors)
+        manifest = {
+            "format_version": fileformat.VERSION,
+            "generator": f"kernelgate {__version__}",
+            "origin": origin,
+            "operations": operations,
+            "case_count": len(entries),
+            "cases": list(entries.values()),
+            "tensors": tensors.index,
+        }
+        text = np.frombuffer(json.dumps(manifest, allow_nan=False).encode(), np.uint8)
+        file.create_dataset("manifest", data=text)
+        file.attrs["format"] = np.bytes_(fileformat.FORMAT)
+        file.attrs["format_version"] = np.int32(fileformat.VERSION)
+        file.attrs["manifest_sha256"] = np.bytes_(fileformat.digest(text))
+    return len(entries)
+
+
+class _Tensors:
+    """Stores each distinct tensor once."""
+
+    def __init__(self, group: h5py.Group) -> None:
+        self._group = group
+        self._names: dict[tuple[Any, ...], str] = {}
+        self.index: dict[str, dict[str, Any]] = {}
+
+    def add(self, array: np.ndarray) -> str:
+        if array.nbytes > fileformat.MAX_STORED_BYTES:
+            raise GateError(f"a tensor of {array.nbytes:,} bytes is past the format's limit")
+        dtype, sha256 = label(array.dtype), fileformat.digest(array)
+        name = self._names.setdefault((dtype, array.shape, sha256), f"{len(self._names):06}")
+        if name not in self.index:
+            self._group.create_dataset(name, data=array.view(fileformat.storage_type(array.dtype)))
+            self.index[name] = {"dtype": dtype, "shape": array.shape, "sha256": sha256}
+        return name
+
+
+def _entry(case: Case, tensors: _Tensors) -> dict[str, Any]:
+    return {
+        "id": case.id,
+        "op": case.op,
+        "hazard": case.hazard,
+        "notes": case.notes,
+        "flops": case.flops,
+        "moved": case.moved,
+        "params": case.params,
+        "inputs": {
+            name: {"tensor": tensors.add(tiled.tile), "shape": tiled.shape}
+            for name, tiled in case.tiles.items()
+        },
+        "outputs": {
+            name: {
+                "dtype": label(layout.dtype),
+                "shape": layout.shape,
+                "tile": layout.tile,
+            }
+            for name, layout in case.outputs.items()
+        },
+        "roles": {name: asdict(role) for name, role in case.roles.items()},
+        "rules": {
+            profile: [_rule(rule, tensors) for rule in rules]
+            for profile, rules in case.rules.items()
+        },
+    }
+
+
+def _rule(rule: Rule, tensors: _Tensors) -> dict[str, Any]:
+    stored: dict[str, Any] = {"kind": rule.kind}
+    for field in fields(rule):
+        value = getattr(rule, field.name)
+        is_tensor = isinstance(value, np.ndarray)
+        stored[field.name] = {"tensor": tensors.add(value)} if is_tensor else value
+    return stored

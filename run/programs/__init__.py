@@ -1,0 +1,1 @@
+"""Kernels in other languages: the protocol, case folders and exports."""

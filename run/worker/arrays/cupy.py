@@ -1,0 +1,166 @@
+"""CuPy arrays on a CUDA GPU. CuPy has no fp8 arrays, so those are uint8."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from kernelgate.dtypes import E4M3, U8, label
+from kernelgate.errors import GateError
+from kernelgate.tiled import Shape, corner
+
+from ..events import event_stopwatch
+from ..pages import GpuPages
+
+_WITHOUT_GPU = "`--impl cpu` runs without one"
+
+try:
+    import cupy
+except ModuleNotFoundError as error:
+    raise GateError(
+        f"no GPU: CuPy is not installed (it comes with the extra cuda12 or cuda13); {_WITHOUT_GPU}"
+    ) from error
+
+ON_GPU = True
+IMMUTABLE = False
+OutOfMemory = cupy.cuda.memory.OutOfMemoryError
+_MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
+_WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192
+
+
+@cache
+def device() -> str:
+    try:
+        gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+    except RuntimeError as error:
+        raise GateError(f"no GPU: {error}; {_WITHOUT_GPU}") from error
+    major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
+    name = f"{gpu['name'].decode()} (sm_{gpu['major']}{gpu['minor']})"
+    return f"{name}, CUDA driver {major}.{minor}, CuPy {cupy.__version__}"
+
+
+def empty(nbytes: int) -> cupy.ndarray:
+    return cupy.empty(nbytes, U8)
+
+
+def fenced(nbytes: int) -> cupy.ndarray:
+    return cupy.asarray(GpuPages(nbytes))
+
+
+def fill(array: cupy.ndarray, byte: int) -> None:
+    array.data.memset_async(byte, array.nbytes)
+
+
+def upload(array: cupy.ndarray, host: np.ndarray) -> None:
+    array.set(host)
+
+
+@cache
+def _kernel(name: str) -> cupy.RawKernel:
+    return cupy.RawKernel(files(__package__).joinpath("cupy.cu").read_text("utf-8"), name)
+
+
+def _repeat(array: cupy.ndarray, tile: cupy.ndarray, unequal: cupy.ndarray | np.intp) -> None:
+    """Launch `repeat` of cupy.cu, with the widest word that the addresses allow."""
+    axes = [*zip(array.shape, tile.shape, array.strides, tile.strides, strict=True)]
+    size, period, _, _ = axes.pop()
+    strides = (stride for axis in axes if axis[0] > 1 for stride in axis[2:])
+    common = math.gcd(array.data.ptr, tile.data.ptr, size, period, *strides)
+    word = next(word for word in (16, 4, 1) if common % word == 0)
+    axes.append((size // word, period // word, word, word))
+    pair = [array.data.ptr, tile.data.ptr, word, len(axes), *itertools.chain(*axes)]
+    pair += [0] * 4 * (_MOST_AXES - len(axes))
+    segments = array.size // size * math.ceil(size / word / _SEGMENT)
+    blocks = min(math.ceil(segments / _WARPS_A_BLOCK), _MOST_BLOCKS)
+    arguments = (
+        np.array(pair, np.int64).view([("pair", np.int64, len(pair))]),
+        np.int64(segments),
+        unequal,
+    )
+    _kernel("repeat")((blocks,), (32 * _WARPS_A_BLOCK,), arguments)
+
+
+def repeat_into(array: cupy.ndarray, tile: cupy.ndarray) -> None:
+    _repeat(array, tile, np.intp(0))
+
+
+def repeats(bits: cupy.ndarray, tile: Shape) -> bool:
+    unequal = cupy.zeros(1, np.int32)
+    _repeat(bits, bits[corner(tile)], unequal)
+    return not unequal.get()[0]
+
+
+def download(array: cupy.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous:
+        return array.get()
+    repeat_into(dense := cupy.empty(array.shape, U8), array)
+    return dense.get()
+
+
+def _stand_in(dtype: np.dtype) -> np.dtype:
+    return U8 if dtype == E4M3 else dtype
+
+
+def typed(data: cupy.ndarray, dtype: np.dtype) -> cupy.ndarray:
+    return data.view(_stand_in(dtype))
+
+
+def untyped(array: cupy.ndarray) -> cupy.ndarray:
+    return cupy.ascontiguousarray(array).view(U8)
+
+
+def form(array: Any, want: np.dtype) -> tuple[str, Shape] | None:
+    if not isinstance(array, cupy.ndarray):
+        return None
+    return label(want if array.dtype == _stand_in(want) else array.dtype), array.shape
+
+
+def synchronize() -> None:
+    cupy.cuda.runtime.deviceSynchronize()
+
+
+def cache_bytes() -> int:
+    return cupy.cuda.Device().attributes["L2CacheSize"]
+
+
+def free_bytes() -> int:
+    cupy.get_default_memory_pool().free_all_blocks()
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+@cache
+def side_stream() -> cupy.cuda.Stream:
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def stall(cycles: int) -> None:
+    _kernel("stall")((1,), (1,), (np.int64(cycles),))
+
+
+def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
+    with side_stream() as stream:
+        calls()  # fills this stream's memory pool, which cannot grow during a capture
+        synchronize()
+        stream.begin_capture()
+        try:
+            try:
+                calls()
+            finally:
+                graph = stream.end_capture()
+        except RuntimeError:
+            return None
+    return graph.launch
+
+
+def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
+    return event_stopwatch(
+        calls,
+        captured(calls) if capture else None,
+        event=cupy.cuda.Event,
+        elapsed_ms=cupy.cuda.get_elapsed_time,
+        synchronize=synchronize,
+    )

@@ -1,0 +1,90 @@
+"""The layouts that a kernel promises to take. They may change its bits, so the rules judge them."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from kernelgate.tiled import Layout
+
+from ...protocol import Stage
+from ..arrays import Unavailable
+from ..buffers import ALIGNMENT, NAN_POISON, Placement
+from ..call import parameters
+from .trial import Trial
+
+
+def check_layouts(trial: Trial) -> None:
+    promises = trial.kernel.promises
+    if not (promises.strided or promises.unaligned or promises.in_place):
+        return
+    trial.stage, layouts = Stage(), _layouts(trial)
+    # Each tensor's gap is its own, so that one's stride cannot stand in for another's.
+    strided = [n for n in _promised(trial, promises.strided) if len(layouts[n].shape) > 1]
+    gaps = {name: ALIGNMENT * number for number, name in enumerate(strided, 1)}
+
+    def off_by_one(name: str) -> Placement:
+        element = layouts[name].dtype.itemsize
+        return Placement(offset=element, gap=gaps[name] + element if name in gaps else 0)
+
+    if promises.strided:
+        with trial.guard("strided"):
+            words = "with gaps between the rows of {}"
+            _each_then_all(trial, strided, lambda name: Placement(gap=gaps[name]), words)
+    if promises.unaligned:
+        with trial.guard("unaligned"):
+            words = "with {} one element past an aligned address"
+            _each_then_all(trial, _promised(trial, promises.unaligned), off_by_one, words)
+    if promises.in_place:
+        with trial.guard("in-place"):
+            _in_place(trial, dict(promises.in_place))
+
+
+def _layouts(trial: Trial) -> dict[str, Layout]:
+    """Of the tensors whose place the runner chooses."""
+    job, taken = trial.job, parameters(trial.kernel.function)
+    return {
+        name: Layout(tiled.tile.dtype, tiled.shape, tiled.tile.shape)
+        for name, tiled in job.inputs.items()
+        if name not in trial.weights.prepared
+    } | {name: layout for name, layout in job.outputs.items() if name in taken}
+
+
+def _promised(trial: Trial, names: bool | Collection[str]) -> list[str]:
+    """The tensors of this case that a promise covers."""
+    job = trial.job
+    if isinstance(names, bool):
+        names = {*job.batch, *job.outputs} if names else ()
+    return [name for name in _layouts(trial) if name in names]
+
+
+def _each_then_all(
+    trial: Trial, names: list[str], place: Callable[[str], Placement], words: str
+) -> None:
+    """One at a time too: a kernel may look at one tensor and assume the same of the others."""
+    if not names:
+        raise Unavailable("the promise covers no buffer of this case")
+    for group in [[name] for name in names] + [names] * (len(names) > 1):
+        _replay(trial, words.format(" and ".join(group)), {name: place(name) for name in group}, {})
+
+
+def _in_place(trial: Trial, promised: Mapping[str, str]) -> None:
+    present, layouts = _promised(trial, [*promised, *promised.values()]), _layouts(trial)
+    forms = {name: (layouts[name].dtype, layouts[name].shape) for name in present}
+    pairs = {
+        output: name
+        for output, name in promised.items()
+        if output in forms and forms[output] == forms.get(name)
+    }
+    if not pairs:
+        raise Unavailable("no output argument has the type and shape of the input paired with it")
+    words = " and ".join(f"{output} in the buffer of {name}" for output, name in pairs.items())
+    _replay(trial, f"in place, with {words}", dict.fromkeys(pairs.values(), Placement()), pairs)
+
+
+def _replay(
+    trial: Trial, words: str, placements: Mapping[str, Placement], in_place: Mapping[str, str]
+) -> None:
+    trial.begin(Stage(words))
+    launch = trial.launch(placements, in_place)
+    launch.poison(NAN_POISON)
+    outputs = launch.run()
+    launch.check_inputs()
+    trial.keep(outputs)

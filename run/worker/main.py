@@ -1,0 +1,54 @@
+"""The worker process: loads the kernels, then runs jobs until the parent hangs up."""
+
+import ctypes
+import faulthandler
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+from kernelgate.errors import GateError
+
+from ..processes import die_with_parent
+from ..protocol import Channel
+
+
+def serve(channel: Channel) -> None:
+    options, folder = channel.receive()
+    # Not for a user's file, which may set the driver's environment variables, or use no GPU.
+    if options.is_bundled and options.impl == "cuda":
+        threading.Thread(target=_make_cuda_context).start()
+    from ..programs.program import Program
+    from .loader import Functions
+
+    try:
+        impl = Program(options, folder) if options.program else Functions(options.impl)
+        channel.send(impl.kernels())
+        with suppress(EOFError):
+            while True:
+                channel.send(impl.run(channel.receive(), channel.send))
+        if isinstance(impl, Program):
+            impl.close()
+    except GateError as error:
+        channel.send(error)
+
+
+def _make_cuda_context() -> None:
+    """It takes about as long as the imports. CuPy then finds it made, or says what is wrong."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+
+
+if __name__ == "__main__":
+    descriptor, parent = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    die_with_parent()
+    if os.getppid() != parent:
+        sys.exit()
+    faulthandler.enable()
+    os.set_inheritable(descriptor, False)
+    with suppress(ConnectionError):  # the parent may give up before it has heard the kernels
+        serve(Channel(socket.socket(fileno=descriptor)))
