@@ -36,7 +36,10 @@ class VectorFile:
             self.sha256, self.manifest = self._read_manifest()
             self._tensors = self._child(self._file.id, "tensors")
             operations = self.manifest["operations"]
-            self.signatures = {name: Signature(**record) for name, record in operations.items()}
+            self.signatures = {
+                name: Signature(**{"optional_outputs": [], **record})
+                for name, record in operations.items()
+            }
             self.entries = [self._entry(record) for record in self.manifest["cases"]]
             distinct = {entry.id for entry in self.entries}
             if not 0 < len(distinct) == len(self.entries) == self.manifest["case_count"]:

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from kernelgate.decorator import Promises
 
 if TYPE_CHECKING:  # the worker is started before NumPy is imported
-    from kernelgate.case import Case
-    from kernelgate.tiled import Layout, Tiled
+    from kernelgate.tiled import Tiled
 
 Verdict = Literal["pass", "fail", "error", "crash", "timeout", "skip"]
-TimingStep = Literal["probe", "capture", "begin", "sample", "end", "copy", "empty"]  # timing.py
 Outputs = Mapping[str, "Tiled"]
 
 
@@ -27,28 +25,6 @@ class KernelInfo:
     takes: frozenset[str] | None  # None if it takes any name
     needs: frozenset[str]  # arguments without a default
     free_gpu_bytes: int = 0  # once it was loaded; none for a kernel on the CPU
-
-
-@dataclass(frozen=True)
-class Job:
-    kernel: int  # its place in the worker's list
-    inputs: Mapping[str, "Tiled"]
-    params: Mapping[str, Any]
-    defaults: Mapping[str, Any]  # of the options, for a function that names one without a default
-    outputs: Mapping[str, "Layout"]
-    batch: Mapping[str, int]
-    timed: TimingStep | None = None
-    stress: bool = False
-    locate: bool = False  # after a crash at a vague Stage: take its parts one at a time
-    id: str = ""  # the case's
-    op: str = ""
-
-
-def job_for(case: "Case", kernel: int = 0) -> Job:
-    defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
-    return Job(
-        kernel, case.tiles, case.params, defaults, case.outputs, case.batch, id=case.id, op=case.op
-    )
 
 
 @dataclass(frozen=True)

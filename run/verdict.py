@@ -10,11 +10,12 @@ from kernelgate.case import Case
 from kernelgate.tiled import corner
 
 from .failures import save_failure
+from .job import job_for
 from .known_failures import reason_for
 from .options import Options
 from .plan import Task
 from .pool.runners import Runner
-from .protocol import Outcome, Outputs, job_for
+from .protocol import Outcome, Outputs
 from .results import Result
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from kernelgate.run.plan import make_plan, selected
 from kernelgate.run.pool.schedule import crew_size, run_tasks
 from kernelgate.run.protocol import KernelInfo, Outcome
 from kernelgate.run.worker.loader import _free_gpu_bytes
+from kernelgate.tiled import Layout
 
 KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), None, frozenset(), 80 << 30)
 WRONG_ON_ODD_WIDTHS = """
@@ -97,8 +99,8 @@ def test_how_many_workers(tasks, given, cases, cores, gibibytes, size):
 
 
 def test_one_large_case_leaves_room_for_fewer_workers(tasks):
-    record = tasks[0].entry.record | {"inputs": {"x": {"shape": [1 << 15, 1 << 15]}}}
-    large = replace(tasks[0], entry=replace(tasks[0].entry, record=record))
+    x = Layout(np.dtype(np.float32), (1 << 15, 1 << 15), (1, 1))
+    large = replace(tasks[0], entry=replace(tasks[0].entry, inputs={"x": x}))
     assert crew_size(Options([]), [*tasks * 100, large], 16) == 2
 
 

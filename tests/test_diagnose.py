@@ -20,9 +20,7 @@ F32 = np.float32
 
 
 def size(entry):
-    return sum(
-        np.prod(t["shape"]) for t in (entry.record["inputs"] | entry.record["outputs"]).values()
-    )
+    return entry.elements
 
 
 def whole(case):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from programs import c_example
 
 from kernelgate.dtypes import F32
+from kernelgate.run.job import job_for
 from kernelgate.run.programs import folders
-from kernelgate.run.protocol import job_for
 from kernelgate.run.worker.buffers import Fault
 from kernelgate.tiled import Layout
 from kernelgate.writer import write_vectors

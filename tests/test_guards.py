@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 import kernelgate
 from kernelgate.decorator import DECLARED
 from kernelgate.dtypes import DTYPES
-from kernelgate.run.protocol import Job
+from kernelgate.run.job import Job
 from kernelgate.run.worker.arrays import Unavailable, open_library
 from kernelgate.run.worker.arrays import numpy as host
 from kernelgate.run.worker.buffers import Buffer, Fault, Placement

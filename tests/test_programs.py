@@ -17,9 +17,9 @@ from programs import CC, EXAMPLES, c_example, compiled
 
 from kernelgate import GateError
 from kernelgate.run.commands import parse_run
+from kernelgate.run.job import job_for
 from kernelgate.run.options import Options
 from kernelgate.run.programs.program import Program
-from kernelgate.run.protocol import job_for
 
 # Written from docs/programs.md alone.
 SOFTMAX = """

@@ -128,7 +128,13 @@ def test_last_bits_words_and_order_mean_nothing(compare, op, edit):
     [
         ("act", other_x, "inputs: x"),
         ("act", lambda case: replace(case, params={"bits": 3}), "parameters: bits"),
-        ("act", lambda case: replace(case, batch={}), "batch axes: x, y"),
+        (
+            "act",
+            lambda case: replace(
+                case, roles={n: replace(r, batch=None) for n, r in case.roles.items()}
+            ),
+            "batch axes: x, y",
+        ),
         ("act", lambda case: replace(case, rules={"f16": case.rules["f16"]}), "rules: e4m3"),
         (
             "act",

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from kernelgate import GateError
 from kernelgate.error_map import error_map
 from kernelgate.reader import VectorFile
+from kernelgate.roles import Role
 from kernelgate.run.report.document import read_document
 from kernelgate.run.report.junit import junit
 from kernelgate.run.report.merge import merge
@@ -235,8 +236,7 @@ def hostile(gate, impl, tmp_path):
         id=f"softmax/{HOSTILE}",
         signature=replace(wrong.signature, name="renamed", outputs=[HOSTILE]),
         outputs={HOSTILE: wrong.outputs["y"]},
-        axes={HOSTILE: ["row", HOSTILE]},
-        batch={},
+        roles={"x": Role("weight"), HOSTILE: Role("activation", ("row", HOSTILE))},
         rules={p: [replace(r, output=HOSTILE) for r in rs] for p, rs in wrong.rules.items()},
     )
     raises = replace(raises, id="raises", signature=replace(raises.signature, name="raises"))

@@ -71,7 +71,7 @@ def test_draws_are_fixed_for_ever():
 def test_the_documented_format_is_enough_to_read_a_file(path):
     types = {"f32": "<f4", "f64": "<f8", "f16": "<f2", "bf16": "<u2", "u32": "<u4", "bool": "u1"}
     with h5py.File(path) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == (b"kernelgate", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == (b"kernelgate", 2)
         manifest = json.loads(file["manifest"][()].tobytes())
         assert len(manifest["cases"]) == manifest["case_count"] == 3
         for name, spec in manifest["tensors"].items():
@@ -96,7 +96,7 @@ def flip_a_tensor_that_the_run_would_not_read(path):
 
 def newer(path):
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = np.int32(2)
+        file.attrs["format_version"] = np.int32(3)
 
 
 DAMAGE = {
@@ -107,7 +107,7 @@ DAMAGE = {
     "lacks the HDF5 signature": lambda path: path.write_text("bits,M\n2,1\n"),
     "without kernelgate's format": lambda path: h5py.File(path, "w").close(),
     "Git LFS": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
-    "format version 2 is newer": newer,
+    "format version 3 is newer": newer,
 }
 
 

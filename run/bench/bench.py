@@ -13,10 +13,11 @@ from kernelgate.errors import GateError
 from kernelgate.terminal import progress, say
 
 from ..console import failure_lines, summary_lines
+from ..job import Job, TimingStep, job_for
 from ..options import Options
 from ..plan import Selection, Task, make_plan, names, selected
 from ..pool.worker import Worker
-from ..protocol import Job, Outcome, Timing, TimingStep, job_for
+from ..protocol import Outcome, Timing
 from ..results import Result, counts, exit_status, write_json
 from ..verdict import judge, start_task
 from ..worker.compare import first_change

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
+from ..job import Job
 from ..options import Options
-from ..protocol import Job, KernelInfo, Outcome
+from ..protocol import KernelInfo, Outcome
 from ..worker.loader import Functions
 
 

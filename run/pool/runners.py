@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
+from ..job import Job
 from ..options import Options
-from ..protocol import Job, KernelInfo, Outcome
+from ..protocol import KernelInfo, Outcome
 from .worker import Worker
 
 

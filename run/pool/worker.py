@@ -18,9 +18,10 @@ from typing import Any, Self
 
 from kernelgate.errors import GateError
 
+from ..job import Job
 from ..options import DEFAULT_TIMEOUT_SECONDS, Options
 from ..processes import exit_words
-from ..protocol import Channel, Job, KernelInfo, Outcome
+from ..protocol import Channel, KernelInfo, Outcome
 
 _EXIT_GRACE_SECONDS = 2
 _PROGRAM_START_SECONDS = 5

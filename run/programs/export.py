@@ -16,9 +16,10 @@ from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Tiled
 
+from ..job import Job, job_for
 from ..options import Options
 from ..plan import selected
-from ..protocol import Job, KernelInfo, Outcome, Stage, job_for
+from ..protocol import KernelInfo, Outcome, Stage
 from ..worker.arrays import Unavailable
 from ..worker.buffers import NAN_POISON, Fault
 from ..worker.guards.batches import batch_size, check_same_bits, rebatched_job, select_rows

@@ -15,7 +15,8 @@ from kernelgate.judge import misfit
 from kernelgate.terminal import count, printable
 from kernelgate.tiled import Layout, Tiled
 
-from ..protocol import Job, Outputs
+from ..job import Job
+from ..protocol import Outputs
 from ..worker.buffers import Fault
 
 VERSION = 1

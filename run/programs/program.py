@@ -18,9 +18,10 @@ from kernelgate.errors import GateError, Unsupported
 from kernelgate.terminal import printable
 from kernelgate.tiled import Layout, Tiled
 
+from ..job import Job
 from ..options import Options
 from ..processes import die_with_parent, exit_words
-from ..protocol import Job, KernelInfo, Outcome
+from ..protocol import KernelInfo, Outcome
 from ..worker.buffers import Fault
 from ..worker.execute import Announce, Crash, execute
 from . import folders

@@ -13,7 +13,8 @@ from kernelgate.dtypes import U8
 from kernelgate.judge import misfit
 from kernelgate.tiled import Layout
 
-from ..protocol import Job, Outputs
+from ..job import Job
+from ..protocol import Outputs
 from .arrays import Library
 from .buffers import FULL_ALIGNMENT, Buffer, Fault, Placement, fetch
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from kernelgate.decorator import Kernel
 from kernelgate.errors import GateError, Unsupported
 
-from ..protocol import Job, Outcome, Stage
+from ..job import Job
+from ..protocol import Outcome, Stage
 from .arrays import open_library
 from .buffers import Fault
 from .guards import run_guarded

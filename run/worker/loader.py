@@ -11,8 +11,9 @@ from typing import Any
 from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
 
+from ..job import Job
 from ..options import BUNDLED
-from ..protocol import Job, KernelInfo, Outcome
+from ..protocol import KernelInfo, Outcome
 from .arrays import Library, on_gpu, open_library
 from .call import SCRATCH, parameters, required, takes_any_name
 from .execute import Announce, execute

@@ -17,7 +17,8 @@ from typing import Any
 
 from kernelgate.errors import Unsupported
 
-from ..protocol import Outcome, Timing, TimingStep
+from ..job import TimingStep
+from ..protocol import Outcome, Timing
 from .arrays import Library, on_gpu
 from .arrays import numpy as host_library
 from .buffers import NAN_POISON

@@ -9,7 +9,8 @@ from typing import Any
 from kernelgate.errors import Unsupported
 from kernelgate.tiled import Layout, Shape, Tiled
 
-from ...protocol import Job, Outputs, Stage
+from ...job import Job
+from ...protocol import Outputs, Stage
 from ..arrays import Unavailable
 from ..buffers import ALIGNMENT, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
 from ..call import SCRATCH, Launch, bound, returned, scratch_buffer

@@ -6,7 +6,8 @@ from typing import Any
 
 from kernelgate.tiled import Layout, Tiled
 
-from ...protocol import Job, Outputs, Stage
+from ...job import Job
+from ...protocol import Outputs, Stage
 from ..arrays import Library, Unavailable, on_gpu
 from ..buffers import NAN_POISON
 from ..pages import round_up

@@ -8,7 +8,8 @@ from functools import cached_property
 from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
 
-from ...protocol import Job, Outcome, Outputs, Stage, Verdict
+from ...job import Job
+from ...protocol import Outcome, Outputs, Stage, Verdict
 from ..arrays import Library, Unavailable
 from ..buffers import Placement
 from ..call import Launch, Weights
