@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import struct
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from kernelgate import GateError, ggml
 from kernelgate.dtypes import BF16, F16, F32
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
+from kernelgate.gen.sources.gguf_header import tensors_of
 
 TYPES = gguf.GGMLQuantizationType
 NASTY = "a b*[\x1b[2J\n$(x)/ü"
@@ -309,3 +311,61 @@ def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write, cap):
         _, status, usage = os.wait4(child.pid, 0)
     path.unlink()
     assert status == 0 and usage.ru_maxrss * 1024 < 1e9
+
+
+@pytest.fixture(scope="module")
+def varied_gguf(tmp_path_factory):
+    """Metadata of every type, and an alignment of its own."""
+    path = tmp_path_factory.mktemp("gguf") / "a.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_custom_alignment(256)
+    for kind in gguf.GGUFReader.gguf_scalar_to_np:
+        writer.add_key_value(kind.name, 1, kind)
+    for number, items in enumerate([["a", "", "ü b"], [7], [1.0, 2.0], [[1, 2], [3]], [["x"]]]):
+        writer.add_array(f"array{number}", items)
+    for name, (values, qtype) in MODEL.items():
+        stored = gguf.quantize(values, TYPES[qtype]) if values.dtype == F32 else values
+        writer.add_tensor(name, stored, raw_dtype=TYPES[qtype])
+    finish(writer)
+    return path
+
+
+def test_the_header_is_read_as_gguf_reads_it(varied_gguf):
+    assert [(t.name, t.type_name, t.shape, t.offset) for t in tensors_of(varied_gguf)] == [
+        (t.name, t.tensor_type.name, tuple(t.shape[::-1]), t.data_offset)
+        for t in gguf.GGUFReader(varied_gguf).tensors
+    ]
+
+
+def test_any_damage_to_a_header_is_refused_or_stays_inside_the_file(varied_gguf, tmp_path):
+    whole, path, refused = varied_gguf.read_bytes(), tmp_path / "a.gguf", 0
+    path.touch()
+    for place in range(tensors_of(varied_gguf)[0].offset):
+        for junk in b"\0", b"\x09", b"\xff" * 8:
+            with path.open("r+b") as stream:
+                stream.write(whole[:place] + junk + whole[place + len(junk) :])
+            try:
+                known = [t for t in tensors_of(path) if not t.type_name.startswith("type")]
+                assert all(t.offset <= len(whole) for t in known)
+            except GateError:
+                refused += 1
+    assert refused > 1000
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (struct.pack(">IQQ", 3, 1, 1), "big-endian"),
+        (struct.pack("<IQQ", 1, 1, 1), "GGUF version 1"),
+        (struct.pack("<IQQ", 3, 1 << 60, 0), "two entries are called ''"),
+        (struct.pack("<IQQQ", 3, 0, 1, 1 << 27), "a name of 134,217,728 bytes"),
+        (struct.pack("<IQQQI", 3, 1, 0, 0, 1 << 24), "16,777,216 axes"),
+        (struct.pack("<IQQQI", 3, 0, 1, 0, 13), "unknown type 13"),
+        (struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 8, 1 << 60), "truncated or damaged"),
+    ],
+)
+def test_absurd_counts_before_a_gigabyte_of_zeros_are_refused(tmp_path, header, cause):
+    (tmp_path / "a.gguf").write_bytes(b"GGUF" + header)
+    os.truncate(tmp_path / "a.gguf", 1 << 30)
+    with pytest.raises(GateError, match=cause):
+        tensors_of(tmp_path / "a.gguf")

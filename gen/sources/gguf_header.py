@@ -1,14 +1,18 @@
-"""Lists the tensors of a GGUF model, whole or split, from its headers alone."""
+"""Lists the tensors of a GGUF model, whole or split, from its headers alone.
 
-import io
+gguf's own reader maps the whole file, takes 15 s and 1 GB to unpack a large vocabulary, and refuses
+a file for one tensor of a newer type.
+"""
+
 import math
+import mmap
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from kernelgate.errors import GateError
 
@@ -16,6 +20,8 @@ from ..define.geometry import require
 from .source import reading
 
 _LONGEST_HEADER = 1 << 28
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by type id
 
 
 @dataclass(frozen=True)
@@ -27,56 +33,80 @@ class Tensor:
     shape: tuple[int, ...]  # the last axis runs along a row
 
 
-class _Head(io.FileIO):
-    """NumPy maps a stream as far as `tell` reaches, and a whole model may exceed `ulimit -v`."""
+@dataclass
+class _Cursor:
+    data: mmap.mmap
+    at: int = 0
 
-    def tell(self) -> int:
-        return min(super().tell(), _LONGEST_HEADER)
+    def take(self, form: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{form}", self.data, self.at)
+        self.at += struct.calcsize(f"<{form}")
+        return values
 
+    def new_name(self, known: dict[str, Any]) -> str:
+        (length,) = self.take("Q")
+        require(length < 1 << 16, f"damaged: a name of {length:,} bytes")
+        name: str = self.take(f"{length}s")[0].decode()
+        require(name not in known, f"damaged: two entries are called {name!r}")
+        return name
 
-class _Header(gguf.GGUFReader):  # type: ignore[misc]
-    def _get_field_parts(self, start: int, raw_type: int) -> tuple[int, Any, Any, Any]:
-        """Steps over arrays: unpacking a large vocabulary takes 15 s and 1 GB."""
-        if raw_type != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
-            return super()._get_field_parts(start, raw_type)
-        item_type, length = struct.unpack_from("=IQ", self.data, start)
-        end = start + 12
-        if item_type == gguf.GGUFValueType.STRING:
-            for _ in range(length):
-                end += 8 + struct.unpack_from("=Q", self.data, end)[0]
+    def value(self, kind: int, count: int = 1) -> Any:
+        """A single number. Strings and arrays are stepped over, and give None."""
+        require(self.at + count <= len(self.data), "truncated or damaged in its header")
+        if kind in _SCALARS and count == 1:
+            return self.take(_SCALARS[kind])[0]
+        if kind in _SCALARS:
+            self.at += count * struct.calcsize(_SCALARS[kind])
+        elif kind == _STRING:
+            for _ in range(count):
+                self.at += 8 + struct.unpack_from("<Q", self.data, self.at)[0]
         else:
-            end += length * self.gguf_scalar_to_np[item_type]().itemsize
-        return end - start, [], [], []
-
-    def _build_tensors(self, start: int, fields: list[gguf.ReaderField]) -> None:
-        """Their data is not mapped, and a type that gguf does not know is no fault of the file."""
-        self.tensor_fields = fields
+            require(kind == _ARRAY, f"damaged: a value of unknown type {kind}")
+            for _ in range(count):
+                self.value(*self.take("IQ"))
+        return None
 
 
-def _tensor(path: Path, start: int, field: gguf.ReaderField) -> Tensor:
-    dims, (type_id,), (offset,) = (part.tolist() for part in field.parts[-3:])
-    type_name = f"type {type_id}"
-    if type_id in gguf.GGML_QUANT_SIZES:
-        type_name = gguf.GGMLQuantizationType(type_id).name
-        values, size = gguf.GGML_QUANT_SIZES[type_id]
-        require(not dims or dims[0] % values == 0, f"damaged: rows of {field.name} end mid-block")
-        end, found = start + offset + math.prod(dims) // values * size, path.stat().st_size
-        require(end <= found, f"truncated: {field.name} ends at byte {end:,} of {found:,}")
-    return Tensor(path, start + offset, field.name, type_name, tuple(reversed(dims)))
+def _parse(path: Path, header: _Cursor) -> tuple[list[Tensor], int]:
+    require(header.take("4s") == (b"GGUF",), "not a GGUF file")
+    version, tensor_count, key_count = header.take("IQQ")
+    require(version == 0 or version & 0xFFFF, "big-endian, which is unsupported")
+    require(version in (2, 3), f"GGUF version {version}; only 2 and 3 are supported")
+    numbers: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = header.new_name(numbers)
+        numbers[key] = header.value(*header.take("I"))
+    listed: dict[str, tuple[int, ...]] = {}
+    for _ in range(tensor_count):
+        name, (rank,) = header.new_name(listed), header.take("I")
+        require(rank <= 64, f"damaged: {name} has {rank:,} axes")
+        listed[name] = header.take(f"{rank}QIQ")
+    alignment = numbers.get("general.alignment", 32)
+    require(alignment > 0 and alignment & alignment - 1 == 0, f"damaged: aligned to {alignment}")
+    start, size, tensors = header.at + -header.at % alignment, path.stat().st_size, []
+    for name, (*dims, type_id, offset) in listed.items():
+        type_name = f"type {type_id}"
+        if type_id in GGML_QUANT_SIZES:
+            type_name, (values, each) = (
+                GGMLQuantizationType(type_id).name,
+                GGML_QUANT_SIZES[type_id],
+            )
+            require(not dims or dims[0] % values == 0, f"damaged: rows of {name} end mid-block")
+            end = start + offset + math.prod(dims) // values * each
+            require(end <= size, f"truncated: {name} ends at byte {end:,} of {size:,}")
+        tensors.append(Tensor(path, start + offset, name, type_name, tuple(reversed(dims))))
+    return tensors, int(numbers.get("split.count", 1))
 
 
 def _read_part(path: Path) -> tuple[list[Tensor], int]:
     """A file's tensors, and the number of files that its model is split into."""
-    with reading(path), _Head(path) as stream:
-        require(stream.read(4) == b"GGUF", "not a GGUF file")
-        try:
-            header = _Header(stream)
-            require(header.endianess == gguf.GGUFEndian.LITTLE, "big-endian, which is unsupported")
-            split = header.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
-            tensors = [_tensor(path, int(header.data_offset), f) for f in header.tensor_fields]
-            return tensors, int(split.contents()) if split else 1
-        except (ValueError, LookupError, TypeError, OverflowError, struct.error) as error:
-            raise GateError(f"truncated or damaged in its header: {error}") from error
+    with reading(path), path.open("rb") as stream:
+        length = min(path.stat().st_size, _LONGEST_HEADER)  # a whole model may exceed `ulimit -v`
+        with mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_READ) as data:
+            try:
+                return _parse(path, _Cursor(data))
+            except (struct.error, ValueError, TypeError, OverflowError, RecursionError) as error:
+                raise GateError(f"truncated or damaged in its header: {error}") from error
 
 
 def tensors_of(path: Path) -> list[Tensor]:

@@ -9,7 +9,6 @@ A row of x that holds NaN or infinity is unspecified, and changes no other row.
 """
 
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -140,12 +139,22 @@ def _f16_errors(
     return variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)), []
 
 
-def expect(*, profile: str, **case: Any) -> Expected:
-    y = reference(**case, profile=profile)
-    w = weights(case["code"], case["bits"], case.get("codebook", "mcg"), profile)
+def expect(
+    x: np.ndarray,
+    code: np.ndarray,
+    s_in: np.ndarray,
+    rin: np.ndarray,
+    rout: np.ndarray,
+    s_out: np.ndarray,
+    *,
+    bits: int,
+    codebook: str = "mcg",
+    profile: str,
+) -> Expected:
+    y = reference(x, code, s_in, rin, rout, s_out, bits=bits, codebook=codebook, profile=profile)
     errors = _e4m3_errors if profile == "e4m3" else _f16_errors
-    variance, drift, shifts = errors(case["x"], case["s_in"], case["rin"], w)
-    factor = case["rout"].astype(F64) * case["s_out"]
+    variance, drift, shifts = errors(x, s_in, rin, weights(code, bits, codebook, profile))
+    factor = rout.astype(F64) * s_out
     variance = variance * factor**2
     if profile == "f16":  # s_out, and the two products
         variance += 3 * _f16_variance(y)
@@ -157,7 +166,7 @@ def expect(*, profile: str, **case: Any) -> Expected:
         drift=drift * np.abs(factor),
         also=[y + shift * factor for shift in shifts],
         span=BLOCK,  # a fault in one tile of W reaches just one block of y
-        specified=rotate_quant.finite_rows(case["x"], y.shape),
+        specified=rotate_quant.finite_rows(x, y.shape),
     )
     return Expected({"y": cast(y, BF16)}, [rule])
 
