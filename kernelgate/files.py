@@ -1,14 +1,15 @@
-"""Finding vector files, and replacing a file without ever leaving half of one."""
+"""Finding vector files, and writing a file without losing one or leaving half of one."""
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from kernelgate.errors import GateError
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORIGIN_KEYS = {"gen": "seed", "import": "imported from"}  # what each command leaves in its files
 
 
 def placeholder(stream: BinaryIO) -> str | None:
@@ -31,13 +32,66 @@ def vector_files(paths: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
+def is_same_file(one: Path, other: Path) -> bool:
+    """By any name or link, and whether or not it exists yet."""
+    with suppress(OSError):
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def check_target(target: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse to write, over an HDF5 file or an input of the command, what is no vector file."""
+    import h5py  # it would double the time of `gate --help`
+
+    with _write_errors(target):
+        _refuse_files_in_use(target, inputs)
+        if target.exists() and h5py.is_hdf5(target):
+            raise GateError(f"{target}: that would overwrite an HDF5 file; name another")
+
+
+def check_vector_target(
+    target: Path, command: Literal["gen", "import"], inputs: Iterable[Path] = ()
+) -> dict[str, Any]:
+    """Refuse to replace what this command did not write. Gives the origin of what it replaces."""
+    from kernelgate.reader import VectorFile
+
+    with _write_errors(target):
+        _refuse_files_in_use(target, inputs)
+        if not target.exists() or not target.stat().st_size:
+            return {}
+    refusal = f"`gate {command}` would overwrite it, and replaces only what it wrote"
+    advice = "remove it, or give another -o"
+    try:
+        with VectorFile(target) as vectors:
+            origin = dict(vectors.manifest.get("origin", {}))
+    except GateError as error:
+        raise GateError(f"{error}; {refusal}: {advice}") from error
+    if _ORIGIN_KEYS[command] not in origin:
+        raise GateError(f"{target}: its vectors came from elsewhere; {refusal}: {advice}")
+    return origin
+
+
+def _refuse_files_in_use(target: Path, inputs: Iterable[Path]) -> None:
+    if target.exists() and not target.is_file():
+        raise GateError(f"{target}: cannot write it: not a regular file")
+    if any(is_same_file(target, path) for path in inputs):
+        raise GateError(f"{target}: that would overwrite a file that this command reads")
+    for descriptor in Path("/dev/fd").iterdir():
+        with suppress(OSError):  # the listing's own descriptor is closed by now
+            if os.get_inheritable(int(descriptor.name)) and descriptor.samefile(target):
+                stream = "the file that a stream of this command is redirected to"
+                raise GateError(f"{target}: that would overwrite {stream}; name another")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` only if the block finishes."""
-    try:
-        if path.exists() and not path.is_file():
-            raise GateError(f"{path}: cannot write it: not a regular file")
-        target = path.resolve()  # a link stays a link
+    """Yield a temporary path, which becomes `path` only if the block finishes.
+
+    A command first asks `check_target` or `check_vector_target` whether it may.
+    """
+    with _write_errors(path):
+        _refuse_files_in_use(path, ())
+        target = Path(os.path.realpath(path))  # a link stays a link
         partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -48,6 +102,18 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str, inputs: Iterable[Path] = ()) -> None:
+    check_target(target, inputs)
+    with replacing(target) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def _write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise GateError(f"{path}: cannot write it: {cause}") from error
@@ -57,8 +123,7 @@ def write_report(path: Path, option: str, text: str) -> None:
     """Never over an input, as in `gate run --json vectors/*.h5` or `gate report --html *.json`."""
     if path.suffix in {".h5", ".py", ".json"} - {f".{option.lstrip('-')}"}:
         raise GateError(f"{path}: {option} would overwrite it; name a file of its own")
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_text(path, text)
 
 
 def refuse_overwriting(source: Path, target: Path) -> None:

@@ -46,11 +46,11 @@ class Outcome:
     guards: Sequence[str] = ()
     guards_not_run: Mapping[str, str] = field(default_factory=dict)  # with the reason
     timing: Timing | None = None
-    circumstances: Sequence[str] = ()  # for each of `outputs`, those of its Stage
+    circumstances: Sequence[str] = ()  # for each of `outputs`, those of its NextLaunch
 
 
 @dataclass(frozen=True)
-class Stage:
+class NextLaunch:
     """Sent before a launch, since a worker that dies or hangs cannot say what it was doing."""
 
     circumstances: str = ""  # such as "in a batch of 33"; none for a job's first launch
@@ -63,20 +63,23 @@ class Stage:
         return replace(outcome, lines=[*filter(None, lines), *outcome.lines[1:]])
 
 
+Stage = NextLaunch  # its old name, until the guards use the new one
+
+
 class Channel:
     """Pickles over a socket, whose timeout bounds every read and write."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._reader = connection.makefile("rb")
-        self.stage = Stage()  # the last that came before the latest message
+        self.stage = NextLaunch()  # the last that came before the latest message
 
     def send(self, message: object) -> None:
         self.socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
-        self.stage = Stage()
-        while isinstance(message := pickle.load(self._reader), Stage):
+        self.stage = NextLaunch()
+        while isinstance(message := pickle.load(self._reader), NextLaunch):
             self.stage = message
         return message
 
