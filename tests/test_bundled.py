@@ -31,8 +31,11 @@ def test_cuda_kernels(gate, family, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("arch", ["75", "80", "89"])
+@pytest.mark.parametrize("arch", ["75", "80", "86", "89", "100", "120"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_cuda_kernels_on_their_portable_paths(gate, family, name, arch):
+def test_cuda_kernels_on_the_paths_of_other_gpus(gate, family, name, arch):
     env = os.environ | {"OLDER_ARCH": arch}
-    assert_all_pass(gate("run", family(name), "--impl", AS_OLDER_GPU, env=env))
+    ran = gate("run", family(name), "--impl", AS_OLDER_GPU, env=env)
+    if "cannot run the path of" in ran.err:
+        pytest.skip(ran.err)
+    assert_all_pass(ran)

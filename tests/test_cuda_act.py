@@ -15,19 +15,21 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 def test_every_plan_passes(m, ic, oc, monkeypatch):
     import cupy
 
-    from kernelgate.kernels.cuda import act, act_plan, launch
+    from kernelgate.kernels.cuda.act import act
+    from kernelgate.kernels.cuda.act.plan import candidates
+    from kernelgate.kernels.cuda.runtime.launch import gpu
 
     case = build_case(operations()["act"], draft("plans", "Every plan.", 2, m, ic, oc), 0)
     inputs = {
         name: cupy.asarray(array.view(np.uint16) if name == "x" else array)
         for name, array in case.inputs.items()
     }
-    plans = set(act_plan.candidates(launch.gpu(), m, ic // 128, oc // 128))
+    plans = set(candidates(gpu(), m, ic // 128, oc // 128, bits=2))
     assert len(plans) > 4
     for plan in plans:
         monkeypatch.setattr(act, "choose", lambda *_, plan=plan: plan)
         y = cupy.full((m, oc), 0xFFFF, np.uint16)
-        scratch = cupy.full(act._scratch_bytes(inputs["x"], y), 0xFF, np.uint8)
+        scratch = cupy.full(act._scratch_bytes(inputs["x"], y, bits=2), 0xFF, np.uint8)
         act.act(**inputs, y=y, scratch=scratch, bits=2)
         judgement = case.judge(y=y.get().view(case.outputs["y"].dtype))
         assert judgement, f"{plan}: {judgement}"

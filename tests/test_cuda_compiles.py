@@ -1,35 +1,132 @@
-"""Every .cu file compiles for every architecture, with the instances that it lists."""
+"""Without a GPU: every .cu file compiles for every architecture, and every plan fits it."""
 
+import json
 import re
-from importlib.resources import files
+import subprocess
+import sys
+from dataclasses import astuple, replace
+from functools import cache
+from pathlib import Path
 
 import pytest
+from impls.gpus import GPUS
 
-from kernelgate.kernels.cuda.source import OPTIONS, source
+from kernelgate.kernels.cuda.runtime.source import OPTIONS, ROOT, source
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the extra nvrtc")
-SOURCES = sorted(p.name for p in files("kernelgate.kernels.cuda").iterdir() if p.name[-3:] == ".cu")
+SOURCES = sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.cu"))
+REGISTERS_OF_A_QUARTER = 16384  # a block's warps are dealt out to four register files
+# Between them, 75, 90 and 120 take nearly every branch, so the others share the listed instances.
+SHARES = {
+    80: slice(0, None, 4),
+    86: slice(1, None, 4),
+    89: slice(-1, None, -4),
+    100: slice(-2, None, -4),
+}
 
 
-def compile_errors(text, names, arch):
+def dry_run(gpu, nvrtc_version="13.0"):
+    script = Path(__file__).with_name("dry_launches.py")
+    words = [sys.executable, script, *map(str, astuple(gpu)), nvrtc_version]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+@cache
+def demands(gpu):
+    done = dry_run(gpu)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def fetched(program, what):
+    data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+    getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+    return data
+
+
+def compiled(text, names, arch):
+    """Each instance's registers a thread, static shared memory and most threads."""
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     for name in names:
         nvrtc.nvrtcAddNameExpression(program, name.encode())
-    options = [option.encode() for option in (*OPTIONS, "-default-device", f"-arch=sm_{arch}")]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    return log.decode() if status != nvrtc.nvrtcResult.NVRTC_SUCCESS else None
+    target = f"-arch=sm_{arch}" + "a" * (arch == 90)
+    options = *OPTIONS, "-default-device", "-ftz=true", "--ptxas-options=-v", target
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+    log = fetched(program, "ProgramLog").decode()
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
+    assert b"__cuda_syscall" not in fetched(program, "CUBIN"), "it calls into the driver"
+    ptx, resources = fetched(program, "PTX").decode(), {}
+    for name in names:
+        symbol = nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode()
+        used = re.search(rf"entry function '{symbol}'.*?Used (\d+) reg(.*?)\n", log, re.DOTALL)
+        shared = re.search(r"(\d+) bytes smem|$", used[2])[1] or 0
+        threads = re.search(rf"\.entry {symbol}\([^{{]*?(?:\.maxntid (\d+)|{{)", ptx)[1] or 1024
+        resources[name] = int(used[1]), int(shared), int(threads)
+    return resources
 
 
-@pytest.mark.parametrize("arch", ["75", "80", "89", "90a", "120"])
+def assert_fit(gpu, file, names):
+    for name, (registers, shared_bytes, most_threads) in compiled(
+        source(file), names, gpu.arch
+    ).items():
+        if demand := demands(gpu).get(file, {}).get(name):
+            warps_a_quarter, of_a_warp = -(-demand["threads"] // 128), -(-registers // 8) * 256
+            assert warps_a_quarter * of_a_warp <= REGISTERS_OF_A_QUARTER, name
+            assert shared_bytes + demand["shared_bytes"] <= gpu.shared_bytes, name
+            assert demand["threads"] <= most_threads, name
+
+
+def assert_within_limits(gpu):
+    unused = "act/portable.cu" if gpu.arch == 90 else "act/hopper.cu"
+    assert demands(gpu).keys() == set(SOURCES) - {unused}
+    most = {"x": 2**31 - 1, "y": 65535, "threads": 1024, "shared_bytes": gpu.shared_bytes}
+    most["cluster"] = 1 if gpu.arch < 90 else 16 if gpu == GPUS[90] else 8
+    for instances in demands(gpu).values():
+        for name, demand in instances.items():
+            assert all(demand[resource] <= most[resource] for resource in most), (name, demand)
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_plan_is_within_the_limits(arch):
+    assert_within_limits(GPUS[arch])
+
+
+@pytest.mark.parametrize("arch", GPUS)
 @pytest.mark.parametrize("file", SOURCES)
-def test_compiles(file, arch):
+def test_the_listed_instances_compile_and_fit(file, arch):
     names = re.findall(r"^// compile-check: (.+)$", source(file), re.MULTILINE)
     assert names, f"{file} lists no instance in a '// compile-check:' line"
-    assert compile_errors(source(file), names, arch) is None
+    assert_fit(GPUS[arch], file, names[SHARES.get(arch, slice(None))] or names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_instance_compiles_and_fits(arch):
+    assert_within_limits(replace(GPUS[arch], multiprocessors=14))  # a small part, or a slice of one
+    for file, instances in demands(GPUS[arch]).items():
+        assert_fit(GPUS[arch], file, list(instances))
+
+
+def test_a_gpu_before_turing_is_refused_while_the_kernels_load():
+    *_, last = dry_run(replace(GPUS[75], arch=70)).stderr.splitlines()
+    assert "GateError: the bundled CUDA kernels need sm_75" in last and "is sm_70" in last
 
 
 def test_an_error_inside_a_template_is_seen():
-    text = "template <class T> __global__ void k(T* p) { p->missing(); }"
-    assert "error" in compile_errors(text, ["k<int>"], "75")
+    with pytest.raises(AssertionError, match="error"):
+        compiled("template <class T> __global__ void k(T* p) { p->missing(); }", ["k<int>"], 75)
+
+
+def test_a_call_into_the_driver_is_seen():
+    text = source("matvec/matvec.cu").replace("bulk.shared::cta", "bulk.shared::cluster")
+    with pytest.raises(AssertionError, match="calls into the driver"):
+        compiled(text, ["multiply<q8_0, 8>"], 120)
+
+
+def test_resources_are_read_from_the_compiler():
+    text = """__global__ void __launch_bounds__(96) k(int* p) {
+      __shared__ int own[100];
+      own[*p] = 1, __syncthreads(), *p = own[threadIdx.x];
+    }"""
+    registers, *others = compiled(text, ["k"], 80)["k"]
+    assert 4 <= registers <= 32 and others == [400, 96]

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 def multiply(w, x, qtype):
     import cupy
 
-    from kernelgate.kernels.cuda import matvec as cuda
+    from kernelgate.kernels.cuda.matvec import matvec as cuda
 
     w, y = cupy.asarray(w), cupy.empty((len(x), len(w)), np.float32)
     w = cuda._repack(w, qtype).get("w", w)
@@ -49,14 +49,18 @@ def test_elements_of_very_different_sizes_keep_their_precision(qtype):
 @pytest.mark.parametrize("qtype", ["q8_0", "mxfp4", "q2_K", "q4_K", "q6_K"])
 def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
     """The gate's cases meet only the plans that are fastest for them."""
-    from kernelgate.kernels.cuda import launch, matvec, matvec_plan
+    from kernelgate.kernels.cuda.matvec import matvec
+    from kernelgate.kernels.cuda.matvec.plan import Matrix, candidates
+    from kernelgate.kernels.cuda.runtime.launch import gpu
 
     w, x = hard_inputs(qtype, 304, 1792)
     form = matvec._FORMATS[qtype]
-    matrix = matvec_plan.Matrix(form, 304, 1792 // form.chunk)
+    matrix = Matrix(form, 304, 1792 // form.chunk)
     wanted = {}
     for n in 70, 17, 7, 3, 1:
-        for plan in matvec_plan.candidates(matrix, n, 512 // form.chunk, launch.gpu()):
+        plans = set(candidates(matrix, n, 512 // form.chunk, gpu()))
+        assert len(plans) > 1
+        for plan in plans:
             monkeypatch.setattr(matvec, "choose_plan", lambda *_, plan=plan: plan)
             for index, column in enumerate(multiply(w, x[:n], qtype)):
                 assert column.tobytes() == wanted.setdefault(index, column.tobytes()), plan

@@ -3,7 +3,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kernelgate.kernels.cuda.rows_plan import scratch_bytes, split_row
+from kernelgate.kernels.cuda.runtime.rows_plan import scratch_bytes, split_row
 
 VECTORS_IN_A_ROW = st.integers(0, 22).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))
 

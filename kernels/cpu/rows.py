@@ -25,6 +25,8 @@ def rmsnorm(
     *,
     eps: float,
     weight_offset: float = 0.0,
+    weight_dtype: str | None = None,  # the tensors carry their types
+    out_dtype: str | None = None,
 ) -> None:
     gain = weight.astype(F32) + F32(weight_offset)
     for rows in _slabs(x):
@@ -38,7 +40,9 @@ def rmsnorm(
 
 @kernelgate.kernel("softmax")
 @np.errstate(invalid="ignore", over="ignore")
-def softmax(x: np.ndarray, y: np.ndarray, *, scale: float = 1.0) -> None:
+def softmax(
+    x: np.ndarray, y: np.ndarray, *, scale: float = 1.0, out_dtype: str | None = None
+) -> None:
     for rows in _slabs(x):
         logits = x[rows].astype(F32)
         terms = np.exp((logits - logits.max(axis=1, keepdims=True)) * F32(scale))

@@ -1,0 +1,1 @@
+"""The trellis-quantized linear layer and its parts."""

@@ -1,0 +1,73 @@
+// Decodes trellis weights in registers.
+//
+// A 16 x 16 tile is a ring of 8 * BITS words. Each eighth g of it is BITS whole words, and holds
+// the 32 states of columns g and g + 8. A thread takes one eighth and the word before it, so every
+// shift is a constant.
+#pragma once
+#include "../include/e4m3.cuh"
+
+enum class Codebook { mcg, three_inst, mul1 };
+
+template <int BITS, Codebook CODEBOOK> struct Strand {
+  u32 words[BITS + 1];
+
+  // Where in a tile an eighth starts, and the word before it.
+  static INLINE int2 place(int eighth) {
+    return {eighth * BITS, (eighth + 7) % 8 * BITS + BITS - 1};
+  }
+
+  INLINE Strand(const u32* tile, int2 place) {
+    constexpr int AT_ONCE = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
+    words[0] = tile[place.y];
+#pragma unroll
+    for (int first = 0; first < BITS; first += AT_ONCE) {
+      const auto loaded = load_vector<AT_ONCE>(tile + place.x + first);
+      for (int i = 0; i < AT_ONCE; ++i) words[1 + first + i] = loaded.at[i];
+    }
+  }
+
+  // As two f16 values, rows `row` and `row + 1` (`row` is even) of column g + 8 * side.
+  INLINE u32 weights(int row, int side) const {
+    int n = 4 * (row % 8) + 2 * (row / 8) + 4 * side;
+    u32 a = hash(state(n)), b = hash(state(n + 1));
+    if constexpr (CODEBOOK == Codebook::mul1) {
+      // 0x6400 + sum is the f16 number 1024 + sum.
+      u32 sums =
+          __byte_perm(__dp4a(a, 0x01010101u, 0x6400u), __dp4a(b, 0x01010101u, 0x6400u), 0x5410);
+      return fma_half2(sums, 0x1eee1eee, 0xc931c931);
+    } else {
+      u32 pair;
+      asm("{ .reg .f16 a0, a1, b0, b1; mov.b32 {a0, a1}, %1; mov.b32 {b0, b1}, %2;"
+          " add.rn.f16 a0, a0, a1; add.rn.f16 b0, b0, b1; mov.b32 %0, {a0, b0}; }"
+          : "=r"(pair) : "r"(masked(a)), "r"(masked(b)));
+      return pair;
+    }
+  }
+
+ private:
+  // The 32 bits that end before bit `end` of the words.
+  INLINE u32 window(int end) const {
+    int last = (end - 1) / 32;
+    return end % 32 ? __funnelshift_r(words[last], words[last - 1], 32 - end % 32) : words[last];
+  }
+
+  // States 16 bits apart share a window. The logic unit is the busiest, so dp2a, which runs on the
+  // multiplier, picks out the low half.
+  INLINE u32 state(int n) const {
+    int end = 32 + (n + 1) * BITS;
+    bool high = end % 32 == 16 || (16 % BITS == 0 && (end - 1) % 32 < 16);
+    return high ? window(end + 16) >> 16 : __dp2a_lo(window(end), 1u, 0u);
+  }
+
+  static INLINE u32 hash(u32 state) {
+    if constexpr (CODEBOOK == Codebook::mcg) return state * 0xcbac1fedu;
+    if constexpr (CODEBOOK == Codebook::three_inst) return state * 89226354u + 64248484u;
+    return state * 0x83dcd12du;
+  }
+
+  // (v & mask) ^ bits in one instruction; with two constants the compiler would use two.
+  static INLINE u32 masked(u32 v) {
+    asm("lop3.b32 %0, %0, 0x8fff8fff, 0x3b603b60, 0x6a;" : "+r"(v));
+    return v;
+  }
+};

@@ -1,0 +1,1 @@
+"""Headers that several families share."""

@@ -1,0 +1,160 @@
+// matvec: y = x @ Wᵀ for GGUF weights, float32-accurate, with the same bits in every batch.
+//
+//     repack (once)   W -> tiles of 16 rows by a chunk       repack.cu, w.cuh
+//     split_x         x -> panels of 8 columns by a chunk    ends.cu, x.cuh
+//     multiply        tiles x panels -> a sum per slice      here, chunk.cuh
+//     add_slices      those sums -> y                        ends.cu
+//
+// Every n takes the same arithmetic, and a tensor core's columns do not touch each other. What is
+// left is the order along cols: the chunks of a slice are added in turn, and then the slices. The
+// shape of W alone sets their length, so that one column has enough work to fill the GPU. Who adds
+// the slices may then depend on the batch:
+//
+//     add_slices      if several blocks share a row's slices
+//     a block         if it has a team of warps for each slice
+//     a warp          if its team takes them all, one after another
+//
+// Each launch costs over a microsecond, so for a few columns of a small W `multiply` also splits x.
+//
+// compile-check: multiply<q2_K, 4>
+// compile-check: multiply<q6_K, 16>
+// compile-check: multiply<q8_0, 32>
+// compile-check: multiply<mxfp4, 8>
+#include "../include/addresses.cuh"
+#include "chunk.cuh"
+#include "ring.cuh"
+
+// Leaves the sum over all teams, taken in their order, with the first. It overwrites the rings.
+template <int SUMS> INLINE void add_teams(float (&totals)[SUMS], const Ring& ring) {
+  const u32 threads = ring.team.threads();
+  float* post = at_shared<float>(ring.first + sizeof(Barriers)) + ring.team.thread();
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) post[i * threads] = totals[i];
+  __syncthreads();
+#pragma unroll 1
+  for (u32 added = threads; ring.team.index == 0 && added < blockDim.x; added += threads) {
+    post += ring.stages * ring.stage_bytes / sizeof(float);
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) totals[i] += post[i * threads];
+  }
+}
+
+// A warp's sums go to its 16 rows of out: [columns, rows].
+template <int SUMS>
+INLINE void store(const float (&totals)[SUMS], float* out, u32 first_row, u32 rows, u32 columns) {
+  const u32 lane = fresh_lane_index(), row = first_row + lane / 4, column = lane % 4 * 2;
+  out += u64(column) * rows + row;
+#pragma unroll
+  for (int i = 0; i < SUMS / 2; ++i) {
+    const u32 along = i / 2 * 8 + i % 2;
+    float* upper = settled(out + u64(along) * rows);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      if (column + along < columns && row + 8 * half < rows)
+        upper[8 * half] = totals[i / 2 * 4 + 2 * half + i % 2] + 0.0f;  // -0 would depend on n
+  }
+}
+
+// On Hopper the narrow instances leave registers for the short kernels to start beside them. A wide
+// format's widest needs so many that it has 12 warps at most.
+template <class Block, int COLUMNS>
+constexpr int REGISTERS = TARGET_ARCH == 90 && COLUMNS <= 16       ? 96
+                          : COLUMNS == 64 && Tile<Block>::IS_WIDE ? 168
+                                                                  : 128;
+
+// tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS; or null, and
+// then each team splits its share of x: [n, cols]. out: [slices, n, rows] if gridDim.y > 1, else y.
+// A team takes `team_chunks` chunks, and each of its warps one row of tiles. Tiles past the end are
+// never fetched; what comes of their stale bytes is never stored.
+template <class Block, int COLUMNS>
+__global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
+    multiply(const Tile<Block>* tiles, const typename Tile<Block>::X* panels, const float* x,
+             float* out, u32 rows, u32 cols, u32 n, u32 team_warps, u32 slice_chunks,
+             u32 team_chunks, u32 stages) {
+  using X = typename Tile<Block>::X;
+  constexpr u32 PANELS = (COLUMNS + 7) / 8, SUMS = 4 * PANELS, TILE_BYTES = sizeof(Tile<Block>);
+  constexpr bool MAY_HAVE_TEAMS = TARGET_ARCH >= 90 && COLUMNS <= 16;
+  extern __shared__ __align__(128) u8 shared[];
+
+  const u32 warp = uniform(threadIdx.x / 32);
+  const u32 team_index = MAY_HAVE_TEAMS ? uniform(warp / team_warps) : 0;
+  const Team team = {team_index, team_warps, warp - team_index * team_warps};
+  const u32 row_tiles = (rows - 1) / TILE_ROWS + 1, column_blocks = (n - 1) / COLUMNS + 1;
+  const u32 first_tile = uniform(blockIdx.x / column_blocks) * team_warps;
+  const u32 first_column = uniform(blockIdx.x % column_blocks) * COLUMNS;
+  const u32 columns = min(COLUMNS, n - first_column);
+  const u32 first_chunk = (blockIdx.y + team.index) * team_chunks;
+  const u32 chunks = min(team_chunks, (cols - 1) / X::CHUNK + 1 - first_chunk);
+  x += u64(first_column) * cols;
+  out += (u64(uniform(blockIdx.y * team_chunks / slice_chunks)) * n + first_column) * rows;
+
+  // A stage has its barriers, the panels, and a tile for each warp.
+  constexpr u32 X_AT = sizeof(Barriers), W_AT = X_AT + PANELS * sizeof(X);
+  const u32 stage_bytes = uniform((W_AT + team_warps * TILE_BYTES + 127) / 128 * 128);
+  const u32 tile_at = uniform(W_AT + team.warp * TILE_BYTES);
+  const bool splits_x = COLUMNS <= 8 && !panels;
+  const u64 row_panels = column_blocks * PANELS;
+  const Source of_w = {tiles + u64(first_chunk) * row_tiles + first_tile,
+                       u64(row_tiles) * TILE_BYTES,
+                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, W_AT};
+  const Source of_x = {splits_x ? nullptr : panels + first_chunk * row_panels + first_column / 8,
+                       row_panels * sizeof(X), PANELS * sizeof(X), X_AT};
+  const u32 first_stage = uniform(shared_address(shared) + team.index * stages * stage_bytes);
+  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks};
+  ring.start();
+  if (splits_x) {
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (u32 chunk = team.warp, column = 0;; chunk += team_warps) {  // warps take turns
+      for (; chunk >= chunks; chunk -= chunks) column += X::WARP_COLUMNS;
+      if (column >= 8) break;
+      X* panel = at_shared<X>(first_stage + chunk * stage_bytes + X_AT);
+      split_columns<true>(panel, x, columns, cols, first_chunk + chunk, column);
+    }
+    ring.has_stored_x();
+  }
+
+  volatile float earlier[SUMS];  // the sum of the slices so far, which has no room in registers
+#pragma unroll 1
+  for (u32 chunk = 0; chunk < chunks;) {
+    const u32 start = chunk, end = min(start + slice_chunks, chunks);
+    float totals[SUMS] = {};
+#pragma unroll 1
+    do {
+      X* staged = at_shared<X>(ring.stage + X_AT);
+      const auto& tile = *at_shared<Tile<Block>>(ring.stage + tile_at);
+      ring.wait_for_w();
+      const bool has_left_out = add_chunk<COLUMNS>(totals, tile, staged, [&] {
+        ring.wait_for_x();
+        // The next call may start to fetch its weights about when the last of these are due.
+        if (chunk + 4 >= chunks) let_next_kernel_start();
+      });
+      if (__builtin_expect(!has_left_out, 1)) {
+        ring.leave(chunk++);
+        continue;
+      }
+      // Rare: the same chunk again, with what x left out. Other columns add exact zeros.
+      wait_for_previous_kernel();
+      ring.rewrite([&] {
+#pragma unroll 1
+        for (u32 c = team.warp * X::WARP_COLUMNS; c < columns; c += team_warps * X::WARP_COLUMNS)
+          split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c);
+      });
+    } while (chunk < end);
+
+    if (MAY_HAVE_TEAMS && blockDim.x > team.threads()) {
+      add_teams(totals, ring);
+      if (team.index > 0) return;
+    } else if (gridDim.y == 1) {
+#pragma unroll
+      for (u32 i = 0; i < SUMS && start > 0; ++i) totals[i] += earlier[i];
+#pragma unroll
+      for (u32 i = 0; i < SUMS && end < chunks; ++i) earlier[i] = totals[i];
+      if (end < chunks) continue;
+    }
+    wait_for_previous_kernel();
+    store(totals, out, (first_tile + team.warp) * TILE_ROWS, rows, columns);
+    out += u64(n) * rows;
+  }
+}

@@ -1,0 +1,137 @@
+"""`matvec`, float32-accurate and batch-invariant. matvec.cu describes its kernels."""
+
+import cupy
+import numpy as np
+
+import kernelgate
+
+from ..quant.dequantize import BLOCK_WEIGHTS
+from ..runtime.gpu import ceil_div
+from ..runtime.launch import gpu, launch
+from .plan import (
+    PANEL_COLUMNS,
+    TILE_ROWS,
+    Format,
+    Matrix,
+    Plan,
+    choose_plan,
+    shared_bytes,
+)
+
+_FORMATS = {
+    "q4_0": Format(18, 72),
+    "q5_0": Format(22, 88),
+    "q8_0": Format(34, 136),
+    "iq4_nl": Format(18, 72),
+    "mxfp4": Format(17, 69),
+    "q2_K": Format(84, 100, has_groups=True, min_group=16),
+    "q3_K": Format(110, 114, has_groups=True),
+    "q4_K": Format(144, 148, has_groups=True, min_group=32),
+    "q5_K": Format(176, 180, has_groups=True, min_group=32),
+    "q6_K": Format(210, 210, has_groups=True, is_wide=True),
+    "iq4_xs": Format(136, 138, has_groups=True, is_wide=True),
+}
+_FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
+_SPARE_BLOCKS = 32
+
+
+def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
+    """Quantized weights become uint8 [chunks, rows rounded up to whole tiles, chunk_bytes]."""
+    if qtype == "f32":
+        return {}
+    if qtype not in _FORMATS:
+        raise kernelgate.Unsupported(f"no kernel for {qtype}")
+    (rows, row_bytes), form = w.shape, _FORMATS[qtype]
+    cols = row_bytes // form.block_bytes * BLOCK_WEIGHTS[qtype]
+    chunks, row_tiles = ceil_div(cols, form.chunk), ceil_div(rows, TILE_ROWS)
+    tiles = cupy.zeros((chunks, row_tiles * TILE_ROWS, form.chunk_bytes), cupy.uint8)
+    launch("matvec/repack.cu", f"repack<{qtype}>", chunks * row_tiles, 32, w, tiles, rows, cols)
+    cupy.cuda.get_current_stream().synchronize()  # `multiply` reads them without waiting
+    return {"w": tiles}
+
+
+def _plan(tiles: cupy.ndarray, n: int, qtype: str) -> tuple[Matrix, Plan]:
+    chunks, rows, _ = tiles.shape
+    matrix = Matrix(_FORMATS[qtype], rows, chunks)
+    return matrix, choose_plan(matrix, n, gpu())
+
+
+def _row_panels(plan: Plan, n: int) -> int:
+    """For each chunk: enough for whole blocks."""
+    return ceil_div(n, plan.columns) * ceil_div(plan.columns, PANEL_COLUMNS)
+
+
+def _panels_bytes(matrix: Matrix, plan: Plan, n: int) -> int:
+    return 0 if plan.splits_x else matrix.chunks * _row_panels(plan, n) * matrix.form.panel_bytes
+
+
+def _scratch_bytes(w: cupy.ndarray, y: cupy.ndarray, qtype: str) -> int:
+    """The panels of x, and then each slice's sums, where kernels of their own deal with them."""
+    if qtype == "f32":
+        return 0
+    matrix, plan = _plan(w, len(y), qtype)
+    return _panels_bytes(matrix, plan, len(y)) + plan.partials(matrix) * int(y.nbytes)
+
+
+def _split_x(
+    w: cupy.ndarray, x: cupy.ndarray, panels: cupy.ndarray, matrix: Matrix, plan: Plan
+) -> None:
+    (n, cols), form = x.shape, matrix.form
+    run_bytes = plan.team_chunks * matrix.rows * form.chunk_bytes
+    fetchers = min(gpu().multiprocessors, w.nbytes // _FETCHER_BYTES) if gpu().arch >= 90 else 0
+    launch(
+        "matvec/ends.cu",
+        f"split_x<{str(form.has_groups).lower()}, {form.min_group}>",
+        fetchers + matrix.chunks * _row_panels(plan, n),
+        form.chunk // 2,
+        *(x, panels, n, cols, _row_panels(plan, n)),
+        *(w, np.int64(w.nbytes), np.int64(run_bytes), ceil_div(w.nbytes, run_bytes), fetchers),
+        overlap=True,
+    )
+
+
+def _add_slices(partial: cupy.ndarray, y: cupy.ndarray, slices: int) -> None:
+    """A small y gets blocks that fit beside `multiply`, one to a multiprocessor. The few that
+    `multiply` leaves idle each take eight of the first blocks, so those are left without work."""
+    is_small = y.size <= 4 * 128 * gpu().multiprocessors and y.size % 4 == 0
+    each, threads, spare = (4, 128, _SPARE_BLOCKS) if is_small else (1, 256, 0)
+    blocks, arguments = (
+        spare + ceil_div(y.size, each * threads),
+        (partial, y, np.int64(y.size), slices),
+    )
+    launch("matvec/ends.cu", f"add_slices<{each}>", blocks, threads, *arguments, overlap=True)
+
+
+def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray) -> None:
+    (n, cols), rows = x.shape, len(w)
+    side = 2 if n <= 4 else 8
+    name, grid = f"multiply_f32<{side}, {side}>", ceil_div(rows, side) * ceil_div(n, side)
+    launch("matvec/f32.cu", name, grid, 128, w, x, y, rows, cols, n, overlap=True)
+
+
+@kernelgate.kernel(
+    "matvec", arrays="cupy", batch_invariant=True, prepare=_repack, scratch=_scratch_bytes
+)
+def matvec(
+    w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, scratch: cupy.ndarray, *, qtype: str
+) -> None:
+    if qtype == "f32":
+        return _multiply_f32(w, x, y)
+    (n, cols), rows = x.shape, y.shape[1]
+    matrix, plan = _plan(w, n, qtype)
+    if not plan.splits_x:
+        _split_x(w, x, scratch, matrix, plan)
+    partials = plan.partials(matrix)
+    out = scratch[_panels_bytes(matrix, plan, n) :] if partials else y
+    launch(
+        "matvec/matvec.cu",
+        f"multiply<{qtype}, {plan.columns}>",
+        plan.grid(matrix, n),
+        32 * plan.teams * plan.team_warps,
+        *(w, None if plan.splits_x else scratch, x, out, rows, cols, n),
+        *(plan.team_warps, plan.slice_chunks, plan.team_chunks, plan.stages),
+        shared_bytes=shared_bytes(gpu()),
+        overlap=True,
+    )
+    if partials:
+        _add_slices(out, y, partials)

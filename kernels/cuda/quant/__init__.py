@@ -1,0 +1,1 @@
+"""Quantizing to GGUF blocks, and back."""

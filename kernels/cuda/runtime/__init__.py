@@ -1,0 +1,1 @@
+"""Compiles and launches the kernels of every family."""

@@ -1,0 +1,27 @@
+"""Launches `softmax`."""
+
+import cupy
+
+import kernelgate
+
+from ..runtime.rows import launch_rows, rows_scratch_bytes
+
+
+@kernelgate.kernel(
+    "softmax",
+    arrays="cupy",
+    batch_invariant=True,
+    strided=True,
+    unaligned=True,
+    in_place={"y": "x"},
+    scratch=rows_scratch_bytes,
+)
+def softmax(
+    x: cupy.ndarray,
+    y: cupy.ndarray,
+    scratch: cupy.ndarray,
+    *,
+    scale: float = 1.0,
+    out_dtype: str | None = None,  # y carries its type
+) -> None:
+    launch_rows("softmax", scratch, (x, y), (x, y), (scale,), most_held=32)

@@ -1,0 +1,178 @@
+"""Runs the bundled CUDA launchers without a GPU, under every plan, and prints what they ask for.
+
+python tests/dry_launches.py ARCH MULTIPROCESSORS SHARED_BYTES NVRTC_VERSION
+
+It is a process of its own, because it stands in for CuPy. The output is JSON: for each file and
+instance, the largest value of each resource in any launch.
+"""
+
+import importlib
+import json
+import math
+import pkgutil
+import sys
+from collections import defaultdict
+from itertools import product
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import ml_dtypes
+import numpy as np
+
+from kernelgate.decorator import DECLARED
+
+BF16 = ml_dtypes.bfloat16
+HUGE = (1 << 31) + (1 << 22)  # elements, as in the guard of huge batches
+DEMANDS = defaultdict(lambda: defaultdict(dict))
+
+
+class Tensor:
+    def __init__(self, shape, dtype=np.float32):
+        self.shape, self.dtype, self.data = shape, np.dtype(dtype), SimpleNamespace(ptr=0)
+        self.ndim, self.size, self.itemsize = len(shape), math.prod(shape), self.dtype.itemsize
+        self.nbytes = self.size * self.itemsize
+        self.strides = [math.prod(shape[i + 1 :]) * self.itemsize for i in range(self.ndim)]
+
+    def __len__(self):
+        return self.shape[0]
+
+    def __getitem__(self, part):
+        return Tensor((len(range(self.size)[part]),), self.dtype)
+
+
+def record(file, name, grid, threads, *arguments, shared_bytes=0, cluster=None, overlap=False):
+    x, y = (grid, 1) if isinstance(grid, int) else grid
+    assert min(x, y, threads) > 0 and threads % 32 == 0, (name, grid, threads)
+    assert not cluster or x % cluster[0] == y % cluster[1] == 0, (name, grid, cluster)
+    assert all(-(2**31) <= value < 2**31 for value in arguments if type(value) is int), name
+    asked = {"x": x, "y": y, "threads": threads, "shared_bytes": shared_bytes}
+    demand = DEMANDS[file][name]
+    for resource, amount in (asked | {"cluster": math.prod(cluster or [1])}).items():
+        demand[resource] = max(amount, demand.get(resource, 0))
+
+
+def load_kernels(arch, multiprocessors, shared_bytes, nvrtc):
+    cupy = sys.modules["cupy"] = MagicMock(ndarray=Tensor, zeros=Tensor, uint8=np.uint8)
+    sys.modules["cuda"] = sys.modules["cuda.bindings"] = MagicMock()
+    cupy.cuda.nvrtc.getVersion = lambda: tuple(map(int, nvrtc.split(".")))
+    cupy.cuda.runtime = SimpleNamespace(
+        getDevice=lambda: 0,
+        getDeviceProperties=lambda device: {
+            "major": int(arch) // 10,
+            "minor": int(arch) % 10,
+            "multiProcessorCount": int(multiprocessors),
+            "sharedMemPerBlockOptin": int(shared_bytes),
+        },
+    )
+    bundled = importlib.import_module("kernelgate.kernels.cuda")
+    importlib.import_module(".runtime.launch", bundled.__name__).launch = record
+    for module in pkgutil.walk_packages(bundled.__path__, f"{bundled.__name__}."):
+        importlib.import_module(module.name)
+    return {kernel.op: kernel.function for kernel in DECLARED}
+
+
+def act(kernel):
+    from kernelgate.kernels.cuda.act import act, plan
+
+    shapes = [(1, 128, 128), (64, 2048, 1024), (19, 8576, 128), (139, 1024, 128)]
+    shapes += [(2048, 17408, 5120), (HUGE // 128, 128, 128), (3, 1 << 17, 1 << 17)]
+    for (m, ic, oc), bits in product(shapes, range(1, 9)):
+        x, y, any_tensor = Tensor((m, ic), BF16), Tensor((m, oc), BF16), Tensor((1,))
+        code = Tensor((ic // 16, oc // 16, 16 * bits), np.int16)
+        plans = plan.candidates(act.gpu(), m, ic // 128, oc // 128, bits)
+        assert plans
+        for each in plans:
+            with patch.object(act, "choose", lambda *_, each=each: each):
+                scratch = Tensor((act._scratch_bytes(x, y, bits),), np.uint8)
+                kernel(x, code, *[any_tensor] * 4, y, scratch, bits=bits)
+
+
+def rotate_quant(kernel):
+    for m, ic in product((1, 5, 100, 70_000), (128, 4096, 12288, 12416, 28672, 1 << 17)):
+        kernel(Tensor((m, ic), BF16), *[Tensor((1,))] * 4)
+
+
+def trellis_decode(kernel):
+    for bits in range(1, 9):
+        kernel(Tensor((8192, 8192, 16 * bits), np.int16), None, bits=bits)
+
+
+def cast_e4m3(kernel):
+    kernel(Tensor((HUGE,)), None)
+
+
+def matvec(kernel):
+    from kernelgate.kernels.cuda.matvec import matvec, plan
+
+    shapes = [(1, 256, HUGE // 256), (33, 768, 1), (33, 768, 13), (1 << 20, 256, 7)]
+    shapes += [(4096, 14336, 1), (4096, 14336, 100), (16, 1 << 20, 3)]
+    for (rows, cols, n), qtype in product(shapes, ["f32", *matvec._FORMATS]):
+        x, y, scratch = Tensor((n, cols)), Tensor((n, rows)), Tensor((1 << 50,), np.uint8)
+        if qtype == "f32":
+            kernel(Tensor((rows, cols)), x, y, scratch, qtype=qtype)
+            continue
+        form, blocks = matvec._FORMATS[qtype], cols // matvec.BLOCK_WEIGHTS[qtype]
+        w = matvec._repack(Tensor((rows, blocks * form.block_bytes), np.uint8), qtype)["w"]
+        matrix = plan.Matrix(form, w.shape[1], w.shape[0])
+        for slices in 1, 3, 32:
+            plans = list(plan.candidates(matrix, n, -(-matrix.chunks // slices), matvec.gpu()))
+            assert plans
+            for each in plans:
+                with patch.object(matvec, "choose_plan", lambda *_, each=each: each):
+                    kernel(w, x, y, scratch, qtype=qtype)
+
+
+def dequantize(kernel):
+    from kernelgate.kernels.cuda.quant.dequantize import BLOCK_WEIGHTS
+
+    for qtype in BLOCK_WEIGHTS:
+        kernel(None, Tensor((HUGE,)), qtype=qtype)
+
+
+def quantize(kernel):
+    for qtype in "q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "q8_K", "q8_0":
+        kernel(Tensor((HUGE,)), None, qtype=qtype)
+
+
+def rows():
+    """x, and the type of the other tensors."""
+    widths = [(1 << bits) + more for bits in range(25) for more in (0, 1, 8)]
+    types = [(dtype, dtype) for dtype in (np.float32, np.float16, BF16)]
+    for width, (own, other) in product(widths, [*types, (BF16, np.float32), (np.float32, BF16)]):
+        yield Tensor((min(HUGE // width + 1, 1 << 25), width), own), other
+
+
+def rmsnorm(kernel):
+    for x, other in rows():
+        kernel(x, Tensor(x.shape[1:], other), Tensor(x.shape, other), None, x, x, eps=1e-5)
+
+
+def softmax(kernel):
+    for x, other in rows():
+        kernel(x, Tensor(x.shape, other), None)
+
+
+def heads():
+    for width, dtype in product((2, 36, 72, 128), (np.float32, np.float16, BF16)):
+        yield Tensor((1, HUGE // (32 * width), 32, width), dtype)
+
+
+def rope(kernel):
+    for q in heads():
+        kernel(q, q, None, q, q, theta=1e4)
+
+
+def rope_apply(kernel):
+    for q in heads():
+        kernel(q, q, None, None, q, q)
+
+
+def router(kernel):
+    for dtype, groups in product((np.float32, np.float16, BF16), (1, 8)):
+        kernel(Tensor((1 << 25, 256), dtype), None, None, k=8, groups=groups)
+
+
+if __name__ == "__main__":
+    for op, kernel in load_kernels(*sys.argv[1:]).items():
+        globals()[op](kernel)  # so a new kernel must bring its shapes
+    json.dump(DEMANDS, sys.stdout)
