@@ -7,8 +7,9 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 
 STAGE := build/release
+LOWEST := build/lowest
 
-.PHONY: gate vectors peers other-models bench test lint lock release
+.PHONY: gate vectors peers other-models bench test lowest lint lock release
 
 gate: vectors $(if $(CUDA),$(VENV)/.$(GPU_EXTRA))
 ifeq ($(CUDA),)
@@ -42,6 +43,18 @@ bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)
 
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The installed package on the floors of pyproject.toml: the vectors, a run with every report, and
+# the tests of what reads or writes files through those packages.
+lowest:
+	rm -rf $(LOWEST) build/lib
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+	  < pyproject.toml | sed 's/>=/==/' > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/pip install -q -r $(LOWEST)/floors.txt . hypothesis pytest
+	$(LOWEST)/bin/gate gen -o $(LOWEST)/vectors
+	cd $(LOWEST) && bin/gate run vectors --impl cpu --json run.json --junit run.xml --html run.html
+	$(LOWEST)/bin/pytest tests/test_checkpoints.py tests/test_shapes.py tests/test_vector_file.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
