@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import E4M3, U8, label
+from kernelgate.dtypes import U8, label, type_of
 from kernelgate.error_map import error_map
 from kernelgate.errors import GateError, Mismatch
 from kernelgate.judge import Judgement, misfit, worst_finding
 from kernelgate.pattern import describe
 from kernelgate.roles import Role
-from kernelgate.rules import Bounded, Exact, Rule
+from kernelgate.rules import Bounded, Exact, Finding, Rule
+from kernelgate.state import kept_rules
 from kernelgate.tiled import Layout, Tiled
 
 
@@ -44,6 +45,7 @@ class Case:
     notes: Sequence[str] = ()  # what the generator proved
     flops: int | None = None  # given for model-sized cases, which `gate bench` times
     moved: int | None = None  # the bytes that such a case must move, if not all of its tensors
+    marks: Sequence[str] = ()  # the costly guards that a default run gives it; the writer chooses
 
     @property
     def op(self) -> str:
@@ -72,12 +74,17 @@ class Case:
         return judgement
 
     def judge(self, *, profile: str | None = None, **outputs: Any) -> Judgement:
-        """Judge host arrays, by default in the case's first profile. False if they fail."""
+        """Judge host arrays, by default in the case's first profile. False if they fail.
+
+        State is given under its name, like any output. Optional outputs may be left out.
+        """
         tiled = {}
         for name, value in outputs.items():
-            array = np.asarray(value)
-            if array.dtype == U8 and name in self.outputs and self.outputs[name].dtype == E4M3:
-                array = array.view(E4M3)
+            if value is None and name in self.signature.optional_outputs:
+                continue
+            array, layout = np.asarray(value), self.outputs.get(name)
+            if layout and array.dtype == U8 and type_of(layout.dtype).travels_as_bytes:
+                array = array.view(layout.dtype)
             tiled[name] = Tiled(array, array.shape)
         return self.judge_tiled(tiled, profile or self.profiles[0])
 
@@ -85,14 +92,15 @@ class Case:
         if profile not in self.rules:
             known = ", ".join(self.profiles)
             raise GateError(f"{self.id} has no profile {profile!r}; it has {known}")
-        if outputs.keys() != self.outputs.keys():
+        needed = self.outputs.keys() - self.signature.optional_outputs
+        if not (outputs and needed <= outputs.keys() <= self.outputs.keys()):
             names = f"got outputs {sorted(outputs)}, want {sorted(self.outputs)}"
             return Judgement(np.inf, (names,))
         for name, got in outputs.items():
             if problem := misfit(name, label(got.tile.dtype), got.shape, self.outputs[name]):
                 return Judgement(np.inf, (problem,))
 
-        worst = worst_finding(self.rules[profile], self.outputs, outputs)
+        worst = self._worst(outputs, profile)
         if worst.passed:
             return Judgement(worst.used)
         wants = {r.output: r.want for r in self.rules[profile] if isinstance(r, Exact | Bounded)}
@@ -101,7 +109,13 @@ class Case:
         met = [
             f"it would pass in profile {other!r}"
             for other in self.profiles
-            if other != profile and worst_finding(self.rules[other], self.outputs, outputs).passed
+            if other != profile and self._worst(outputs, other).passed
         ]
         picture = error_map(name, self.outputs[name].shape, self.roles[name].axes, worst.wrong)
         return Judgement(worst.used, (str(worst), *pattern, *met[:1]), picture)
+
+    def _worst(self, outputs: Mapping[str, Tiled], profile: str) -> Finding:
+        rules = [rule for rule in self.rules[profile] if outputs.keys() >= set(rule.outputs)]
+        # Of equal findings the first is told, and that state changed says more than a wrong value.
+        kept = kept_rules(rules, self.tiles, self.roles)
+        return worst_finding([*kept, *rules], self.outputs, outputs)

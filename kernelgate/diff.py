@@ -58,35 +58,68 @@ def _cases(path: Path, stack: ExitStack) -> dict[str, Located]:
 
 def _changes(old: Located, new: Located) -> Iterator[str]:
     """Words, such as a case's hazard, bear on no verdict and are left out."""
-    before, after = _outline(*old), _outline(*new)
+    has_roles = all(vectors.manifest["format_version"] > 1 for vectors, _ in (old, new))
+    before, after = _outline(*old, has_roles), _outline(*new, has_roles)
+    # An option that only one side knows changes nothing, unless the case passes it.
+    shared = before["defaults"].keys() & after["defaults"].keys()
     for part in before:
-        if names := _unequal(before[part], after[part]):
+        names = _unequal(before[part], after[part])
+        if names := [name for name in names if part != "defaults" or name in shared]:
             yield f"{part}: {', '.join(names)}"
 
     moved: dict[str, dict[str, None]] = {"expected values": {}, "bounds": {}}
     old_rules, new_rules = (vectors.read(entry).rules for vectors, entry in (old, new))
     for profile in old_rules:
         if before["rules"][profile] == after["rules"].get(profile):
-            for a, b in zip(old_rules[profile], new_rules[profile], strict=True):
-                for name in _moved_fields(a, b):
-                    part = "expected values" if name in _EXPECTED else "bounds"
-                    moved[part][f"{a.outputs[0]} ({profile})"] = None
+            pairs = (
+                sorted(rules[profile], key=lambda r: r.outputs) for rules in (old_rules, new_rules)
+            )
+            for a, b in zip(*pairs, strict=True):
+                place, fields_moved = f"{a.outputs[0]} ({profile})", list(_moved_fields(a, b))
+                if _EXPECTED.intersection(fields_moved):
+                    moved["expected values"][place] = None
+                if limits := [
+                    _growth(a, b, name) for name in fields_moved if name not in _EXPECTED
+                ]:
+                    moved["bounds"][f"{place} [{', '.join(limits)}]"] = None
     yield from (f"{part}: {', '.join(places)}" for part, places in moved.items() if places)
 
 
-def _outline(vectors: VectorFile, entry: Entry) -> dict[str, Mapping[str, Any]]:
+def _outline(vectors: VectorFile, entry: Entry, has_roles: bool) -> dict[str, Mapping[str, Any]]:
     """All that must be equal, by part and name."""
+    signature, used = vectors.signatures[entry.op], {*entry.inputs, *entry.params}
     return {
-        "operation": vars(vectors.signatures[entry.op]),
+        "operation": {
+            "revision": signature.revision,
+            "default profile": signature.profiles[0],
+            "optional outputs": entry.outputs.keys() & signature.optional_outputs,
+            # A kernel that does not name one of these skips the case.
+            "options": used.intersection(signature.options).difference(signature.params),
+        },
+        "defaults": {name: value for name, value in signature.options.items() if name not in used},
         "inputs": vectors.input_specs(entry),
         "parameters": entry.params,
         "outputs": entry.outputs,
         "batch axes": entry.batch,
+        "roles": {name: role.kind for name, role in entry.roles.items() if has_roles},
         "rules": {
-            profile: [(rule["kind"], rule.get("output")) for rule in rules]
+            profile: sorted((rule["kind"], rule.get("output", "")) for rule in rules)
             for profile, rules in entry.rules.items()
         },
     }
+
+
+@np.errstate(all="ignore")
+def _growth(a: Rule, b: Rule, name: str) -> str:
+    """A field's name, and its new values over its old ones."""
+    old, new = np.asarray(getattr(a, name)), np.asarray(getattr(b, name))
+    if old.shape != new.shape or not old.size or {old.dtype.kind, new.dtype.kind} != {"f"}:
+        return name
+    ratios = np.where(old == new, 1, new.astype(F64) / old.astype(F64))
+    if not old.ndim:
+        return f"{name} x{ratios:.4g}"
+    least = f", least x{ratios.min():.4g}" * bool(ratios.min() < 1)
+    return f"{name} largest x{ratios.max():.4g}, median x{np.median(ratios):.4g}{least}"
 
 
 def _unequal(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:

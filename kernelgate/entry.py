@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from kernelgate.dtypes import DTYPES
 from kernelgate.roles import Role
 from kernelgate.tiled import Layout
 
@@ -23,6 +24,30 @@ class Entry:
     roles: Mapping[str, Role] = field(repr=False)
     datasets: Mapping[str, str] = field(repr=False)  # where each input is stored
     rules: Mapping[str, Sequence[Mapping[str, Any]]] = field(repr=False)  # as stored, by profile
+    marks: Sequence[str] = ()  # the costly guards that a default run gives it
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], tensors: Mapping[str, Any]) -> Self:
+        """Given one of the manifest's `cases`, and its `tensors`."""
+        stored = {name: tensors[spec["tensor"]] for name, spec in record["inputs"].items()}
+        plain = "id", "op", "hazard", "notes", "flops", "moved", "params", "rules"
+        return cls(
+            **{key: record[key] for key in plain},
+            inputs={
+                name: _layout(stored[name]["dtype"], spec["shape"], stored[name]["shape"])
+                for name, spec in record["inputs"].items()
+            },
+            outputs={
+                name: _layout(spec["dtype"], spec["shape"], spec["tile"])
+                for name, spec in record["outputs"].items()
+            },
+            roles={
+                name: Role(role["kind"], tuple(role["axes"]), role["batch"], tuple(role["over"]))
+                for name, role in record["roles"].items()
+            },
+            datasets={name: spec["tensor"] for name, spec in record["inputs"].items()},
+            marks=tuple(record.get("marks", ())),
+        )
 
     @property
     def profiles(self) -> list[str]:
@@ -46,3 +71,7 @@ class Entry:
     @property
     def is_tiled(self) -> bool:
         return any(layout.tile != layout.shape for layout in self.outputs.values())
+
+
+def _layout(dtype: str, shape: Sequence[int], tile: Sequence[int]) -> Layout:
+    return Layout(DTYPES[dtype], tuple(shape), tuple(tile))

@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from kernelgate.dtypes import BF16, BOOL, E4M3
+from kernelgate.dtypes import BOOL, type_of
 
 FORMAT = b"kernelgate"
 VERSION = 2
@@ -20,7 +20,8 @@ _METADATA_CACHE_BYTES = 128 << 10
 
 def storage_type(dtype: np.dtype) -> np.dtype:
     """HDF5 has no faithful bf16, fp8 or bool, so their bits are stored as unsigned integers."""
-    return np.dtype(f"<u{dtype.itemsize}") if dtype in (BF16, E4M3, BOOL) else dtype
+    is_faithful = type_of(dtype).is_standard and dtype != BOOL
+    return dtype if is_faithful else np.dtype(f"<u{dtype.itemsize}")
 
 
 def with_small_cache(file: h5py.File) -> h5py.File:

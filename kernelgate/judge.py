@@ -48,6 +48,8 @@ def worst_finding(
 def _judge_repeats(
     rule: Rule, layouts: Mapping[str, Layout], outputs: Mapping[str, Tiled]
 ) -> Finding:
+    if not any(outputs[name].tile.size for name in rule.outputs):
+        return Finding(rule.outputs[0])
     first = {name: outputs[name].tile[corner(layouts[name].tile)] for name in rule.outputs}
     worst = at_first = rule.judge(first)
     if all(repeats(bits_of(outputs[name].tile), layouts[name].tile) for name in rule.outputs):

@@ -15,13 +15,13 @@ import numpy as np
 
 from kernelgate import fileformat
 from kernelgate.case import Case, Signature
+from kernelgate.consistency import check_roles, check_values
 from kernelgate.dtypes import DTYPES, U8
 from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import placeholder
-from kernelgate.roles import Role
 from kernelgate.rules import RULES, Rule
-from kernelgate.tiled import Layout, Shape, Tiled
+from kernelgate.tiled import Shape, Tiled
 
 
 class VectorFile:
@@ -77,21 +77,24 @@ class VectorFile:
 
     def read(self, entry: Entry) -> Case:
         with self._faults():
+            tiles = {
+                name: Tiled(self._tensor(entry.datasets[name]), layout.shape)
+                for name, layout in entry.inputs.items()
+            }
+            check_values(entry, tiles)
             return Case(
                 id=entry.id,
                 signature=self.signatures[entry.op],
                 hazard=entry.hazard,
                 params=entry.params,
-                tiles={
-                    name: Tiled(self._tensor(entry.datasets[name]), layout.shape)
-                    for name, layout in entry.inputs.items()
-                },
+                tiles=tiles,
                 outputs=entry.outputs,
                 roles=entry.roles,
                 rules={profile: self._rules(entry, own) for profile, own in entry.rules.items()},
                 notes=entry.notes,
                 flops=entry.flops,
                 moved=entry.moved,
+                marks=entry.marks,
             )
 
     def _error(self, cause: str) -> GateError:
@@ -155,6 +158,8 @@ class VectorFile:
 
     def _offset(self, dataset: h5py.h5d.DatasetID) -> int:
         """Refuses data that lie in another file, or could unpack to more than this one holds."""
+        if 0 in dataset.shape:  # HDF5 gives an empty dataset no place
+            return 0
         if (offset := dataset.get_offset()) is None:
             remedy = "`h5repack -f NONE -l CONTI IN OUT` undoes compression and chunks"
             raise self._error(f"refused: its data are not stored plainly in the file; {remedy}")
@@ -190,33 +195,16 @@ class VectorFile:
     def _entry(self, record: Mapping[str, Any]) -> Entry:
         if self.manifest["format_version"] == 1:
             record = _from_format_1(record)
-        stored = {
-            n: self.manifest["tensors"][spec["tensor"]] for n, spec in record["inputs"].items()
-        }
-        entry = Entry(
-            **{k: record[k] for k in ("id", "op", "hazard", "notes", "flops", "moved", "params")},
-            inputs={
-                name: _layout(stored[name]["dtype"], spec["shape"], stored[name]["shape"])
-                for name, spec in record["inputs"].items()
-            },
-            outputs={
-                name: _layout(spec["dtype"], spec["shape"], spec["tile"])
-                for name, spec in record["outputs"].items()
-            },
-            roles={
-                name: Role(role["kind"], tuple(role["axes"]), role["batch"], tuple(role["over"]))
-                for name, role in record["roles"].items()
-            },
-            datasets={name: spec["tensor"] for name, spec in record["inputs"].items()},
-            rules=record["rules"],
-        )
+        entry = Entry.from_record(record, self.manifest["tensors"])
         if not entry.profiles or set(entry.profiles) - set(self.signatures[entry.op].profiles):
             raise self._error(f"damaged: {entry.id} has not the profiles of its operation")
         for name, layout in *entry.inputs.items(), *entry.outputs.items():
             what = f"{name} of {entry.id}"
             self._check_size(what, layout.dtype, layout.shape, fileformat.MAX_REPEATED_BYTES)
-            if not all(0 < a <= b for a, b in zip(layout.tile, layout.shape, strict=True)):
+            sizes = zip(layout.tile, layout.shape, strict=True)
+            if not all(0 < period <= size or period == size == 0 for period, size in sizes):
                 raise self._error(f"damaged: {what} is smaller than its tile")
+        check_roles(entry)
         return entry
 
     def _rules(self, entry: Entry, records: Sequence[Mapping[str, Any]]) -> list[Rule]:
@@ -229,14 +217,13 @@ class VectorFile:
             if (kind := str(values.pop("kind"))) not in RULES:
                 raise self._error(f"{entry.id} has a rule of a newer kind, {kind}")
             rules.append(RULES[kind](**values))
-        judged = {name for rule in rules for name in rule.outputs}
+        # A rule is left out with any of its outputs, so an optional one stands alone.
+        optional = set(self.signatures[entry.op].optional_outputs)
+        whole = [rule for rule in rules if len(rule.outputs) == 1 or not optional & {*rule.outputs}]
+        judged = {name for rule in whole for name in rule.outputs}
         if not judged or judged != entry.outputs.keys():
             raise self._error(f"damaged: {entry.id} has not a rule for each output")
         return rules
-
-
-def _layout(dtype: str, shape: Sequence[int], tile: Sequence[int]) -> Layout:
-    return Layout(DTYPES[dtype], tuple(shape), tuple(tile))
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:

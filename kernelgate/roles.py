@@ -21,3 +21,11 @@ class Role:
     axes: tuple[str, ...] = ()  # a singular noun each; tensors share an axis by sharing its noun
     batch: int | None = None  # the axis of independent rows, or the one that offsets divide
     over: tuple[str, ...] = ()
+
+    @property
+    def batch_noun(self) -> str | None:
+        return self.axes[self.batch] if self.axes and self.batch is not None else None
+
+    def places(self, nouns: tuple[str, ...]) -> tuple[int, ...]:
+        """Where these axes lie in the tensor. Empty unless it has them all."""
+        return tuple(map(self.axes.index, nouns)) if set(nouns) <= set(self.axes) else ()

@@ -14,7 +14,7 @@ from kernelgate.errors import GateError
 from kernelgate.files import vector_files
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, say
-from kernelgate.tiled import Shape
+from kernelgate.tiled import Layout
 
 
 def verify(paths: Sequence[Path]) -> None:
@@ -60,19 +60,28 @@ def _file_lines(vectors: VectorFile) -> Iterator[str]:
 
 def _call(signature: Signature) -> str:
     options = [f"{name}={default!r}" for name, default in signature.options.items()]
-    arguments = ", ".join([*signature.inputs, *signature.params, *options])
-    return f"{signature.name}({arguments}) -> {', '.join(signature.outputs)}"
+    needed = [n for n in (*signature.inputs, *signature.params) if n not in signature.options]
+    outputs = [
+        name + " (optional)" * (name in signature.optional_outputs) for name in signature.outputs
+    ]
+    return f"{signature.name}({', '.join([*needed, *options])}) -> {', '.join(outputs)}"
 
 
 def _case_lines(case: Case) -> Iterator[str]:
     yield from (case.id, f"  hazard  {case.hazard}")
     yield from (f"  note    {note}" for note in case.notes)
     yield from (f"  param   {name} = {value!r}" for name, value in case.params.items())
+    if case.marks:
+        yield f"  marks   {', '.join(case.marks)}"
     for name, tiled in case.tiles.items():
-        form = _form(tiled.tile.dtype, tiled.shape, tiled.tile.shape)
-        yield f"  input   {name}: {form}, {_range(tiled.tile)}"
+        role = case.roles[name]
+        over = f"; {role.kind} over {' and '.join(role.over)}" if role.over else ""
+        word = "state" if role.kind == "state" else "input"
+        yield f"  {word}   {name}: {_form(tiled.layout)}, {_range(tiled.tile)}{over}"
     for name, layout in case.outputs.items():
-        yield f"  output  {name}: {_form(layout.dtype, layout.shape, layout.tile)}"
+        if name not in case.tiles:
+            optional = ", optional" * (name in case.signature.optional_outputs)
+            yield f"  output  {name}: {_form(layout)}{optional}"
     for profile, rules in case.rules.items():
         for rule in rules:
             yield f"  rule    {rule.kind}, in profile {profile}"
@@ -82,10 +91,14 @@ def _case_lines(case: Case) -> Iterator[str]:
                     yield f"            {field.name}: {text}"
 
 
-def _form(dtype: np.dtype, shape: Shape, tile: Shape) -> str:
-    return f"{label(dtype)} {list(shape)}" + (f" repeating {list(tile)}" if tile != shape else "")
+def _form(layout: Layout) -> str:
+    repeats = f" repeating {list(layout.tile)}" if layout.tile != layout.shape else ""
+    return f"{label(layout.dtype)} {list(layout.shape)}{repeats}"
 
 
+@np.errstate(invalid="ignore")
 def _range(array: np.ndarray) -> str:
+    if not array.size:
+        return "empty"
     values = array.astype(F64)
     return f"{np.fmin.reduce(values, None):.4g} to {np.fmax.reduce(values, None):.4g}"

@@ -20,6 +20,10 @@ class Tiled:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.tile.itemsize
 
+    @property
+    def layout(self) -> "Layout":
+        return Layout(self.tile.dtype, self.shape, self.tile.shape)
+
     def whole(self) -> np.ndarray:
         if self.shape == self.tile.shape:
             return self.tile
@@ -30,7 +34,7 @@ class Tiled:
 
 @dataclass(frozen=True)
 class Layout:
-    """An output's type and shape, and the shape of the tile that its values repeat."""
+    """A tensor's type and shape, and the shape of the tile that its values repeat."""
 
     dtype: np.dtype
     shape: Shape

@@ -11,7 +11,9 @@ import numpy as np
 
 from kernelgate import __version__, fileformat
 from kernelgate.case import Case
-from kernelgate.dtypes import label
+from kernelgate.consistency import check_roles, check_values
+from kernelgate.dtypes import TYPES, label
+from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import replacing
 from kernelgate.rules import Rule
@@ -31,7 +33,13 @@ def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) 
             if case.id in entries:
                 raise GateError(f"{path}: two cases are called {case.id}")
             operations[case.op] = asdict(case.signature)
-            entries[case.id] = _entry(case, tensors)
+            entries[case.id] = _record(case, tensors)
+            entry = Entry.from_record(entries[case.id], tensors.index)
+            try:
+                check_roles(entry)
+                check_values(entry, case.tiles)
+            except ValueError as error:
+                raise GateError(f"{path}: {error}") from error
         manifest = {
             "format_version": fileformat.VERSION,
             "generator": f"kernelgate {__version__}",
@@ -61,6 +69,8 @@ class _Tensors:
         if array.nbytes > fileformat.MAX_STORED_BYTES:
             raise GateError(f"a tensor of {array.nbytes:,} bytes is past the format's limit")
         dtype, sha256 = label(array.dtype), fileformat.digest(array)
+        if dtype not in TYPES:
+            raise GateError(f"a vector file holds no {dtype}; its types are {', '.join(TYPES)}")
         name = self._names.setdefault((dtype, array.shape, sha256), f"{len(self._names):06}")
         if name not in self.index:
             self._group.create_dataset(name, data=array.view(fileformat.storage_type(array.dtype)))
@@ -68,7 +78,7 @@ class _Tensors:
         return name
 
 
-def _entry(case: Case, tensors: _Tensors) -> dict[str, Any]:
+def _record(case: Case, tensors: _Tensors) -> dict[str, Any]:
     return {
         "id": case.id,
         "op": case.op,

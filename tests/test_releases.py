@@ -102,6 +102,18 @@ def one_element(change):
     return edit
 
 
+def with_options(**more):
+    def edit(case):
+        options = {**case.signature.options, **more}
+        return replace(case, signature=replace(case.signature, options=options))
+
+    return edit
+
+
+def with_nouns(roles, noun):
+    return {name: replace(role, axes=(noun,) * len(role.axes)) for name, role in roles.items()}
+
+
 def other_x(case):
     x = case.tiles["x"]
     return replace(case, tiles={**case.tiles, "x": replace(x, tile=-x.tile)})
@@ -111,6 +123,8 @@ def other_x(case):
     ("op", "edit"),
     [
         ("act", lambda case: replace(case, hazard="in other words")),
+        ("act", with_options(a_new_one=None)),
+        ("act", lambda case: replace(case, roles=with_nouns(case.roles, "token"))),
         ("act", in_rules("want", last_bit)),
         ("act", in_rules("bound", last_bit)),
         ("softmax", in_rules("want", last_bit)),
@@ -127,6 +141,7 @@ def test_last_bits_words_and_order_mean_nothing(compare, op, edit):
     ("op", "edit", "what"),
     [
         ("act", other_x, "inputs: x"),
+        ("act", with_options(codebook="mul1"), "defaults: codebook"),
         ("act", lambda case: replace(case, params={"bits": 3}), "parameters: bits"),
         (
             "act",
@@ -146,9 +161,17 @@ def test_last_bits_words_and_order_mean_nothing(compare, op, edit):
         ("cast_e4m3", in_rules("want", np.flip), "expected values"),
         ("router", in_rules("group_outranks", np.logical_not), "expected values"),
         ("router", in_rules("key", one_element(lambda v: v + 1e-4)), "expected values"),
-        ("act", in_rules("bound", one_element(lambda v: v * 1.001)), "bounds: y (e4m3), y (f16)"),
+        (
+            "act",
+            in_rules("bound", one_element(lambda v: v * 1.001)),
+            "bounds: y (e4m3) [bound largest x1.001, median x1], y (f16) [bound largest x1.001,",
+        ),
         ("act", in_rules("bound", one_element(lambda v: np.inf)), "bounds"),
-        ("act", in_rules("gain_limit", lambda limit: limit * 0.99), "bounds"),
+        (
+            "act",
+            in_rules("gain_limit", lambda limit: limit * 0.99),
+            "bounds: y (e4m3) [gain_limit x0.99]",
+        ),
         ("act", in_rules("specified", lambda _: np.zeros((1, 128), bool)), "bounds"),
         ("quantize", in_rules("overall_limit", lambda limit: limit * 1.01), "bounds"),
     ],

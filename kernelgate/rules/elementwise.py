@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kernelgate.dtypes import F64
+from kernelgate.dtypes import F64, I64
 from kernelgate.rules.rule import Finding, worst_index
 
 
@@ -36,7 +36,8 @@ class Exact:
         got = outputs[self.output]
         if got.tobytes() == self.want.tobytes() and got.dtype == self.want.dtype:
             return Finding(self.output)
-        got, want = got.astype(F64), self.want.astype(F64)
+        common = I64 if got.dtype == self.want.dtype == I64 else F64  # float64 has only 53 bits
+        got, want = got.astype(common), self.want.astype(common)
         wrong = ~_same(got, want)
         if not wrong.any():
             return Finding(self.output)
