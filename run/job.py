@@ -21,7 +21,7 @@ class Job:
     batch: Mapping[str, int]
     timed: TimingStep | None = None
     stress: bool = False
-    locate: bool = False  # after a crash at a vague Stage: take its parts one at a time
+    locate: bool = False  # after a crash at a vague NextLaunch: take its parts one at a time
     id: str = ""  # the case's
     op: str = ""
 

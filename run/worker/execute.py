@@ -7,25 +7,29 @@ from kernelgate.decorator import Kernel
 from kernelgate.errors import GateError, Unsupported
 
 from ..job import Job
-from ..protocol import Outcome, Stage
+from ..protocol import NextLaunch, Outcome
 from .arrays import open_library
 from .buffers import Fault
 from .guards import run_guarded
 from .guards.trial import Trial
-from .timing import run_timed
 from .tracebacks import explain
 
-Announce = Callable[[Stage], None]
+Announce = Callable[[NextLaunch], None]
 
 
 class Crash(Exception):
     """An external program is lost. The message says how."""
 
 
-def execute(kernel: Kernel, job: Job, announce: Announce = lambda stage: None) -> Outcome:
+def execute(
+    kernel: Kernel,
+    job: Job,
+    announce: Announce = lambda launch: None,
+    work: Callable[[Trial], Outcome] = run_guarded,
+) -> Outcome:
     trial = Trial(kernel, open_library(kernel.arrays), job, announce)
     try:
-        return run_timed(trial) if job.timed else run_guarded(trial)
+        return work(trial)
     except Fault as fault:
         return trial.ended("fail", fault.args)
     except Crash as crash:

@@ -10,7 +10,7 @@ from kernelgate.errors import Unsupported
 from kernelgate.tiled import Layout, Shape, Tiled
 
 from ...job import Job
-from ...protocol import Outputs, Stage
+from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import ALIGNMENT, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
 from ..call import SCRATCH, Launch, bound, returned, scratch_buffer
@@ -23,7 +23,7 @@ _AROUND_POWERS = [(1 << power) + step for power in range(5, 10) for step in (-1,
 _MOST_ROWS_ALONE = 8
 _SMALL_BYTES = 1 << 18  # a case this small is also tried in batches wider than its own,
 _WIDER_BYTES = 1 << 24  # up to this size
-_TOGETHER = Stage("in batches of many widths, one after another", vague=True)
+_TOGETHER = NextLaunch("in batches of many widths, one after another", vague=True)
 
 
 def check_batch_invariance(trial: Trial) -> None:
@@ -112,7 +112,7 @@ def _launch_apart(trial: Trial, batches: Sequence[range]) -> None:
     for batch in batches:
         rows, width = _rows(trial.job, batch), len(batch)
         with suppress(Unsupported):  # a kernel need not take every width
-            trial.begin(Stage(f"in a batch of {width} that starts with row {rows[0]}"))
+            trial.begin(NextLaunch(f"in a batch of {width} that starts with row {rows[0]}"))
             launch = rebatched(trial, rows, width)
             launch.poison(NAN_POISON)
             want = select_rows(trial.job, trial.outputs[0], rows, width)
@@ -145,7 +145,7 @@ def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
     trial.begin(_TOGETHER)
     library.synchronize()
     for batch, arguments in zip(batches, calls, strict=True):
-        trial.stage = Stage(f"in a batch of {len(batch)}")
+        trial.stage = NextLaunch(f"in a batch of {len(batch)}")
         if not library.ON_GPU:  # on one, a crash may come to light only at a later call
             trial.announce(trial.stage)
         bound(trial.kernel.function, arguments, job)()

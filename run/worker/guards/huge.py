@@ -7,7 +7,7 @@ from typing import Any
 from kernelgate.tiled import Layout, Tiled
 
 from ...job import Job
-from ...protocol import Outputs, Stage
+from ...protocol import NextLaunch, Outputs
 from ..arrays import Library, Unavailable, on_gpu
 from ..buffers import NAN_POISON
 from ..pages import round_up
@@ -74,7 +74,7 @@ def _launch_repeated(trial: Trial, rows: int) -> None:
     size, _ = batch_size(trial.job)
     rows = round_up(rows, size)
     batch = f"a batch of {rows:,} that repeats the case's {size:,}"
-    trial.begin(Stage(f"in {batch}"))
+    trial.begin(NextLaunch(f"in {batch}"))
     launch = rebatched(trial, range(size), rows)
     launch.poison(NAN_POISON)
     outputs = {
@@ -83,7 +83,7 @@ def _launch_repeated(trial: Trial, rows: int) -> None:
     }
     suspects = (r for data in outputs.values() for r in _most_unlike_first(trial.library, data))
     for repeat in sorted({0, *suspects}):
-        trial.stage = Stage(f"from row {repeat * size:,} on, in {batch}")
+        trial.stage = NextLaunch(f"from row {repeat * size:,} on, in {batch}")
         sample = _download(trial, outputs, repeat)
         trial.keep(sample)
         if trial.kernel.promises.batch_invariant:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from kernelgate.tiled import Layout
 
-from ...protocol import Stage
+from ...protocol import NextLaunch
 from ..arrays import Unavailable
 from ..buffers import ALIGNMENT, NAN_POISON, Placement
 from ..call import parameters
@@ -15,7 +15,7 @@ def check_layouts(trial: Trial) -> None:
     promises = trial.kernel.promises
     if not (promises.strided or promises.unaligned or promises.in_place):
         return
-    trial.stage, layouts = Stage(), _layouts(trial)
+    trial.stage, layouts = NextLaunch(), _layouts(trial)
     # Each tensor's gap is its own, so that one's stride cannot stand in for another's.
     strided = [n for n in _promised(trial, promises.strided) if len(layouts[n].shape) > 1]
     gaps = {name: ALIGNMENT * number for number, name in enumerate(strided, 1)}
@@ -82,7 +82,7 @@ def _in_place(trial: Trial, promised: Mapping[str, str]) -> None:
 def _replay(
     trial: Trial, words: str, placements: Mapping[str, Placement], in_place: Mapping[str, str]
 ) -> None:
-    trial.begin(Stage(words))
+    trial.begin(NextLaunch(words))
     launch = trial.launch(placements, in_place)
     launch.poison(NAN_POISON)
     outputs = launch.run()

@@ -10,7 +10,7 @@ from kernelgate.dtypes import bits_of
 from kernelgate.errors import GateError
 from kernelgate.tiled import Tiled
 
-from ...protocol import Outputs, Stage
+from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import FINITE_POISON, NAN_POISON, Fault, Placement
 from ..call import SCRATCH, Launch
@@ -20,8 +20,8 @@ from .trial import Trial
 _STRESS_LAUNCHES = 100
 _MOST_KEPT_BYTES = 1 << 26  # of a kernel that gives other bits each time, for the parent to judge
 _FENCED = Placement(fenced=True)
-_SECOND = Stage("on the second launch")
-_SECOND_AT_FENCES = Stage(
+_SECOND = NextLaunch("on the second launch")
+_SECOND_AT_FENCES = NextLaunch(
     "on the second launch, where each buffer ends at an unmapped page", vague=True
 )
 
@@ -57,7 +57,7 @@ def check_memory_and_repeats(trial: Trial) -> None:
     _compare(trial, second, unwritten)
 
     if trial.kernel.scratch:
-        trial.begin(Stage("on the third launch, with the scratch that the second left"))
+        trial.begin(NextLaunch("on the third launch, with the scratch that the second left"))
         launch.poison(NAN_POISON, scratch=False)
         _compare(trial, launch.run(), unwritten)
     if trial.job.stress:
@@ -93,7 +93,7 @@ def _locate(trial: Trial, launch: Launch, names: list[str]) -> None:
         # A write would have changed the canaries, unless it jumped over them.
         verb = "read" if name in trial.job.inputs else "read or wrote"
         diagnosis = f"{verb} past the end of {name}"
-        trial.begin(Stage(f"when {name} ends at an unmapped page", diagnosis))
+        trial.begin(NextLaunch(f"when {name} ends at an unmapped page", diagnosis))
         alone = trial.launch({name: _FENCED})
         alone.poison(FINITE_POISON)
         alone.run()
@@ -126,7 +126,7 @@ def _compare(trial: Trial, outputs: Outputs, unwritten: dict[str, np.ndarray]) -
 def _repeat_often(trial: Trial, launch: Launch, unwritten: dict[str, np.ndarray]) -> None:
     with trial.guard(f"repeat-{_STRESS_LAUNCHES}"):
         for number in range(3 + bool(trial.kernel.scratch), _STRESS_LAUNCHES + 1):
-            trial.begin(Stage(f"on launch {number}"))
+            trial.begin(NextLaunch(f"on launch {number}"))
             launch.poison(FINITE_POISON, scratch=number % 2 == 1)
             _compare(trial, launch.run(), unwritten)
             kept = (tiled for outputs in trial.outputs[2:] for tiled in outputs.values())

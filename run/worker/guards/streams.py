@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ...protocol import Stage
+from ...protocol import NextLaunch
 from ..arrays import GpuLibrary, Unavailable, on_gpu
 from ..buffers import NAN_POISON
 from ..call import Launch
@@ -33,7 +33,7 @@ def launch_on_busy_stream(trial: Trial) -> bool:
 def _launch_late(trial: Trial, gpu: GpuLibrary, seconds: float) -> bool:
     """Queue the inputs and the poison behind a stall. True if the call returned before it ended."""
     trial.begin(
-        Stage("on a side stream whose inputs arrive late: is all work on the current stream?")
+        NextLaunch("on a side stream whose inputs arrive late: is all work on the current stream?")
     )
     launch = trial.launch()
     saved = _withhold_inputs(gpu, launch)
@@ -54,7 +54,9 @@ def _launch_late(trial: Trial, gpu: GpuLibrary, seconds: float) -> bool:
 
 
 def _replay_graph(trial: Trial, gpu: GpuLibrary) -> None:
-    trial.begin(Stage("in a captured graph, replayed on new inputs: does the host keep any state?"))
+    trial.begin(
+        NextLaunch("in a captured graph, replayed on new inputs: does the host keep any state?")
+    )
     launch = trial.launch()
     saved = _withhold_inputs(gpu, launch)
     launch.poison(NAN_POISON)

@@ -9,7 +9,7 @@ from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
 
 from ...job import Job
-from ...protocol import Outcome, Outputs, Stage, Verdict
+from ...protocol import NextLaunch, Outcome, Outputs, Verdict
 from ..arrays import Library, Unavailable
 from ..buffers import Placement
 from ..call import Launch, Weights
@@ -21,8 +21,8 @@ class Trial:
     kernel: Kernel
     library: Library
     job: Job
-    announce: Callable[[Stage], None]
-    stage: Stage = field(default_factory=Stage)
+    announce: Callable[[NextLaunch], None]
+    stage: NextLaunch = field(default_factory=NextLaunch)
     guards: list[str] = field(default_factory=lambda: ["deadline"])
     not_run: dict[str, str] = field(default_factory=dict)
     outputs: list[Outputs] = field(default_factory=list)  # the first launch's come first
@@ -38,7 +38,7 @@ class Trial:
     ) -> Launch:
         return Launch(self.kernel, self.library, self.job, self.weights, placements, in_place)
 
-    def begin(self, stage: Stage) -> None:
+    def begin(self, stage: NextLaunch) -> None:
         """Say what the next launch is. This also restarts the deadline."""
         self.stage = stage
         self.announce(stage)
