@@ -54,7 +54,8 @@ lowest:
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/floors.txt . hypothesis pytest
 	$(LOWEST)/bin/gate gen -o $(LOWEST)/vectors
 	cd $(LOWEST) && bin/gate run vectors --impl cpu --json run.json --junit run.xml --html run.html
-	$(LOWEST)/bin/pytest tests/test_checkpoints.py tests/test_shapes.py tests/test_vector_file.py
+	PYTHONSAFEPATH=1 $(LOWEST)/bin/pytest \
+	  tests/test_checkpoints.py tests/test_shapes.py tests/test_vector_file.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -66,13 +67,14 @@ lock: $(VENV)/.base
 	mv $(VENV)/cases.lock vectors/cases.lock
 
 # The wheel, in an environment of its own, makes and checks the vectors. dist/ appears only at the
-# end. setuptools would pack what an earlier build left in build/lib.
+# end. setuptools would pack what an earlier build left in build/lib. Without -P, Python would import
+# the folder kernelgate/ here, and not the wheel.
 release:
 	rm -rf dist $(STAGE) build/lib
 	$(PYTHON) -m venv $(STAGE)
 	$(STAGE)/bin/pip wheel -q --no-deps -w $(STAGE)/dist .
 	$(STAGE)/bin/pip install -q $(STAGE)/dist/*.whl
-	$(STAGE)/bin/python -m kernelgate.gen.lock | diff -u vectors/cases.lock -
+	$(STAGE)/bin/python -P -m kernelgate.gen.lock | diff -u vectors/cases.lock -
 	$(STAGE)/bin/gate gen -o $(STAGE)/dist
 	$(STAGE)/bin/gate verify $(STAGE)/dist
 	$(STAGE)/bin/gate run $(STAGE)/dist --impl cpu

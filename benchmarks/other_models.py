@@ -6,15 +6,12 @@ The types and bit widths are among those that peers/build.mk compiles.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from kernelgate.gen.build import generate
-from kernelgate.gen.ops.act.trellis_decode import LayerGeometry
-from kernelgate.gen.ops.matvec.cases import MatvecGeometry
-from kernelgate.gen.ops.rmsnorm_cases import NormGeometry
-from kernelgate.gen.ops.softmax_cases import SoftmaxGeometry
-from kernelgate.gen.sources.from_shape import drafts_at
-from kernelgate.gen.sources.source import Source, labelled
+from kernelgate.gen.sources import from_shape
+from kernelgate.gen.sources.source import Source
 
 BATCHES = (3, 24, 100, 300)
 # The width of the model and of its MLP (for DeepSeek, one expert's), its vocabulary, the batch of
@@ -27,13 +24,14 @@ MODELS = {
 
 drafts = []
 for model, (hidden, mlp, vocabulary, rows, up, down) in MODELS.items():
-    geometries = [
-        NormGeometry(rows, hidden, dtype="bf16"),
-        SoftmaxGeometry(rows, vocabulary, dtype="f32"),
+    shapes = [
+        ("rmsnorm", f"{rows}x{hidden},dtype=bf16"),
+        ("softmax", f"{rows}x{vocabulary},dtype=f32"),
     ]
     for inputs, outputs, bits, qtype in (hidden, mlp, 2, up), (mlp, hidden, 3, down):
-        geometries += [LayerGeometry(m, inputs, outputs, bits=bits) for m in BATCHES]
-        geometries += [MatvecGeometry(outputs, inputs, n=n, qtype=qtype) for n in (1, *BATCHES)]
-    timed = (draft for geometry in geometries for draft in drafts_at(geometry) if draft.flops)
-    drafts += labelled(timed, model)
+        shapes += [("act", f"{m}x{inputs}x{outputs},bits={bits}") for m in BATCHES]
+        shapes += [("matvec", f"{outputs}x{inputs},n={n},qtype={qtype}") for n in (1, *BATCHES)]
+    for family, spec in shapes:
+        timed = (draft for draft in from_shape.read([family], [spec]).drafts if draft.flops)
+        drafts += [replace(draft, id=draft.id.replace("shape1", model)) for draft in timed]
 generate([], Path(sys.argv[1]), 0, Source({"shape": ", ".join(MODELS)}, drafts))

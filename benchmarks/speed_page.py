@@ -3,8 +3,6 @@
 python benchmarks/speed_page.py BENCH.json...
 """
 
-# ruff: noqa: RUF001
-
 import json
 import re
 import sys
@@ -22,14 +20,12 @@ Record = dict[str, Any]  # of the JSON
 
 @dataclass(frozen=True)
 class Grid:
-    """The table of an operation with weights, and its targets."""
+    """The table of an operation with weights."""
 
     peer: str
     weights: Sequence[str]
     batch_name: str
     batches: Sequence[int]
-    mean_up_to: int  # the largest batch that counts in the geometric mean
-    lowest: float
 
 
 GRIDS = {
@@ -38,8 +34,6 @@ GRIDS = {
         weights=("mcg-2bit 5120x17408", "mcg-3bit 17408x5120", "mcg-2bit 2048x1024"),
         batch_name="M",
         batches=(1, 8, 16, 32, 64, 128, 512, 2048),
-        mean_up_to=2048,
-        lowest=1.5,
     ),
     "matvec": Grid(
         peer="ggml",
@@ -49,13 +43,9 @@ GRIDS = {
         ),
         batch_name="n",
         batches=(1, 2, 4, 8, 16, 32, 128, 512),
-        mean_up_to=128,
-        lowest=1.0,
     ),
 }
-AGAINST_PYTORCH = ("router", "rmsnorm", "softmax", "rope_apply")
-AGAINST_COPY = ("rope", "dequantize")
-LARGE_BYTES = 1e8
+SMALL_OPERATIONS = ("router", "rmsnorm", "softmax", "rope", "rope_apply", "dequantize")
 
 
 @dataclass(frozen=True)
@@ -121,22 +111,9 @@ def by_weights(cells: Iterable[Cell]) -> dict[str, dict[int, Cell]]:
     return rows
 
 
-def meets_target(cell: Cell) -> bool | None:
-    """For a small operation. None if the case has no target."""
-    share = cell.ours["copy_share"]
-    if cell.op in AGAINST_PYTORCH:
-        return share >= 0.9 or cell.launches <= 1.5 or (bool(cell.peers) and cell.ratio >= 2)
-    is_large = cell.ours["gb_per_s"] * cell.ours["median_us"] * 1e3 >= LARGE_BYTES
-    return share >= 0.8 if is_large else None
-
-
 def table(titles: Sequence[object], rows: Iterable[Sequence[object]]) -> list[str]:
     lines = [titles, ["---"] * len(titles), *rows]
     return [*("| " + " | ".join(map(str, line)) + " |" for line in lines), ""]
-
-
-def met(is_met: bool | None) -> str:
-    return {True: "met", False: "**missed**", None: ""}[is_met]
 
 
 def time_text(record: Record) -> str:
@@ -150,37 +127,9 @@ def ratio_text(cell: Cell) -> str:
 
 
 def mean_text(cells: Sequence[Cell]) -> str:
-    return f"{geometric_mean(cell.ratio for cell in cells):.3f}× over {len(cells)} cells"
-
-
-def targets(cells: Sequence[Cell], small: Sequence[Cell], failed: Sequence[Record]) -> list[str]:
-    """A target is not met while one of its cells has no time."""
-    rows = []
-    for op, grid in GRIDS.items():
-        timed = in_grid(cells, op)
-        if lacking := len(grid.weights) * len(grid.batches) - len(timed):
-            rows.append([op, "", f"cells without a ratio: {lacking}", met(False)])
-            continue
-        counted = [cell for cell in timed if cell.ours["batch"] <= grid.mean_up_to]
-        goal = f"geometric mean ≥ 2× {grid.peer}, {grid.batch_name} ≤ {grid.mean_up_to}"
-        is_met = geometric_mean(cell.ratio for cell in counted) >= 2
-        rows.append([op, goal, mean_text(counted), met(is_met)])
-        ratios = [cell.ratio for cell in timed]
-        under = sum(ratio < grid.lowest for ratio in ratios)
-        result = f"lowest {min(ratios):.2f}×; {under} of {len(ratios)} under"
-        rows.append([op, f"no cell under {grid.lowest:g}×", result, met(not under)])
-    for ops, goal in (
-        (AGAINST_PYTORCH, "≥ 2× PyTorch, ≥ 90% of the copy rate, or ≤ 1.5 empty launches"),
-        (AGAINST_COPY, "≥ 80% of the copy rate, on large inputs"),
-    ):
-        judged = [cell for cell in small if cell.op in ops and meets_target(cell) is not None]
-        passed = [meets_target(cell) for cell in judged]
-        passed += [False for record in failed if record["op"] in ops and record["impl"] == OURS]
-        absent = [op for op in ops if all(cell.op != op for cell in judged)]
-        result = f"{passed.count(True)} of {len(passed)} cases"
-        result += "".join(f"; {op} not measured" for op in absent)
-        rows.append([", ".join(ops), goal, result, met(all(passed) and not absent)])
-    return table(["What", "Target", "Measured", ""], rows)
+    ratios = [cell.ratio for cell in cells]
+    mean, lowest = geometric_mean(ratios), min(ratios)
+    return f"{len(ratios)} ratios, with a geometric mean of {mean:.2f}; the lowest is {lowest:.2f}."
 
 
 def grid_table(grid: Grid, cells: Sequence[Cell], *, batching: bool = False) -> list[str]:
@@ -217,11 +166,8 @@ def case_table(cells: Iterable[Cell]) -> list[str]:
 
 
 def small_table(cells: Iterable[Cell]) -> list[str]:
-    titles = ["Case", "Ours", "PyTorch", "Ratio", "Of the copy rate", "Empty launches", "Target"]
-    rows = (
-        [*case_row(c), f"{c.ours['copy_share']:.0%}", f"{c.launches:.2f}", met(meets_target(c))]
-        for c in cells
-    )
+    titles = ["Case", "Ours", "PyTorch", "Ratio", "Of the copy rate", "Empty launches"]
+    rows = ([*case_row(c), f"{c.ours['copy_share']:.0%}", f"{c.launches:.2f}"] for c in cells)
     return table(titles, rows)
 
 
@@ -235,7 +181,7 @@ def device_table(runs: Sequence[Record]) -> list[str]:
 
 
 def small_cells(cells: Iterable[Cell]) -> list[Cell]:
-    return [cell for cell in cells if cell.op in AGAINST_PYTORCH + AGAINST_COPY and not cell.model]
+    return [cell for cell in cells if cell.op in SMALL_OPERATIONS and not cell.model]
 
 
 def section(runs: Sequence[Record]) -> Iterator[str]:
@@ -246,16 +192,16 @@ def section(runs: Sequence[Record]) -> Iterator[str]:
     if not any(run["complete"] for run in runs):
         yield from ["The run was cut short, so cases may be missing.", ""]
     yield from ["![Each peer's time over ours](speed.svg)", ""]
-    yield from ["## Targets", "", *targets(cells, shown, failed)]
     for op, grid in GRIDS.items():
-        timed = in_grid(cells, op)
-        yield from [f"## {op}", "", *grid_table(grid, timed, batching=op == "matvec")]
+        if timed := in_grid(cells, op):
+            yield from [f"## {op}", "", mean_text(timed), ""]
+            yield from grid_table(grid, timed, batching=op == "matvec")
     yield from ["## The small operations", "", *small_table(shown)]
 
-    yield from ["## Other shapes", "", "These count in no target above.", ""]
+    yield from ["## Other shapes", "", "The kernels were not tuned on these.", ""]
     for op, grid in GRIDS.items():
         if timed := of_other_models(cells, op):
-            yield from [f"`{op}`: {mean_text(timed)}.", "", *grid_table(grid, timed)]
+            yield from [f"`{op}`: {mean_text(timed)}", "", *grid_table(grid, timed)]
         shown += timed + in_grid(cells, op)
     yield from case_table(cell for cell in cells if cell not in shown)
 

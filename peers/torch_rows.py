@@ -11,6 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import kernelgate
 
+_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
 
 def _module(kind: Any, weight: torch.Tensor, eps: float) -> dict[str, Any]:
     norm = kind(len(weight), eps)
@@ -37,11 +39,20 @@ def _add_then(norm: Any, x: torch.Tensor, residual: torch.Tensor | None) -> dict
 
 @kernelgate.kernel("rmsnorm", arrays="torch")
 def rms_norm(
-    x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None = None, *, eps: float
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    residual: torch.Tensor | None = None,
+    *,
+    eps: float,
+    weight_dtype: str | None = None,
+    out_dtype: str | None = None,
 ) -> dict[str, torch.Tensor]:
-    return _add_then(
-        lambda h: torch.nn.functional.rms_norm(h, weight.shape, weight, eps), x, residual
-    )
+    def norm(h: torch.Tensor) -> torch.Tensor:
+        common = torch.float32 if weight_dtype or out_dtype else x.dtype  # it takes one type
+        y = torch.nn.functional.rms_norm(h.to(common), weight.shape, weight.to(common), eps)
+        return y.to(_TYPES.get(out_dtype, x.dtype))
+
+    return _add_then(norm, x, residual)
 
 
 @kernelgate.kernel("rmsnorm", arrays="torch", prepare=llama_module)
@@ -53,16 +64,20 @@ def llama(
 
 @kernelgate.kernel("rmsnorm", arrays="torch", prepare=gemma_module)
 def gemma(
-    x: torch.Tensor, norm: Any, residual: torch.Tensor | None = None
+    x: torch.Tensor,
+    norm: Any,
+    residual: torch.Tensor | None = None,
+    weight_dtype: str | None = None,
 ) -> dict[str, torch.Tensor]:
     return _add_then(norm, x, residual)
 
 
 @kernelgate.kernel("softmax", arrays="torch")
-def softmax(x: torch.Tensor, *, scale: float = 1.0) -> torch.Tensor:
-    if scale == 1:
+def softmax(x: torch.Tensor, *, scale: float = 1.0, out_dtype: str | None = None) -> torch.Tensor:
+    if scale == 1 and not out_dtype:
         return torch.softmax(x, dim=-1)
-    return torch.softmax(x.float() * scale, dim=-1).to(x.dtype)
+    # Not softmax's own `dtype`, which would round the logits to that type first.
+    return torch.softmax(x.float() * scale, dim=-1).to(_TYPES.get(out_dtype, x.dtype))
 
 
 @kernelgate.kernel("softmax", arrays="torch", profile="half")

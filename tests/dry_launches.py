@@ -2,8 +2,8 @@
 
 python tests/dry_launches.py ARCH MULTIPROCESSORS SHARED_BYTES NVRTC_VERSION
 
-It is a process of its own, because it stands in for CuPy. The output is JSON: for each file and
-instance, the largest value of each resource in any launch.
+It is a process of its own, because it stands in for CuPy. The output is JSON: the notes for the
+run's header, and for each file and instance the largest value of each resource in any launch.
 """
 
 import importlib
@@ -175,4 +175,5 @@ def router(kernel):
 if __name__ == "__main__":
     for op, kernel in load_kernels(*sys.argv[1:]).items():
         globals()[op](kernel)  # so a new kernel must bring its shapes
-    json.dump(DEMANDS, sys.stdout)
+    notes = sys.modules["kernelgate.kernels.cuda"].notes()
+    json.dump({"notes": notes, "demands": DEMANDS}, sys.stdout)

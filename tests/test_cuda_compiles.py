@@ -35,7 +35,9 @@ def dry_run(gpu, nvrtc_version="13.0"):
 def demands(gpu):
     done = dry_run(gpu)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    found = json.loads(done.stdout)
+    assert found["notes"] == []
+    return found["demands"]
 
 
 def fetched(program, what):
@@ -110,6 +112,13 @@ def test_every_instance_compiles_and_fits(arch):
 def test_a_gpu_before_turing_is_refused_while_the_kernels_load():
     *_, last = dry_run(replace(GPUS[75], arch=70)).stderr.splitlines()
     assert "GateError: the bundled CUDA kernels need sm_75" in last and "is sm_70" in last
+
+
+def test_hopper_with_an_older_nvrtc_takes_the_portable_path_and_says_so():
+    found = json.loads(dry_run(GPUS[90], "12.8").stdout)
+    assert "act/portable.cu" in found["demands"] and "act/hopper.cu" not in found["demands"]
+    (note,) = found["notes"]
+    assert "portable path" in note and "NVRTC 12.9, not 12.8" in note
 
 
 def test_an_error_inside_a_template_is_seen():

@@ -3,8 +3,6 @@
 import runpy
 from pathlib import Path
 
-import pytest
-
 SCRIPT = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / "speed_page.py"))
 MATVEC = SCRIPT["GRIDS"]["matvec"]
 
@@ -44,21 +42,19 @@ def page(*cases):
     return dict(part.split("\n", 1) for part in text.split("\n## "))
 
 
-def test_a_lost_cell_is_listed_though_the_mean_is_met():
+def test_a_lost_cell_is_listed_though_the_mean_is_a_win():
     parts = page(*matvec_table(lambda n: 5 if n == 512 else 30))
-    assert "3.000× over 42 cells | met |" in parts["Targets"]  # noqa: RUF001
-    assert "6 of 48 under | **missed** |" in parts["Targets"]
+    assert "48 ratios, with a geometric mean of 2.40; the lowest is 0.50." in parts["matvec"]
     lost = parts["Where a peer wins"]
     assert lost.count("matvec/") == lost.count("-n512") == 6
 
 
-def test_a_table_with_a_hole_meets_no_target():
-    parts = page(*matvec_table(lambda n: 30)[1:])
-    assert "| met |" not in parts["Targets"]
-    assert "cells without a ratio: 1 |" in parts["Targets"]
+def test_a_cell_without_a_time_stays_empty():
+    text = page(*matvec_table(lambda n: 30)[1:])["matvec"]
+    assert "47 ratios" in text and "| ratio |  | 3.00 |" in text
 
 
-def test_other_models_can_lose_but_count_in_no_target():
+def test_other_models_can_lose_and_stay_out_of_the_main_table():
     table = matvec_table(lambda n: 30)
     others = [
         timed(case_id, impl, median_us)
@@ -66,31 +62,19 @@ def test_other_models_can_lose_but_count_in_no_target():
         for impl, median_us in (("cuda", 10), ("peer", 5))
     ]
     parts = page(*table, *others)
-    assert parts["Targets"] == page(*table)["Targets"]
+    assert parts["matvec"] == page(*table)["matvec"]
     assert "| llama q4_K 4096x14336 |" in parts["Other shapes"]
     assert "softmax/f32/model/3x5/llama" in parts["Other shapes"]
     assert parts["Where a peer wins"].count("/llama") == 2
 
 
-@pytest.mark.parametrize(
-    ("ours", "peer", "share", "met"),
-    [
-        (5, 10, 0.5, True),
-        (5.1, 10, 0.5, False),
-        (9, 10, 0.9, True),
-        (9, 10, 0.89, False),
-        (3, 3, 0.5, True),
-        (3.1, 3, 0.5, False),
-    ],
-)
-def test_a_small_operation_has_several_ways_to_its_target(ours, peer, share, met):
-    cases = timed("softmax/a", "cuda", ours, copy_share=share), timed("softmax/a", "peer", peer)
-    assert ("**missed**" not in page(*cases)["The small operations"]) == met
+def test_a_small_operation_is_set_against_its_peer_the_copy_rate_and_a_launch():
+    parts = page(timed("softmax/a", "cuda", 5), timed("softmax/a", "peer", 8))
+    assert "| `softmax/a` | 5.00 | 8.00 | 1.60 | 50% | 2.50 |" in parts["The small operations"]
 
 
-def test_a_failed_kernel_is_named_and_misses_its_target():
+def test_a_failed_kernel_is_named():
     failed = timed("softmax/b", "cuda", 1, verdict="fail", lines=["off"])
     del failed["median_us"]
     parts = page(timed("softmax/a", "cuda", 1), failed)
     assert "| `softmax/b` | cuda:k | off |" in parts["Failed, so not timed"]
-    assert "| 1 of 2 cases" in parts["Targets"]

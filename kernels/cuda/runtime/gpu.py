@@ -25,7 +25,10 @@ def path_for(arch: int, nvrtc: tuple[int, int]) -> tuple[int, str | None]:
     # An older NVRTC refuses the second -arch that launch.py needs for wgmma.
     if arch == 90 and nvrtc < _NVRTC_FOR_WGMMA:
         found, needed = (".".join(map(str, version)) for version in (nvrtc, _NVRTC_FOR_WGMMA))
-        return 89, f"slower portable kernels: Hopper's own need NVRTC {needed}, and this is {found}"
+        return (
+            89,
+            f"Hopper takes the slower portable path: its own needs NVRTC {needed}, not {found}",
+        )
     return arch, None
 
 

@@ -12,11 +12,20 @@ from .gpu import Gpu, path_for
 from .source import OPTIONS, source
 
 
+def _path(device: int) -> tuple[int, str | None]:
+    found = cupy.cuda.runtime.getDeviceProperties(device)
+    return path_for(10 * found["major"] + found["minor"], cupy.cuda.nvrtc.getVersion())
+
+
 @cache
 def _gpu(device: int) -> Gpu:
     found = cupy.cuda.runtime.getDeviceProperties(device)
-    arch, _ = path_for(10 * found["major"] + found["minor"], cupy.cuda.nvrtc.getVersion())
-    return Gpu(arch, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+    return Gpu(_path(device)[0], found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
+
+
+def why_portable() -> str | None:
+    """Why this GPU does not get its own kernels, if it does not."""
+    return _path(cupy.cuda.runtime.getDevice())[1]
 
 
 def gpu() -> Gpu:
