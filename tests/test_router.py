@@ -9,12 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from kernelgate.gen.audit.trials import outputs_of
+from kernelgate.gen.define import popular
 from kernelgate.gen.define.operation import call
 from kernelgate.gen.ops.router import router
 from kernelgate.gen.ops.router.cases import REQUIRED_KINDS
 from kernelgate.kernels.cpu.router import router as cpu_router
 
 PEER = Path(__file__).parent.parent / "peers" / "torch_router.py"
+BIASES = st.floats(-2, 2, width=32, allow_subnormal=False) | st.just(-np.inf)
 
 
 def rule_for(logits, k, profile="ordered", **options):
@@ -83,6 +86,50 @@ def test_a_nan_row_needs_only_distinct_ids():
     assert not judge(rule, [[2, 0], [1, 0]], weights).passed
 
 
+def test_a_bias_of_minus_infinity_ranks_last():
+    bias = np.array([-np.inf, -np.inf, 0, -np.inf], np.float32)
+    rule = rule_for([0, 1, 2, 3], 3, scoring="sigmoid", bias=bias)
+    assert judge(rule, [2, 0, 1]).passed and judge(rule, [2, 3, 1]).passed
+    assert "2 has a larger key" in str(judge(rule, [0, 1, 3]))
+    assert "wrong order" in str(judge(rule, [0, 2, 1]))
+    assert "repeated id" in str(judge(rule, [2, 0, 0]))
+
+
+def test_another_group_may_fill_in_only_where_the_best_has_too_few_finite_keys():
+    bias = np.array([0, 0, 0, 0, 0, -np.inf], np.float32)
+    options = {"scoring": "sigmoid", "bias": bias, "groups": 2, "top_groups": 1}
+    assert judge(rule_for([0, 0, 0, 2, 1, 0], 3, **options), [3, 4, 0]).passed
+    assert judge(rule_for([0, 0, 0, 2, 1, 0], 3, **options), [3, 4, 5]).passed
+    assert not judge(rule_for([3, 2, 1, 0, 0, 0], 3, **options), [0, 1, 5]).passed
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "a penalty by index breaks ties",
+        "the search for the best key starts at -1",
+        "a chosen key is marked with -inf, which other keys may be",
+    ],
+)
+def test_a_mistake_with_biases_fails_on_each_path(mistake):
+    (model,) = (model for model in router.OPERATION.mistakes if model.name == mistake)
+    failed = {}
+    for case in cases("router/*/paths/*-e256-*"):
+        outputs = outputs_of(model, case, "unordered")
+        path = case.id.split("/")[1], case.id.split("/")[3]
+        failed[path] = failed.get(path) or not case.judge(profile="unordered", **outputs)
+    assert len(failed) == 8 and all(failed.values()), failed
+
+
+def test_every_popular_router_has_a_case_in_each_type():
+    found = set()
+    for case in cases("router/*/popular/*/t13-*"):
+        logits = case.inputs["logits"]
+        routing = popular.Routing(logits.shape[1], bias="bias" in case.inputs, **case.params)
+        found.add((routing, logits.dtype.name))
+    assert found == set(itertools.product(popular.ROUTERS, ["float32", "bfloat16"]))
+
+
 def test_vanishing_sigmoid_scores_need_only_finite_weights():
     rule = rule_for([-20, -30], 2, scoring="sigmoid")
     assert judge(rule, [0, 1], [0, 0]).passed
@@ -115,7 +162,7 @@ def test_ordered_admits_one_answer_where_ties_are_exact(logits, top_groups):
 @settings(max_examples=150)
 @given(
     arrays(np.float32, (3, 12), elements=st.floats(-120, 120, width=32)),
-    st.none() | arrays(np.float32, 12, elements=st.floats(-2, 2, width=32, allow_subnormal=False)),
+    st.none() | arrays(np.float32, 12, elements=BIASES),
     st.integers(1, 4),
     st.sampled_from(["softmax", "sigmoid"]),
     st.booleans(),

@@ -8,7 +8,8 @@
 
 Profile `unordered` admits any order and any choice among ties. The clamp binds only for softmax
 without bias or groups; elsewhere a row whose sum is under 2^-13 need only have finite weights.
-A row with a NaN score need only have distinct ids in range, and changes no other row.
+A bias of -inf ranks an expert last. A row with a NaN score, or whose best groups may hold fewer
+than k finite keys, need only have distinct ids in range, and changes no other row.
 """
 
 from fractions import Fraction
@@ -20,14 +21,16 @@ import numpy as np
 from kernelgate.dtypes import F32, F64, I32, cast
 from kernelgate.rules import TopK
 
+from ...define.axes import tensor
 from ...define.bounds import FLUSHED, U32
-from ...define.operation import Arrays, Expected, Model, Stage, Stages, operation, varied
+from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16
-from ..rows import peak as row_max
-from ..rows import total as row_sum
 from .cases import at_shape, drafts
 
 CLAMP = 2.0**-14
+
+row_max: Stage = partial(np.max, axis=1, keepdims=True)
+row_sum: Stage = partial(np.sum, axis=1, keepdims=True)
 
 
 def softmax(
@@ -118,6 +121,10 @@ def _score_errors(x: np.ndarray, score: np.ndarray, scoring: str) -> tuple[np.nd
     return own, row_sum(score * own) + row_sum(np.minimum(score, U32)) + 16 * U32
 
 
+def _rounding(key: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(key), 0, U32 * np.abs(key))
+
+
 def _twins(x: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """A number for each expert, equal within a row where both logits and biases are equal."""
     logit_class, bias_class = (np.unique(a, return_inverse=True)[1] for a in (x, bias))
@@ -129,8 +136,8 @@ def _group_outranks(
     key: np.ndarray, error: np.ndarray, twin: np.ndarray | None, groups: int
 ) -> np.ndarray:
     key, error = (a.reshape(len(a), groups, -1) for a in (key, error))
-    # Sums of two round once more.
-    low, high = key - error - U32 * np.abs(key), key + error + U32 * np.abs(key)
+    error = error + _rounding(key)  # sums of two round once more
+    low, high = key - error, key + error
     ahead = best_two(low)[:, :, None] > best_two(high)[:, None]
     if twin is None:
         return ahead
@@ -174,9 +181,15 @@ def expect(
     key, key_error = score, score * own + FLUSHED
     if bias is not None:
         key = score + bias
-        key_error += score * shared + U32 * np.abs(key)
+        key_error += score * shared + _rounding(key)
     twin = _twins(x, np.zeros(x.shape[1]) if bias is None else bias)
     ties = twin if profile == "ordered" else None
+    group_outranks = _group_outranks(key, key_error, ties, groups)
+    if top_groups < groups:
+        # A mask of -inf ties the other groups' experts with the excluded ones; dropping does not.
+        finite = np.isfinite(key).reshape(len(x), groups, -1).sum(axis=2)
+        may_be_kept = group_outranks.sum(axis=1) < top_groups
+        specified &= np.sort(np.where(may_be_kept, finite, k))[:, :top_groups].sum(axis=1) >= k
 
     clamps = renormalize and scoring == "softmax" and bias is None and groups == 1
     # Renormalising cancels the shared error unless the clamp acts, and adds k scores. A division
@@ -190,7 +203,7 @@ def expect(
         key=key,
         key_error=key_error,
         twin=ties,
-        group_outranks=_group_outranks(key, key_error, ties, groups) & specified[:, None, None],
+        group_outranks=group_outranks & specified[:, None, None],
         top_groups=top_groups,
         score=score,
         score_error=own.astype(F32),
@@ -204,9 +217,6 @@ def expect(
         [rule],
         [clamp_proof(x.shape[1], k)] if clamps else [],
     )
-
-
-_model = partial(varied, reference)
 
 
 def _fast_exp(x: np.ndarray) -> np.ndarray:
@@ -230,30 +240,32 @@ def _last_of_ties(key: np.ndarray, k: int) -> np.ndarray:
     return key.shape[1] - 1 - largest(key[:, ::-1], k)
 
 
-def _by_index(key: np.ndarray, k: int) -> np.ndarray:
-    return np.sort(largest(key, k), axis=1)
-
-
 def _lane_order(key: np.ndarray, k: int) -> np.ndarray:
     order = np.argsort(np.arange(key.shape[1]) % 32, kind="stable")
     return order[largest(key[:, order], k)]
 
 
-def _repeated_argmax(key: np.ndarray, k: int, strike: Stage, mark: float = -np.inf) -> np.ndarray:
-    """`strike` says which experts get the mark, given the keys, all indices and the winner."""
-    winners, index = [], np.arange(key.shape[1])
-    for _ in range(k):
-        winners.append(np.argmax(key, axis=1, keepdims=True))
-        key = np.where(strike(key, index, winners[-1]), mark, key)
-    return np.hstack(winners)
+def _repeated_argmax(
+    mark: float = -np.inf, strike: Stage = lambda key, index, winner: index == winner
+) -> Stages:
+    """After each of k searches, the experts that `strike` names get the mark for a key."""
+
+    def select(key: np.ndarray, k: int) -> np.ndarray:
+        winners, index = [], np.arange(key.shape[1])
+        for _ in range(k):
+            winners.append(np.argmax(key, axis=1, keepdims=True))
+            key = np.where(strike(key, index, winners[-1]), mark, key)
+        return np.hstack(winners)
+
+    return {"select": select}
 
 
-def _argmax_striking(strike: Stage, mark: float = -np.inf) -> Stage:
-    return partial(_repeated_argmax, strike=strike, mark=mark)
+def _selecting_by(edit: Stage) -> Stages:
+    return {"select": lambda key, k: largest(edit(key), k)}
 
 
-def _selecting_by(edit: Stage) -> Stage:
-    return lambda key, k: largest(edit(key), k)
+def _less_by_index(values: np.ndarray, step: float) -> np.ndarray:
+    return values - step * np.arange(values.shape[1])
 
 
 def _whole_warps(x: np.ndarray) -> np.ndarray:
@@ -278,8 +290,12 @@ def _bias_in_logits(logits: np.ndarray, bias: np.ndarray | None = None, **case: 
     return reference(logits if bias is None else logits.astype(F64) + bias, **case)
 
 
-def _guarded_by(epsilon: float) -> Stage:
-    return lambda chosen: chosen / (row_sum(chosen) + epsilon)
+def _guarded_by(epsilon: float) -> Stages:
+    return {"normalize": lambda chosen: chosen / (row_sum(chosen) + epsilon)}
+
+
+def _in_float32(**changes: Stage) -> Stages:
+    return {"dtype": F32, **changes}
 
 
 def _on_logits(edit: Stage) -> Stages:
@@ -294,111 +310,107 @@ def _ranking_groups(**changes: Any) -> Stages:
     return {"keep_groups": partial(keep_groups, **changes)}
 
 
-VARIANTS = (
-    _model("float32", dtype=F32),
-    _model(
-        "fast exp, flushed subnormals and serial sums",
-        dtype=F32,
+_IN_INDEX_ORDER = _in_float32(select=lambda key, k: np.sort(largest(key, k), axis=1))
+_CORRECT = {
+    "float32": _in_float32(),
+    "fast exp, flushed subnormals and serial sums": _in_float32(
         softmax=partial(softmax, exp=_fast_exp, total=_serial_sum),
         sigmoid=partial(sigmoid, exp=_fast_exp),
         normalize=lambda chosen: chosen * (1 / np.maximum(_serial_sum(chosen), CLAMP)),
     ),
-    _model("online softmax", dtype=F32, softmax=_online_softmax),
-    _model(
-        "logits scaled by log2 e first",
-        dtype=F32,
-        softmax=lambda x: softmax(x * np.float32(np.log2(np.e)), exp=np.exp2),
+    "online softmax": _in_float32(softmax=_online_softmax),
+    "logits scaled by log2 e first": _in_float32(
+        softmax=lambda x: softmax(x * np.float32(np.log2(np.e)), exp=np.exp2)
     ),
-    _model("winners in index order", "unordered", dtype=F32, select=_by_index),
-    _model(
-        "ties to the largest index",
-        "unordered",
-        select=_last_of_ties,
-        **_ranking_groups(select=_last_of_ties),
+    "other groups are dropped, not masked": _ranking_groups(masked=np.nan),
+}
+_CORRECT_IF_UNORDERED = {
+    "winners in index order": _IN_INDEX_ORDER,
+    "ties to the largest index": {"select": _last_of_ties} | _ranking_groups(select=_last_of_ties),
+}
+_WRONG_IF_ORDERED: dict[str, Stages] = {
+    "group ties go to the largest index": _ranking_groups(select=_last_of_ties),
+    "ties go to the largest index": {"select": _last_of_ties},
+    "ties go to the smallest lane, not index": {"select": _lane_order},
+    "winners are in index order": _IN_INDEX_ORDER,
+    "winners ascend": {"select": lambda key, k: largest(key, k)[:, ::-1]},
+}
+_WRONG: dict[str, Stages] = {
+    "the peak is not subtracted": _in_float32(softmax=partial(softmax, peak=np.zeros_like)),
+    "the search for the peak starts at 0": _in_float32(
+        softmax=partial(softmax, peak=lambda x: np.maximum(row_max(x), 0))
     ),
-)
-
-MISTAKES = (
-    _model("the peak is not subtracted", dtype=F32, softmax=partial(softmax, peak=np.zeros_like)),
-    _model(
-        "the search for the peak starts at 0",
-        dtype=F32,
-        softmax=partial(softmax, peak=lambda x: np.maximum(row_max(x), 0)),
+    "one peak serves every row": _in_float32(softmax=partial(softmax, peak=np.max)),
+    "exp2 is used without log2 e": {"softmax": partial(softmax, exp=np.exp2)},
+    "padding counts as logits of 0": {"softmax": _padded_softmax},
+    "a slice of -inf gives NaN": {"softmax": partial(_online_softmax, start=-np.inf)},
+    "logits are rounded to bf16": _on_logits(to_bf16),
+    "logits are rounded to f16": _on_logits(to_f16),
+    "scores are rounded to bf16": _on_scores(to_bf16),
+    "softmax is used in place of sigmoid": {"scoring": "softmax"},
+    "sigmoid overflows as e/(1+e)": _in_float32(sigmoid=lambda x: np.exp(x) / (1 + np.exp(x))),
+    "sigmoid through tanh cancels": _in_float32(sigmoid=lambda x: (1 + np.tanh(x / 2)) / 2),
+    "the bias is ignored": {"bias": None},
+    "the bias is subtracted": {"add_bias": np.subtract},
+    "the bias is rounded to bf16": {"add_bias": lambda score, bias: score + to_bf16(bias)},
+    "the bias is added in f16": {"add_bias": lambda score, bias: to_f16(score + bias)},
+    "a penalty by index breaks ties": {"add_bias": lambda *a: _less_by_index(np.add(*a), 1e-8)},
+    "a bias of -inf is taken for 0": {"add_bias": lambda s, b: s + np.nan_to_num(b, neginf=0)},
+    "groups are ignored": {"groups": 1, "top_groups": 1},
+    "groups are strided, not contiguous": {"keep_groups": _strided_groups},
+    "groups rank by their largest key": _ranking_groups(rank=partial(np.max, axis=2)),
+    "groups rank by all their keys": _ranking_groups(rank=partial(np.sum, axis=2)),
+    "a group's equal best keys count once": _ranking_groups(rank=_best_two_distinct),
+    "a penalty by index breaks ties of groups": _ranking_groups(
+        rank=lambda grouped: _less_by_index(best_two(grouped), 1e-6)
     ),
-    _model("one peak serves every row", dtype=F32, softmax=partial(softmax, peak=np.max)),
-    _model("exp2 is used without log2 e", softmax=partial(softmax, exp=np.exp2)),
-    _model("padding counts as logits of 0", softmax=_padded_softmax),
-    _model("a slice of -inf gives NaN", softmax=partial(_online_softmax, start=-np.inf)),
-    _model("logits are rounded to bf16", **_on_logits(to_bf16)),
-    _model("logits are rounded to f16", **_on_logits(to_f16)),
-    _model("scores are rounded to bf16", **_on_scores(to_bf16)),
-    _model("softmax is used in place of sigmoid", scoring="softmax"),
-    _model(
-        "sigmoid overflows as e/(1+e)", dtype=F32, sigmoid=lambda x: np.exp(x) / (1 + np.exp(x))
+    "groups are masked with 0, not -inf": _ranking_groups(masked=0.0),
+    "keys are compared in bf16": _selecting_by(to_bf16),
+    "the index is packed over a key's low 9 bits": _selecting_by(
+        lambda key: (key.astype(F32).view(I32) & -512).view(F32)
     ),
-    _model("sigmoid through tanh cancels", dtype=F32, sigmoid=lambda x: (1 + np.tanh(x / 2)) / 2),
-    _model("the bias is ignored", bias=None),
-    _model("the bias is subtracted", add_bias=np.subtract),
-    _model("the bias is rounded to bf16", add_bias=lambda score, bias: score + to_bf16(bias)),
-    _model("the bias is added in f16", add_bias=lambda score, bias: to_f16(score + bias)),
-    Model("the bias is added to the logits", _bias_in_logits),
-    _model("groups are ignored", groups=1, top_groups=1),
-    _model("groups are strided, not contiguous", keep_groups=_strided_groups),
-    _model("groups rank by their largest key", **_ranking_groups(rank=partial(np.max, axis=2))),
-    _model("groups rank by all their keys", **_ranking_groups(rank=partial(np.sum, axis=2))),
-    _model("a group's equal best keys count once", **_ranking_groups(rank=_best_two_distinct)),
-    _model("groups are masked with 0, not -inf", **_ranking_groups(masked=0.0)),
-    _model(
-        "group ties go to the largest index", "ordered", **_ranking_groups(select=_last_of_ties)
+    "negative keys are compared as integers": _selecting_by(
+        lambda key: key.astype(F32).view(I32).astype(F64)
     ),
-    _model("ties go to the largest index", "ordered", select=_last_of_ties),
-    _model("ties go to the smallest lane, not index", "ordered", select=_lane_order),
-    _model("winners are in index order", "ordered", select=_by_index),
-    _model("winners ascend", "ordered", select=lambda key, k: largest(key, k)[:, ::-1]),
-    _model("keys are compared in bf16", select=_selecting_by(to_bf16)),
-    _model(
-        "the index is packed over a key's low 9 bits",
-        select=_selecting_by(lambda key: (key.astype(F32).view(I32) & -512).view(F32)),
+    "the search for the best key starts at -1": _selecting_by(partial(np.maximum, -1)),
+    "experts past the last whole warp are never chosen": _selecting_by(
+        lambda key: np.where(_whole_warps(key), key, -np.inf)
     ),
-    _model(
-        "negative keys are compared as integers",
-        select=_selecting_by(lambda key: key.astype(F32).view(I32).astype(F64)),
+    "a chosen key is marked with 0": _repeated_argmax(0),
+    "a chosen key is marked with -inf, which other keys may be": _repeated_argmax(),
+    "keys equal to a chosen one are dropped with it": _repeated_argmax(
+        strike=lambda key, i, won: key == row_max(key)
     ),
-    _model(
-        "experts past the last whole warp are never chosen",
-        select=_selecting_by(lambda key: np.where(_whole_warps(key), key, -np.inf)),
+    "each lane offers only its best expert": _repeated_argmax(
+        strike=lambda _, i, won: i % 32 == won % 32
     ),
-    _model("a chosen key is marked with 0", select=_argmax_striking(lambda _, i, won: i == won, 0)),
-    _model(
-        "keys equal to a chosen one are dropped with it",
-        select=_argmax_striking(lambda key, i, won: key == row_max(key)),
-    ),
-    _model(
-        "each lane offers only its best expert",
-        select=_argmax_striking(lambda _, i, won: i % 32 == won % 32),
-    ),
-    _model(
-        "a NaN row chooses expert 0 in every slot",
-        select=lambda key, k: largest(key, k) * ~np.isnan(row_max(key)),
-    ),
-    _model("ids are kept in 8 bits", select=lambda key, k: largest(key, k) % 256),
-    _model("weights include the bias", gather=lambda score, key, ids: gather(key, key, ids)),
-    _model("weights are sorted apart from their ids", gather=lambda *a: -np.sort(-gather(*a))),
-    _model("weights are not renormalised", renormalize=False),
-    _model("weights are always renormalised", renormalize=True),
-    _model("the sum has no clamp, but 1e-20 added", normalize=_guarded_by(1e-20)),
-    _model("a sum of 0 is not guarded", dtype=F32, normalize=_guarded_by(0)),
-    _model("2^-14 is added to the sum", normalize=_guarded_by(CLAMP)),
-    _model("1e-6 is added to the sum", normalize=_guarded_by(1e-6)),
-    _model("the sum covers 32 weights at most", normalize=lambda w: w / row_sum(w[:, :32] + 1e-30)),
-    _model("the scale is ignored", scale=1.0),
-    _model("the scale is applied twice", rescale=lambda weights, scale: weights * scale**2),
-    _model("weights are rounded to bf16", rescale=lambda weights, scale: to_bf16(weights * scale)),
-    _model("weights are rounded to f16", rescale=lambda weights, scale: to_f16(weights * scale)),
-)
+    "a NaN row chooses expert 0 in every slot": {
+        "select": lambda key, k: largest(key, k) * ~np.isnan(row_max(key))
+    },
+    "ids are kept in 8 bits": {"select": lambda key, k: largest(key, k) % 256},
+    "weights include the bias": {"gather": lambda score, key, ids: gather(key, key, ids)},
+    "weights are the keys less the bias": {
+        "gather": lambda s, key, ids: gather(key.astype(F32) - (key - s).astype(F32), key, ids)
+    },
+    "weights are sorted apart from their ids": {"gather": lambda *a: -np.sort(-gather(*a))},
+    "weights are not renormalised": {"renormalize": False},
+    "weights are always renormalised": {"renormalize": True},
+    "the sum has no clamp, but 1e-20 added": _guarded_by(1e-20),
+    "a sum of 0 is not guarded": _in_float32(**_guarded_by(0)),
+    "2^-14 is added to the sum": _guarded_by(CLAMP),
+    "1e-6 is added to the sum": _guarded_by(1e-6),
+    "the sum covers 32 weights at most": {"normalize": lambda w: w / row_sum(w[:, :32] + 1e-30)},
+    "the scale is ignored": {"scale": 1.0},
+    "the scale is applied twice": {"rescale": lambda weights, scale: weights * scale**2},
+    "weights are rounded to bf16": {"rescale": lambda weights, scale: to_bf16(weights * scale)},
+    "weights are rounded to f16": {"rescale": lambda weights, scale: to_f16(weights * scale)},
+}
 
 OPERATION = operation(
-    logits="tokens experts", bias="experts", ids="tokens slots", weights="tokens slots"
+    logits="tokens experts",
+    bias=tensor("experts", "f32"),
+    ids=tensor("tokens slots", "i32"),
+    weights=tensor("tokens slots", "f32"),
 )(reference).using(
     name="router",
     family="router",
@@ -406,6 +418,10 @@ OPERATION = operation(
     expect=expect,
     cases=drafts,
     at_shape=at_shape,
-    variants=VARIANTS,
-    mistakes=MISTAKES,
+    variants=models(reference, _CORRECT) + models(reference, _CORRECT_IF_UNORDERED, "unordered"),
+    mistakes=[
+        *models(reference, _WRONG),
+        *models(reference, _WRONG_IF_ORDERED, "ordered"),
+        Model("the bias is added to the logits", _bias_in_logits),
+    ],
 )
