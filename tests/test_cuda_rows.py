@@ -1,10 +1,17 @@
-"""The splits of the bundled CUDA RMSNorm and softmax keep what rows.cuh assumes, at any width."""
+"""The bundled CUDA RMSNorm and softmax, at widths and in types that no case has."""
 
+from itertools import product
+
+import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from kernelgate.dtypes import BF16, F16, F32, cast, ulp
 from kernelgate.kernels.cuda.runtime.rows_plan import scratch_bytes, split_row
 
+# A part of a warp; no vectors; a block; a cluster; two launches.
+WIDTHS = 24, 1001, 4096, 40_000, 600_000
 VECTORS_IN_A_ROW = st.integers(0, 22).flatmap(lambda bits: st.integers(1 << bits, 2 << bits))
 
 
@@ -30,3 +37,35 @@ def test_a_split_covers_its_row_within_the_limits(vectors, vector, most_held, la
         assert 1 < split.blocks <= largest_cluster
     if split.exchanges == ("PUBLISH", "COLLECT"):
         assert 8 * 3 * split.blocks <= scratch_bytes(3, width)
+
+
+def launched(kernel, dtype, **inputs):
+    import cupy
+
+    x = inputs["x"]
+    y, scratch = cupy.empty(x.shape, dtype), cupy.empty(scratch_bytes(*x.shape), np.uint8)
+    arguments = {k: cupy.asarray(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
+    kernel(**arguments, y=y, scratch=scratch)
+    return y.get()
+
+
+def assert_rounded_once(got, want):
+    assert (np.abs(got.astype(float) - want) <= ulp(want, got.dtype) / 2 + 1e-5 * abs(want)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own", [F32, F16, BF16], ids=str)
+def test_every_pairing_of_types(own):
+    from kernelgate.kernels.cuda.rmsnorm.rmsnorm import rmsnorm
+    from kernelgate.kernels.cuda.softmax.softmax import softmax
+
+    rng = np.random.default_rng(0)
+    for width, out in product(WIDTHS, (F32, F16, BF16)):
+        x = cast(rng.standard_normal((3, width)), own)
+        exact = x.astype(float)
+        terms = np.exp(exact)
+        assert_rounded_once(launched(softmax, out, x=x), terms / terms.sum(1, keepdims=True))
+        for of_weight in F32, F16, BF16:
+            weight = cast(rng.standard_normal(width), of_weight)
+            want = exact / np.sqrt((exact**2).mean(1, keepdims=True) + 0.1) * weight.astype(float)
+            assert_rounded_once(launched(rmsnorm, out, x=x, weight=weight, eps=0.1), want)
