@@ -6,7 +6,8 @@ from conftest import cases
 
 import kernelgate
 from kernelgate.dtypes import BF16, F16, F32, cast
-from kernelgate.gen.ops.act import act, rotate_quant, trellis_decode
+from kernelgate.gen.formats import trellis
+from kernelgate.gen.ops.act import act, rotate_quant
 from kernelgate.tiled import Tiled
 
 # What exllamav3 1.7.4's CUDA kernels made of random codes on an H200.
@@ -14,16 +15,16 @@ KNOWN = np.load(Path(__file__).parent / "data" / "exl3_known_answers.npz")
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
-@pytest.mark.parametrize("codebook", trellis_decode.CODEBOOKS)
+@pytest.mark.parametrize("codebook", trellis.CODEBOOKS)
 def test_decoding_matches_exllamav3_bit_for_bit(codebook, bits):
-    w = trellis_decode.reference(KNOWN[f"code_{codebook}_{bits}"], bits=bits, codebook=codebook)
+    w = trellis.decode(KNOWN[f"code_{codebook}_{bits}"], bits=bits, codebook=codebook)
     assert w.dtype == F16
     assert w.tobytes() == KNOWN[f"w_{codebook}_{bits}"].tobytes()
 
 
 @pytest.mark.parametrize(("name", "values"), [("mcg", 10746), ("3inst", 10598), ("mul1", 913)])
 def test_codebook_sizes(name, values):
-    assert len(np.unique(trellis_decode.table(name))) == values
+    assert len(np.unique(trellis.table(name))) == values
 
 
 @pytest.mark.parametrize("bits", [2, 3])

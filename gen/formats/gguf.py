@@ -3,21 +3,20 @@
     value = d · scale · code - dmin · min       a scale and a min for each group of codes
 
 `kernelgate.ggml.decode` is the authority on values. These maps give what it hides: the terms
-apart, a way to write blocks, and a way to misread them.
+apart, and a way to write blocks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelgate import Unsupported, ggml
+from kernelgate import ggml
 from kernelgate.dtypes import F16, F32, F64, U8, bits_of, cast
 
 from ..define.geometry import require
 from ..define.operation import Stage
-from ..define.roundings import to_bf16, to_f16, without_f16_subnormals
 
 
 @dataclass(frozen=True)
@@ -132,6 +131,12 @@ FORMATS = {
         Field(plane(1, 32, 4, 16), _TWICE_E2M1.take),
     ),
 }
+WITH_MINS = tuple(qtype for qtype, layout in FORMATS.items() if layout.mins.width)
+
+
+def row_bytes(qtype: str, cols: int) -> int:
+    values, size = ggml.block_shape(qtype)
+    return cols // values * size
 
 
 def blocks_of(q: np.ndarray, qtype: str) -> np.ndarray:
@@ -155,10 +160,11 @@ def write_scale(field: Field, blocks: np.ndarray, values: np.ndarray) -> None:
         field.write(blocks, bits_of(stored).reshape(-1, 1))
 
 
-def write_sums(q: np.ndarray) -> None:
-    """Complete q8_K blocks."""
-    blocks = q.view(ggml.Q8_K)
-    blocks["bsums"] = ggml.group_sums(blocks)
+def completed(blocks: np.ndarray, qtype: str) -> np.ndarray:
+    """The blocks, with q8_K's sums written."""
+    if qtype == "q8_K":
+        blocks.view(ggml.Q8_K)["bsums"] = ggml.group_sums(blocks.view(ggml.Q8_K))
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -181,112 +187,3 @@ def unpack(q: np.ndarray, qtype: str, layout: Format | None = None) -> Unpacked:
     groups = (len(q), steps.size // len(q), -1)
     codes = layout.codes.read(blocks)
     return Unpacked(steps.reshape(groups), codes.reshape(groups), minimums.reshape(groups))
-
-
-Misreading = Callable[[Format], Format]
-
-
-def only_for(qtypes: Sequence[str], compute: Stage) -> Stage:
-    """A model that does not apply to the other types."""
-
-    def restricted(*, qtype: str, **inputs: np.ndarray) -> np.ndarray:
-        if qtype not in qtypes:
-            raise Unsupported(f"does not apply to {qtype}")
-        return compute(**inputs, qtype=qtype)
-
-    return restricted
-
-
-def misread_values(misread: Misreading, q: np.ndarray, qtype: str) -> np.ndarray:
-    return unpack(q, qtype, misread(FORMATS[qtype])).values
-
-
-def _moved(name: str, move: Stage) -> Misreading:
-    def misread(layout: Format) -> Format:
-        field = getattr(layout, name)
-        return replace(layout, **{name: replace(field, bits=move(field.bits))})
-
-    return misread
-
-
-def _altered(name: str, alter: Stage) -> Misreading:
-    def misread(layout: Format) -> Format:
-        field = getattr(layout, name)
-        altered = replace(field, meaning=lambda raw: alter(field.meaning(raw).astype(F64)))
-        return replace(layout, **{name: altered})
-
-    return misread
-
-
-def _low_plane(move: Stage) -> Misreading:
-    return _moved("codes", lambda bits: np.hstack([move(bits[:, :4]), bits[:, 4:]]))
-
-
-_NIBBLES = ("q4_0", "q5_0", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4")
-WITH_MINS = ("q2_K", "q4_K", "q5_K")
-_F16_SCALES = tuple(qtype for qtype, layout in FORMATS.items() if layout.d.width == 16)
-
-# The known mistakes of decoding, each with the types that it applies to.
-MISREADINGS: dict[str, tuple[tuple[str, ...], Misreading]] = {
-    "the nibbles of a byte are taken as neighbours": (
-        _NIBBLES,
-        _low_plane(lambda bits: np.sort(bits, axis=0)),
-    ),
-    "low and high nibbles are swapped": (_NIBBLES, _low_plane(lambda bits: bits ^ 4)),
-    "the fifth bit is ignored": (("q5_0", "q5_K"), _moved("codes", lambda bits: bits[:, :4])),
-    "fifth bits are read from the top of each byte down": (
-        ("q5_0", "q5_K"),
-        _moved("codes", lambda bits: bits ^ [0, 0, 0, 0, 7]),
-    ),
-    "the high bit is inverted": (("q3_K",), _altered("codes", lambda code: (code + 4) % 8)),
-    "2-bit codes are read in byte order": (
-        ("q2_K",),
-        _moved("codes", lambda bits: np.sort(bits, axis=0)),
-    ),
-    "the codes' offset is one too small": (
-        ("q4_0", "q5_0", "q3_K", "q6_K"),
-        _altered("codes", lambda code: code + 1),
-    ),
-    "int8 codes are read as unsigned": (("q8_0", "q8_K"), _altered("codes", lambda c: c % 256)),
-    "code -128 becomes -127": (("q8_0", "q8_K"), _altered("codes", lambda c: c.clip(-127))),
-    "the last entry of the code table is off by one": (
-        ("iq4_nl", "iq4_xs"),
-        _altered("codes", lambda code: code.clip(max=112)),
-    ),
-    "int8 scales are read as unsigned": (("q6_K",), _altered("scales", lambda s: s % 256)),
-    "6-bit scales lose their top two bits": (
-        ("q3_K", "q4_K", "q5_K", "iq4_xs"),
-        _moved("scales", lambda bits: bits[:, :4]),
-    ),
-    "6-bit scales lack their offset of 32": (
-        ("q3_K", "iq4_xs"),
-        _altered("scales", lambda scale: scale + 32),
-    ),
-    "one scale serves two groups of 16": (
-        ("q2_K", "q3_K", "q6_K"),
-        _moved("scales", lambda bits: np.repeat(bits[::2], 2, axis=0)),
-    ),
-    "scales and mins are swapped": (WITH_MINS, lambda f: replace(f, scales=f.mins, mins=f.scales)),
-    "the minimum is added": (WITH_MINS, _altered("dmin", np.negative)),
-    "the minimum is ignored": (WITH_MINS, _altered("dmin", np.zeros_like)),
-    "d scales the mins too": (WITH_MINS, lambda layout: replace(layout, dmin=layout.d)),
-    "a subnormal dmin is flushed to zero": (WITH_MINS, _altered("dmin", without_f16_subnormals)),
-    "a subnormal d is flushed to zero": (_F16_SCALES, _altered("d", without_f16_subnormals)),
-    "the sign of d is lost": (_F16_SCALES, _altered("d", np.abs)),
-    "e2m1 values are doubled, but their scale is not halved": (
-        ("mxfp4",),
-        _altered("d", lambda d: 2 * d),
-    ),
-    "the exponent byte itself is used as the scale": (
-        ("mxfp4",),
-        _altered("d", lambda d: (np.frexp(d)[1] + 127) / 2),
-    ),
-}
-# These are mistakes only where float32's range and precision are promised.
-NARROWINGS: dict[str, tuple[tuple[str, ...], Misreading]] = {
-    "d is rounded to bf16": (_F16_SCALES, _altered("d", to_bf16)),
-    "a scale wider than f16 passes through f16": (
-        ("mxfp4", "q8_K"),
-        _altered("d", to_f16),
-    ),
-}

@@ -15,6 +15,7 @@ from kernelgate.terminal import count, say
 
 from ..define.geometry import require
 from ..define.operation import Arrays, Draft
+from ..formats import gguf
 from ..ops.matvec import cases as matvec_cases
 from ..ops.quant import dequantize
 from .gguf_header import Tensor, tensors_of
@@ -30,8 +31,7 @@ _QTYPES = {qtype.upper(): qtype for qtype in dequantize.QTYPES}
 def _survey(t: Tensor, qtype: str) -> np.ndarray:
     """The bytes of all its rows, or of runs from the first row to the last expert's last."""
     rows, cols = math.prod(t.shape[:-1]), t.shape[-1]
-    values, size = ggml.block_shape(qtype)
-    row_bytes = cols // values * size
+    row_bytes = gguf.row_bytes(qtype, cols)
     runs, length = (1, rows) if rows * cols <= SURVEYED else (RUNS, SURVEYED // RUNS // cols)
     starts = [(rows - length) * run // (RUNS - 1) for run in range(runs)]
     with reading(t.path):
@@ -86,7 +86,7 @@ def _drafts(t: Tensor) -> tuple[list[Draft], list[str]]:
         chosen = first(len(random["w"]))
         return {"w": chosen.view(F32) if qtype == "f32" else chosen}
 
-    whole = dequantize.model_draft(qtype, rows, cols)
+    whole = dequantize.draft(qtype, "model", rows, cols)
     drafts = [with_weights(whole, t.name, lambda _: {"q": first(most)})]
     if qtype not in matvec_cases.QTYPES:
         remarks.append(f"dequantize only: matvec takes no {qtype}")

@@ -20,14 +20,7 @@ from ..define.operation import Arrays, Draft
 from ..ops.act import cases as act_cases
 from ..ops.act.rotate_quant import BLOCK
 from ..ops.act.trellis_decode import LayerGeometry
-from .source import (
-    Source,
-    json_object,
-    labelled,
-    notable_first,
-    reading,
-    with_weights,
-)
+from .source import Source, json_object, labelled, notable_first, reading, with_weights
 
 ROWS = (1, 13, 65, 512)  # of x: decoding, a batch, and both sides of prefill's tiles
 
@@ -94,6 +87,7 @@ def _shards(path: Path) -> list[Path]:
     stem, number, total = named.groups()
     if (index := path.with_name(f"{stem}.safetensors.index.json")).exists():
         return list(dict.fromkeys([*_shards(index), path]))
+    require(int(total) < 10_000, f"{path}: named as one of {int(total):,} files, which is absurd")
     numbers = (f"{n + 1:0{len(number)}}" for n in range(int(total)))
     return [path.with_name(f"{stem}-{n}-of-{total}.safetensors") for n in numbers]
 

@@ -12,33 +12,33 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from kernelgate import Unsupported
-from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded, ulp
+from kernelgate.dtypes import BF16, DTYPES, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.rules.elementwise import row_slope
+from kernelgate.tiled import Shape
 
+from ...define.accumulators import FP8_SUM_STEP, fp8_tensor_cores, summed_in
+from ...define.axes import tensor
 from ...define.bounds import U16, U32, bounded, rounding_noise, same_sign_part
 from ...define.operation import Expected, Stage, models, operation, varied
 from ...define.roundings import to_bf16, to_f16, truncated
-from . import rotate_quant, trellis_decode
+from ...formats import trellis
+from . import rotate_quant
 from .cases import at_shape, drafts
 from .rotate_quant import BLOCK, block_mean, butterflies, hadamard
 
-# The fp8 tensor cores of Hopper and Ada align each product to the running sum, and keep 13 bits
-# after that sum's leading one. The rest is cut off.
-FP8_SUM_STEP = 2.0**-13
 
-
-def weights(code: np.ndarray, bits: int, codebook: str, profile: str) -> np.ndarray:
-    return _weights(code.tobytes(), code.shape, bits, codebook, E4M3 if profile == "e4m3" else F16)
+def weights(code: np.ndarray, bits: int, codebook: str, profile: str, ic: int) -> np.ndarray:
+    """W in the profile's type. A case may store only the first rows of a code that repeats."""
+    w = _weights(code.tobytes(), code.shape, bits, codebook, profile)
+    return w if len(w) == ic else np.resize(w, (ic, w.shape[1]))
 
 
 @lru_cache(maxsize=3)  # model-sized cases share their code
-def _weights(
-    words: bytes, shape: tuple[int, ...], bits: int, codebook: str, dtype: np.dtype
-) -> np.ndarray:
-    code = np.frombuffer(words, np.uint32).reshape(shape)
-    table = rounded(trellis_decode.table(codebook), dtype)
-    w = trellis_decode.reference(code, bits=bits, table=lambda _: table)
+def _weights(words: bytes, shape: Shape, bits: int, codebook: str, profile: str) -> np.ndarray:
+    table = rounded(trellis.table(codebook), DTYPES[profile])
+    w = trellis.decode(
+        np.frombuffer(words, np.uint32).reshape(shape), bits=bits, table=lambda _: table
+    )
     w.flags.writeable = False
     return w
 
@@ -64,7 +64,7 @@ def reference(
     rotate_out: Stage = rotate_out,
     **quantizer: Stage,
 ) -> np.ndarray:
-    w = weights(code, bits, codebook, profile)
+    w = weights(code, bits, codebook, profile, x.shape[1])
     if profile == "e4m3":
         quantized = rotate_quant.reference(x, s_in, rin, rotate=rotate, **quantizer)
         c = quantized["scale"][:, None] * product(quantized["a"], w)
@@ -153,7 +153,9 @@ def expect(
 ) -> Expected:
     y = reference(x, code, s_in, rin, rout, s_out, bits=bits, codebook=codebook, profile=profile)
     errors = _e4m3_errors if profile == "e4m3" else _f16_errors
-    variance, drift, shifts = errors(x, s_in, rin, weights(code, bits, codebook, profile))
+    variance, drift, shifts = errors(
+        x, s_in, rin, weights(code, bits, codebook, profile, x.shape[1])
+    )
     factor = rout.astype(F64) * s_out
     variance = variance * factor**2
     if profile == "f16":  # s_out, and the two products
@@ -171,37 +173,17 @@ def expect(
     return Expected({"y": cast(y, BF16)}, [rule])
 
 
-def _fp8_tensor_core(a: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """32 products at a time, in one chain that is never promoted to float32."""
-    if a.size * w.shape[1] > 20e6:
-        raise Unsupported("too slow to emulate")
-    total = np.zeros((len(a), w.shape[1]))
-    for k in range(0, len(w), 32):
-        terms = np.concatenate([a.T[k : k + 32, :, None] * w[k : k + 32, None], total[None]])
-        step = ulp(np.abs(terms).max(axis=0), F32) * 2**23 * FP8_SUM_STEP
-        total = np.trunc(terms / step).sum(axis=0) * step
-        step = ulp(total, F32) * 2**23 * FP8_SUM_STEP
-        total = np.trunc(total / step) * step
-    return total
-
-
-def _in_slices(a: np.ndarray, w: np.ndarray, size: int, dtype: np.dtype) -> np.ndarray:
-    """The running sum is rounded to `dtype` after every `size` products."""
-    total = np.zeros((len(a), w.shape[1]))
-    for k in range(0, len(w), size):
-        total = rounded(total + a[:, k : k + size] @ w[k : k + size], dtype)
-    return total
-
-
 def _dropping(rows: slice, columns: slice) -> Stage:
-    return lambda a, w: (
-        a @ w
-        - np.pad(a[:, rows] @ w[rows, columns], ((0, 0), (0, w.shape[1] - w[0, columns].size)))
-    )
+    def product(a: np.ndarray, w: np.ndarray) -> np.ndarray:
+        c = a @ w
+        c[:, columns] -= a[:, rows] @ w[rows, columns]
+        return c
+
+    return product
 
 
 def _weights_of(profile: str) -> Stage:
-    return lambda code, bits, codebook, _: weights(code, bits, codebook, profile)
+    return lambda code, bits, codebook, _, ic: weights(code, bits, codebook, profile, ic)
 
 
 def _then(finish: Stage) -> Stage:
@@ -218,8 +200,8 @@ _BF16_C = _on_c(to_bf16)
 VARIANTS = (
     *models(reference, rotate_quant.CORRECT_STAGES, "e4m3"),
     _model("c rounded to bf16", "e4m3", rotate_out=_BF16_C),
-    _model("fast fp8 accumulation", "e4m3", product=_fp8_tensor_core, rotate_out=_BF16_C),
-    _model("a float32 chain of 128-term slices", product=partial(_in_slices, size=128, dtype=F32)),
+    _model("fast fp8 accumulation", "e4m3", product=fp8_tensor_cores, rotate_out=_BF16_C),
+    _model("a float32 chain of 128-term slices", product=summed_in(F32, 128)),
     _model(
         "float32 rotations",
         rotate=lambda x, s, r: butterflies(x * s * r),
@@ -229,13 +211,13 @@ VARIANTS = (
         "every intermediate in f16",
         "f16",
         rotate=lambda x, s, r: to_f16(hadamard(to_f16(to_f16(to_f16(x) * to_f16(s)) * r))),
-        product=lambda a, w: _in_slices(a, w, len(w) // 2, F16),
+        product=lambda a, w: summed_in(F16, len(w) // 2)(a, w),
         rotate_out=lambda c, r, s: to_f16(to_f16(to_f16(hadamard(c)) * r) * to_f16(s)),
     ),
 )
 
 MISTAKES = (
-    *(_model(name, rotate=stage) for name, stage in rotate_quant.WRONG_ROTATIONS.items()),
+    *models(reference, rotate_quant.WRONG_ROTATIONS),
     *models(reference, rotate_quant.WRONG_QUANTIZERS, "e4m3"),
     _model("activations are not rounded to e4m3", "e4m3", quantize=np.divide),
     _model("W is not rounded to e4m3", "e4m3", weights=_weights_of("f16")),
@@ -243,11 +225,11 @@ MISTAKES = (
     _model(
         "W is truncated to e4m3", "e4m3", weights=lambda *a: truncated(_weights_of("f16")(*a), E4M3)
     ),
-    _model("every codebook is decoded as mcg", weights=lambda c, b, _, p: weights(c, b, "mcg", p)),
+    _model("every codebook is decoded as mcg", codebook="mcg"),
     _model("the first 16x16 tile of W is dropped", product=_dropping(slice(16), slice(16))),
     _model("the last 16 rows of W are dropped", product=_dropping(slice(-16, None), slice(None))),
-    _model("sums are kept in f16", product=partial(_in_slices, size=16, dtype=F16)),
-    _model("sums are kept in bf16", product=partial(_in_slices, size=16, dtype=BF16)),
+    _model("sums are kept in f16", product=summed_in(F16, 16)),
+    _model("sums are kept in bf16", product=summed_in(BF16, 16)),
     _model("c is truncated to bf16", rotate_out=_on_c(lambda c: truncated(c, BF16))),
     _model("c is rounded to f16", "e4m3", rotate_out=_on_c(to_f16)),
     _model("rout is applied before the rotation", rotate_out=lambda c, r, s: hadamard(c * r) * s),
@@ -259,13 +241,13 @@ MISTAKES = (
 )
 
 OPERATION = operation(
-    x="rows inputs",
-    code="input_tiles column_tiles words",
-    s_in="inputs",
-    rin="inputs",
-    rout="columns",
-    s_out="columns",
-    y="rows columns",
+    x=tensor("rows inputs", "bf16"),
+    code=tensor("input_tiles column_tiles words", "u32"),
+    s_in=tensor("inputs", "f32"),
+    rin=tensor("inputs", "f16"),
+    rout=tensor("columns", "f16"),
+    s_out=tensor("columns", "f32"),
+    y=tensor("rows columns", "bf16"),
 )(reference).using(
     name="act",
     family="act",

@@ -3,22 +3,20 @@
 Infinity saturates too, and NaN stays NaN, as in CUDA's cvt.rn.satfinite.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.rules import Exact
 
+from ...define.axes import tensor
 from ...define.draws import Draws
-from ...define.operation import Arrays, Draft, Expected, Model, operation
+from ...define.operation import Draft, Expected, Model, operation
+from ...define.popular import MANY_ROWS
 from ...define.roundings import stepped, ties_away, truncated
-
-LARGEST = 448.0
-SMALLEST_NORMAL = 2.0**-6
-VALUES = np.arange(127, dtype=np.uint8).view(E4M3).astype(F32)
-TIES = (VALUES[:-1] + VALUES[1:]) / 2
+from ...formats.fp8 import LARGEST, SMALLEST_NORMAL, TIES, VALUES, without_subnormals
 
 
 def reference(x: np.ndarray) -> np.ndarray:
@@ -30,39 +28,48 @@ def expect(x: np.ndarray) -> Expected:
     return Expected({"a": a}, [Exact("a", a)])
 
 
-def _both_signs(magnitudes: np.ndarray | list[float]) -> Callable[[Draws], Arrays]:
-    row = np.asarray(magnitudes, F32)
-    return lambda _: {"x": np.stack([row, -row])}
+_BESIDE_TIES = np.concatenate([np.nextafter(TIES, F32.type(limit)) for limit in (0, 512)])
+_MAGNITUDES: dict[str, tuple[str, ArrayLike]] = {
+    "every-value": ("Each e4m3 value is its own cast.", VALUES),
+    "ties": ("Exact ties go to the even neighbour.", TIES),
+    "beside-ties": ("One float32 step from a tie: rounding twice goes wrong.", _BESIDE_TIES),
+    "top-binade": ("256 to 448 use the exponent that IEEE reserves.", np.arange(240, 449)),
+    "subnormal": ("Under 2^-6 the step stays 2^-9.", np.arange(300) * 2.0**-14),
+    "underflow": ("Far under the smallest step is zero.", np.ldexp(1.5, np.arange(-126, -9))),
+    "overflow": ("Past 448 saturates.", [448, 449, 463, 464, 465, 480, 512, 7e4, 1e30, 3e38]),
+    "non-finite": ("Infinity saturates, and NaN stays NaN.", [1, np.inf, 2, np.nan, 3]),
+}
 
 
-def _spread(draw: Draws, rows: int, n: int) -> Arrays:
-    size = (rows, n)
-    return {"x": np.ldexp(draw.uniform("x", size), draw.integers("e", size, -10, 9)).astype(F32)}
+def _draft(kind: str, hazard: str, rows: int, n: int, tile: np.ndarray | None = None) -> Draft:
+    """Without a tile, x has random values of every size. A big case stores 7 rows of them."""
+
+    def spread(draw: Draws) -> np.ndarray:
+        size = (rows if rows * n < 1 << 16 else 7, n)
+        return np.ldexp(draw.uniform("x", size), draw.integers("e", size, -10, 9)).astype(F32)
+
+    return Draft(
+        f"cast_e4m3/{kind}/{rows}x{n}",
+        hazard,
+        lambda draw: {"x": spread(draw) if tile is None else tile},
+        repeated={"x": (rows, n), "a": (rows, n)},
+    )
 
 
 def drafts() -> Iterator[Draft]:
-    beside_ties = np.concatenate([np.nextafter(TIES, F32.type(limit)) for limit in (0, 512)])
-    for kind, hazard, magnitudes in (
-        ("every-value", "Each e4m3 value is its own cast.", VALUES),
-        ("ties", "Exact ties go to the even neighbour.", TIES),
-        ("beside-ties", "One float32 step from a tie: rounding twice goes wrong.", beside_ties),
-        ("top-binade", "256 to 448 use the exponent that IEEE reserves.", np.arange(240, 449)),
-        ("subnormal", "Under 2^-6 the step stays 2^-9.", np.arange(300) * 2.0**-14),
-        ("underflow", "Far under the smallest step is zero.", np.ldexp(1.5, np.arange(-126, -9))),
-        ("overflow", "Past 448 saturates.", [448, 449, 463, 464, 465, 480, 512, 7e4, 1e30, 3e38]),
-        ("non-finite", "Infinity saturates, and NaN stays NaN.", [1, np.inf, 2, np.nan, 3]),
-    ):
-        shape = f"2x{len(magnitudes)}"
-        yield Draft(f"cast_e4m3/{kind}/{shape}", hazard, _both_signs(magnitudes))
+    everything = [np.zeros(1, F32)]  # so that the count is odd, and values change lanes
+    for kind, (hazard, magnitudes) in _MAGNITUDES.items():
+        row = np.asarray(magnitudes, F32)
+        yield _draft(kind, hazard, 2, len(row), np.stack([row, -row]))
+        yield _draft(kind, hazard, 1, 3, -row[None, [1, -2, len(row) // 5]])  # all in a scalar tail
+        everything += row, -row
     for rows, n in (1, 1), (1, 3), (3, 5), (1, 255), (1, 256), (1, 257), (7, 769), (33, 1025):
-        hazard = "Lengths that fill no whole vector, warp or block."
-        yield Draft(f"cast_e4m3/tails/{rows}x{n}", hazard, partial(_spread, rows=rows, n=n))
-    yield Draft(
-        "cast_e4m3/large/2048x4096",
-        "More elements than one wave of blocks covers.",
-        partial(_spread, rows=7, n=4096),
-        repeated={"x": (2048, 4096), "a": (2048, 4096)},
-    )
+        yield _draft("tails", "Lengths that fill no whole vector, warp or block.", rows, n)
+    hazard, mixed = "More elements than one wave of blocks covers.", np.concatenate(everything)
+    yield _draft("large", hazard, 2048, 4096)
+    yield _draft("large", hazard, 257, 8192, mixed[None])
+    for rows in MANY_ROWS[-5::2]:
+        yield _draft("many-rows", hazard, rows, 1, mixed[:, None])
 
 
 def _by_search(x: np.ndarray) -> np.ndarray:
@@ -79,6 +86,11 @@ def _by_magic_sum(x: np.ndarray) -> np.ndarray:
     return np.copysign(magnitude + magic - magic, x)
 
 
+def _unclamped_tail(x: np.ndarray) -> np.ndarray:
+    in_tail = np.arange(x.size).reshape(x.shape) >= x.size & -4
+    return np.where(in_tail & (abs(x) > 464), np.nan, x)
+
+
 VARIANTS = (
     Model("ml_dtypes after clipping", lambda x: x.clip(-LARGEST, LARGEST).astype(E4M3).astype(F64)),
     Model("binary search among the ties", _by_search),
@@ -92,12 +104,15 @@ MISTAKES = (
     Model("the cast rounds to f16 first", lambda x: reference(rounded(x, F16))),
     Model("the cast rounds to bf16 first", lambda x: reference(rounded(x, BF16))),
     Model("overflow gives NaN instead of 448", lambda x: np.where(abs(x) > 464, np.nan, x)),
+    Model("values past the last whole 4 overflow to NaN", _unclamped_tail),
     Model("the cast saturates at 240, as e4m3fnuz does", lambda x: x.clip(-240, 240)),
-    Model("subnormals are flushed to zero", lambda x: x * (abs(reference(x)) >= SMALLEST_NORMAL)),
+    Model("subnormals are flushed to zero", lambda x: without_subnormals(reference(x))),
     Model("a min/max clamp turns NaN into a number", lambda x: np.fmin(x, LARGEST)),
 )
 
-OPERATION = operation(x="rows columns", a="rows columns")(reference).using(
+OPERATION = operation(x=tensor("rows columns", "f32"), a=tensor("rows columns", "e4m3"))(
+    reference
+).using(
     name="cast_e4m3",
     family="act",
     profiles=["exact"],

@@ -7,34 +7,27 @@
 A row of x that holds NaN or infinity is unspecified, and changes no other row.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 
+from ...define.accumulators import serial
+from ...define.axes import tensor
 from ...define.bounds import U32, bounded
 from ...define.draws import Draws
-from ...define.operation import (
-    Arrays,
-    Draft,
-    Expected,
-    Stage,
-    Stages,
-    models,
-    operation,
-    varied,
-)
+from ...define.operation import Arrays, Draft, Expected, Stage, Stages, models, operation
+from ...define.popular import MANY_ROWS, WIDTHS
 from ...define.roundings import truncated
-from .cast_e4m3 import LARGEST, SMALLEST_NORMAL
+from ...formats.fp8 import LARGEST, without_subnormals
 from .trellis_decode import LayerGeometry
 
 BLOCK = 128
 SIGNS = reduce(np.kron, [np.array([[1.0, 1.0], [1.0, -1.0]])] * 7)
-
-Edit = Callable[..., None]
 
 
 def hadamard(rows: np.ndarray, signs: np.ndarray = SIGNS) -> np.ndarray:
@@ -113,36 +106,39 @@ def expect(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> Expected:
         bounded("a", r.scaled, E4M3, drift=r.scaled_drift, specified=finite_rows(x, x.shape)),
         bounded("scale", scale, F32, drift=scale_drift, specified=finite_rows(x, scale.shape)),
     ]
-    exact = reference(x, s_in, rin)
-    outputs = {"a": cast(exact["a"], E4M3), "scale": cast(exact["scale"], F32)}
-    return Expected(outputs, rules)
+    return Expected({"a": cast(r.scaled, E4M3), "scale": cast(scale, F32)}, rules)
 
 
-# Each kind of input edits normal x, s_in and rin in place. `act` uses them too.
+@dataclass(frozen=True)
+class Kind:
+    """A kind of input. `edit` changes, in place, the ordinary tensors that it names."""
+
+    hazard: str
+    edit: Stage = lambda **_: None
+    fits_f16: bool = True
 
 
-def _zero_rows(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _zero_rows(x: np.ndarray, **_: Any) -> None:
     x[::3] = 0
 
 
-def _non_finite_rows(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _non_finite_rows(x: np.ndarray, **_: Any) -> None:
     x[1::4, 5], x[3::4, -1] = np.nan, np.inf
 
 
-def _row_sizes(
-    draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, low: int, high: int
-) -> None:
-    x[:] = np.ldexp(x, np.resize(np.linspace(low, high, 5).astype(int), len(x))[:, None])
+def _row_sizes(low: int, high: int) -> Stage:
+    exponents = np.linspace(low, high, 5).astype(int)
+    return lambda x, **_: np.ldexp(x, np.resize(exponents, (len(x), 1)), out=x)
 
 
-def _outlier(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _outlier(x: np.ndarray, **_: Any) -> None:
     """One block of each row is far larger, so that the rest falls among e4m3's subnormals."""
     blocks = x.reshape(len(x), -1, BLOCK)
     blocks[np.arange(len(x)), -1 - np.arange(len(x)) % blocks.shape[1]] *= 4096
     x /= 256
 
 
-def _peak_moves(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _peak_moves(x: np.ndarray, rin: np.ndarray, **_: Any) -> None:
     """Row m has its peak at its own column, the last among them, and odd rows' is negative."""
     block, within = np.divmod(np.linspace(x.shape[1] - 1, 0, len(x)).astype(int), BLOCK)
     spike = SIGNS[within] * (-1.0) ** np.arange(len(x))[:, None]
@@ -150,73 +146,69 @@ def _peak_moves(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -
     x *= np.sign(rin)
 
 
-def _dead_channels(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _dead_channels(s_in: np.ndarray, rin: np.ndarray, **_: Any) -> None:
     s_in[:BLOCK], rin[1::7], s_in[BLOCK::5] = 0, 0, -s_in[BLOCK::5]
 
 
-def _subnormal_rin(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> None:
+def _subnormal_rin(s_in: np.ndarray, rin: np.ndarray, **_: Any) -> None:
     rin *= 2.0**-16
     s_in *= 2.0**17
-
-
-@dataclass(frozen=True)
-class Kind:
-    hazard: str
-    edit: Edit
-    fits_f16: bool = True
 
 
 KINDS = {
     "zero-rows": Kind("A row of zeros must not give an infinite scale.", _zero_rows),
     "non-finite-rows": Kind("A NaN or infinite row changes no other.", _non_finite_rows),
-    "row-sizes": Kind("Each row has its own scale.", partial(_row_sizes, low=-5, high=6)),
-    "tiny": Kind("An epsilon swamps a tiny scale.", partial(_row_sizes, low=-70, high=-16), False),
-    "huge": Kind("Values past f16's range.", partial(_row_sizes, low=14, high=70), False),
+    "row-sizes": Kind("Each row has its own scale.", _row_sizes(-5, 6)),
+    "tiny": Kind("An epsilon swamps a tiny scale.", _row_sizes(-70, -16), False),
+    "huge": Kind("Values past f16's range.", _row_sizes(14, 70), False),
     "outlier-block": Kind("Most of a row falls among e4m3's subnormals.", _outlier),
     "peak-moves": Kind("The row's peak may be anywhere, and negative.", _peak_moves),
     "dead-channels": Kind("Zero and negative channel scales.", _dead_channels),
     "subnormal-rin": Kind("f16 subnormals in rin; s_in past f16's range.", _subnormal_rin, False),
 }
+SHAPES = {
+    "tails": Kind("Row and block counts that fill no whole warp, block or pass."),
+    "large": Kind("More rows than one wave of blocks covers."),
+    "many-rows": Kind("One row more than a counter or a grid's axis holds."),
+    "popular": Kind("The widths of popular models may have kernels of their own."),
+}
 
 
-def activations(draw: Draws, m: int, ic: int, edit: Edit | None = None) -> Arrays:
+def activations(draw: Draws, m: int, ic: int, kind: Kind, **layer: np.ndarray) -> Arrays:
     """Scales vary by channel, so that applying one in the wrong place shows."""
     x = draw.normal("x", (m, ic))
     s_in = draw.uniform("s_in", ic, 0.5, 1.5)
     rin = draw.signs("rin sign", ic) * draw.uniform("rin", ic, 0.5, 1.5)
-    if edit:
-        edit(draw, x, s_in, rin)
+    kind.edit(draw=draw, x=x, s_in=s_in, rin=rin, **layer)
     return {"x": cast(x, BF16), "s_in": cast(s_in, F32), "rin": cast(rin, F16)}
 
 
+def _draft(name: str, m: int, ic: int, most_stored: int = 7) -> Draft:
+    kind = (KINDS | SHAPES)[name]
+    return Draft(
+        f"rotate_quant/{name}/m{m}-{ic}",
+        kind.hazard,
+        partial(activations, m=min(m, most_stored), ic=ic, kind=kind),
+        repeated={"x": (m, ic), "a": (m, ic), "scale": (m,)},
+    )
+
+
 def drafts() -> Iterator[Draft]:
-    hazard = "Row and block counts that fill no whole warp, block or pass."
     for m, ic in (
         (1, 128), (2, 256), (3, 384), (5, 896), (7, 1024), (9, 1152), (33, 640), (65, 128),
         (257, 256), (3, 3584), (2, 4224), (1, 5120), (2, 8320), (3, 17408), (2, 33152),
     ):  # fmt: skip
-        yield Draft(f"rotate_quant/tails/m{m}-{ic}", hazard, partial(activations, m=m, ic=ic))
-    for name, kind in KINDS.items():
-        for m, ic in (6, 384), (9, 5120):
-            inputs = partial(activations, m=m, ic=ic, edit=kind.edit)
-            yield Draft(f"rotate_quant/{name}/m{m}-{ic}", kind.hazard, inputs)
-    for m, ic in (512, 17408), (2048, 5120):
-        yield Draft(
-            f"rotate_quant/large/m{m}-{ic}",
-            "More rows than one wave of blocks covers.",
-            partial(activations, m=7, ic=ic),
-            repeated={"x": (m, ic), "a": (m, ic), "scale": (m,)},
-        )
+        yield _draft("tails", m, ic, m)
+    for name in KINDS:
+        yield from (_draft(name, m, ic, m) for m, ic in ((6, 384), (9, 5120)))
+        yield _draft(name, 257, 12416, 3)  # several passes along a row, and several rows a block
+    yield from (_draft("large", m, ic) for m, ic in ((512, 17408), (2048, 5120)))
+    yield from (_draft("many-rows", m, 128) for m in MANY_ROWS[3:10:3])
+    yield from (_draft("popular", 2, ic) for ic in WIDTHS if ic % BLOCK == 0)
 
 
 def at_shape(g: LayerGeometry) -> Iterator[Draft]:
-    for name, kind in KINDS.items():
-        yield Draft(
-            f"rotate_quant/{name}/m{g.m}-{g.ic}",
-            kind.hazard,
-            partial(activations, m=min(g.m, 7), ic=g.ic, edit=kind.edit),
-            repeated={"x": (g.m, g.ic), "a": (g.m, g.ic), "scale": (g.m,)},
-        )
+    return (_draft(name, g.m, g.ic) for name in KINDS)
 
 
 def butterflies(rows: np.ndarray, dtype: np.dtype = F32) -> np.ndarray:
@@ -229,11 +221,9 @@ def butterflies(rows: np.ndarray, dtype: np.dtype = F32) -> np.ndarray:
 
 
 def _serial_rotation(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray) -> np.ndarray:
-    terms = (x.astype(F32) * (s_in * rin).astype(F32)).reshape(-1, BLOCK)
-    matrix, total = (SIGNS / np.sqrt(BLOCK)).astype(F32), np.zeros(terms.shape, F32)
-    for k in range(BLOCK):
-        total += terms[:, k, None] * matrix[k]
-    return total.reshape(x.shape).astype(F64)
+    terms = x.astype(F32) * (s_in * rin).astype(F32)
+    rows = [serial(row.reshape(-1, BLOCK), SIGNS / np.sqrt(BLOCK)).ravel() for row in terms]
+    return np.array(rows, F64)
 
 
 def _by_reciprocal(h: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -244,11 +234,6 @@ def _scale_from(peak: Stage) -> Stages:
     return {"row_scale": partial(row_scale, peak=peak)}
 
 
-def _flushing(h: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    a = quantize(h, scale)
-    return a * (np.abs(a) >= SMALLEST_NORMAL)
-
-
 _SEQUENCY = SIGNS[np.argsort(np.count_nonzero(np.diff(SIGNS), axis=1))]
 
 # By stage, so that `act` can reuse them.
@@ -257,7 +242,7 @@ CORRECT_STAGES: dict[str, Stages] = {
     "a dense float32 rotation, summed serially": {"rotate": _serial_rotation},
     "a float32 reciprocal of the scale": {"quantize": _by_reciprocal},
 }
-WRONG_ROTATIONS: dict[str, Stage] = {
+_WRONG_ROTATE: dict[str, Stage] = {
     "rin is applied after the rotation": lambda x, s, r: hadamard(x * s) * r,
     "s_in is applied after the rotation": lambda x, s, r: hadamard(x * r) * s,
     "s_in is ignored": lambda x, s, r: hadamard(x * r),
@@ -267,6 +252,7 @@ WRONG_ROTATIONS: dict[str, Stage] = {
     "the input rotation is in sequency order": lambda x, s, r: hadamard(x * s * r, _SEQUENCY),
     "the input is rotated in bf16": lambda x, s, r: butterflies(x * s * r, BF16),
 }
+WRONG_ROTATIONS = {name: {"rotate": stage} for name, stage in _WRONG_ROTATE.items()}
 WRONG_QUANTIZERS: dict[str, Stages] = {
     "h is rounded to f16 before quantizing": {"rotate": lambda *a: rounded(rotate(*a), F16)},
     "one scale serves every row": _scale_from(lambda h: peak(h).max() + 0 * peak(h)),
@@ -279,11 +265,17 @@ WRONG_QUANTIZERS: dict[str, Stages] = {
     "the scale maps the peak to 240": {"row_scale": lambda h: row_scale(h) * LARGEST / 240},
     "the scale is rounded to bf16": {"row_scale": lambda h: rounded(row_scale(h), BF16)},
     "activations are truncated to e4m3": {"quantize": lambda h, s: truncated(h / s, E4M3)},
-    "subnormal activations are flushed to zero": {"quantize": _flushing},
+    "subnormal activations are flushed to zero": {
+        "quantize": lambda h, s: without_subnormals(quantize(h, s))
+    },
 }
 
 OPERATION = operation(
-    x="rows columns", s_in="columns", rin="columns", a="rows columns", scale="rows"
+    x=tensor("rows columns", "bf16"),
+    s_in=tensor("columns", "f32"),
+    rin=tensor("columns", "f16"),
+    a=tensor("rows columns", "e4m3"),
+    scale=tensor("rows", "f32"),
 )(reference).using(
     name="rotate_quant",
     family="act",
@@ -292,6 +284,5 @@ OPERATION = operation(
     cases=drafts,
     at_shape=at_shape,
     variants=models(reference, CORRECT_STAGES),
-    mistakes=[varied(reference, name, rotate=stage) for name, stage in WRONG_ROTATIONS.items()]
-    + models(reference, WRONG_QUANTIZERS),
+    mistakes=models(reference, WRONG_ROTATIONS | WRONG_QUANTIZERS),
 )

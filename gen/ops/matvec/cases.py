@@ -14,7 +14,9 @@ from kernelgate.dtypes import BF16, F32, cast, rounded
 from ...define.draws import Draws
 from ...define.geometry import Count, Width
 from ...define.operation import Arrays, Draft
-from ...formats.gguf import FORMATS, Field, blocks_of, types_that_fit, write_scale
+from ...define.popular import MANY_ROWS
+from ...formats.gguf import FORMATS, blocks_of, row_bytes, types_that_fit, write_scale
+from ..layers import popular_layers
 
 QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"))
 
@@ -25,11 +27,10 @@ Columns = Callable[[Draws, Shape2], np.ndarray]
 
 def _with_scales(draw: Draws, qtype: str, shape: Shape2, scales: Columns) -> np.ndarray:
     """Random bytes under the given block scales. An f32 weight is a block of its own."""
-    values, size = ggml.block_shape(qtype)
-    blocks = (shape[0], shape[1] // values)
+    blocks = (shape[0], shape[1] // ggml.block_shape(qtype)[0])
     if qtype == "f32":
         return cast(scales(draw, blocks), F32)
-    w, layout = draw.bytes("w", (blocks[0], blocks[1] * size)), FORMATS[qtype]
+    w, layout = draw.bytes("w", (shape[0], row_bytes(qtype, shape[1]))), FORMATS[qtype]
     write_scale(layout.d, blocks_of(w, qtype), scales(draw, blocks))
     write_scale(layout.dmin, blocks_of(w, qtype), scales(draw.shared(f"{draw.scope}/min"), blocks))
     return w
@@ -38,10 +39,6 @@ def _with_scales(draw: Draws, qtype: str, shape: Shape2, scales: Columns) -> np.
 def _ordinary(draw: Draws, shape: Shape2) -> np.ndarray:
     """Both signs, and within a factor of 16, so that no block hides behind another."""
     return draw.signs("sign", shape) * draw.uniform("d", shape, 1, 16) * 2.0**-12
-
-
-def _powers_of_two(draw: Draws, shape: Shape2) -> np.ndarray:
-    return np.ldexp(draw.signs("sign", shape), draw.integers("d", shape, -7, -6))
 
 
 def _by_row(*factors: float) -> Weights:
@@ -54,11 +51,8 @@ def _by_row(*factors: float) -> Weights:
 _random: Weights = _by_row(1)
 
 
-def _restrict(draw: Draws, field: Field, blocks: np.ndarray, levels: Sequence[float]) -> None:
-    """Redraw a field among the bit patterns that are worth one of `levels`."""
-    allowed = np.flatnonzero(np.isin(field.levels, levels))
-    picks = draw.integers("restricted", (len(blocks), len(field.bits)), 0, len(allowed) - 1)
-    field.write(blocks, allowed[picks])
+def _powers_of_two(draw: Draws, shape: Shape2) -> np.ndarray:
+    return np.ldexp(draw.signs("sign", shape), draw.integers("d", shape, -7, -6))
 
 
 def _exact(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
@@ -74,7 +68,10 @@ def _exact_with(name: str, levels: Sequence[float]) -> Weights:
         w = _exact(draw, qtype, shape)
         if qtype != "f32":
             layout, blocks = FORMATS[qtype], blocks_of(w, qtype)
-            _restrict(draw, getattr(layout, name), blocks, levels)
+            field = getattr(layout, name)
+            allowed = np.flatnonzero(np.isin(field.levels, levels))
+            picks = draw.integers("restricted", (len(blocks), len(field.bits)), 0, len(allowed) - 1)
+            field.write(blocks, allowed[picks])
             write_scale(layout.dmin, blocks, layout.d.read(blocks))
         return w
 
@@ -168,10 +165,14 @@ class Kind:
     profiles: Sequence[str] | None = None
 
 
-KINDS = {
+_SHAPES = {
     "batch": Kind("Each batch width may have its own kernel, and its own tail."),
     "odd-rows": Kind("Row and block counts that fill no whole tile, warp or split."),
     "large": Kind("More rows, blocks or columns than one wave of the grid covers."),
+    "many-rows": Kind("One row or column more than a counter or a grid's axis holds."),
+    "popular": Kind("A popular width may have a kernel of its own.", _exact_codes, _small_integers),
+}
+KINDS = _SHAPES | {
     "model": Kind("A layer of a real model: many waves of blocks, and long sums."),
     "exact-codes": Kind("Exact sums: every bit of every code.", _exact_codes, _small_integers),
     "exact-scales": Kind("Exact sums: every bit of each scale.", _exact_scales, _small_integers),
@@ -217,25 +218,31 @@ def _inputs(draw: Draws, kind: Kind, qtype: str, rows: int, cols: int, n: int) -
 
 
 def stored(rows: int, cols: int, n: int) -> Shape2:
-    """A big case stores 37 rows of w and 11 columns, and repeats them."""
+    """A big case stores 37 rows of w and 11 columns, and repeats them. Past any model's width, it
+    stores 9 and 5, which keeps the generator's memory near 1 GB."""
+    if cols > 1 << 17:
+        return min(rows, 9), min(n, 5)
     big = max(rows * cols, n * cols, n * rows) > 1 << 18
     return (min(rows, 37), min(n, 11)) if big else (rows, n)
 
 
 def draft(name: str, qtype: str, rows: int, cols: int, n: int) -> Draft:
     kept_rows, kept_n = stored(rows, cols, n)
-    values, size = (1, 1) if qtype == "f32" else ggml.block_shape(qtype)
+    w = (rows, cols if qtype == "f32" else row_bytes(qtype, cols))
     return Draft(
         f"matvec/{qtype}/{name}/{rows}x{cols}-n{n}",
         KINDS[name].hazard,
         partial(_inputs, kind=KINDS[name], qtype=qtype, rows=kept_rows, cols=cols, n=kept_n),
         {"qtype": qtype},
-        repeated={"w": (rows, cols // values * size), "x": (n, cols), "y": (n, rows)},
+        repeated={"w": w, "x": (n, cols), "y": (n, rows)},
         profiles=KINDS[name].profiles,
         flops=2 * n * rows * cols if name == "model" else None,
     )
 
 
+_ODD_COLUMNS = ("non-finite", "column-sizes", "faint-columns", "outliers", "silent-peak")
+_ODD_SIZES = ("same-sign", "zeros", "subnormal-scales", "extreme-scales", "wide-range")
+_COMMON = ("q4_K", "q8_0", "q6_K", "q4_0")
 _TIMED = (1, 2, 4, 8, 16, 32, 128, 512)
 _LAYERS = (
     ("q3_K", 4096, 2048, (1, 2, 4, 8, 12)),
@@ -277,21 +284,32 @@ def _small_drafts(qtype: str) -> Iterator[Draft]:
     yield draft("odd-rows", qtype, 5, 3584, 1)
 
     yield draft("saturated", qtype, 8, 256, 2)
-    for name in "same-sign", "zeros", "subnormal-scales", "extreme-scales", "wide-range":
-        yield draft(name, qtype, 9, 512, 5)
+    yield from (draft(name, qtype, 9, 512, 5) for name in _ODD_SIZES)
+    yield draft("just-under", qtype, 61, 4096, 3)
+    yield draft("constant", qtype, 8, 4096, 3)
+    is_thorough = qtype in ("f32", "q4_0", "q4_K", "q6_K")
+    for i, name in enumerate(_ODD_COLUMNS, QTYPES.index(qtype)):
+        for n in (4, 37) if is_thorough else [(4, 37)[i % 2]]:
+            yield draft(name, qtype, 17, 768, n)
+    for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":
+        if is_thorough:
+            yield draft(name, qtype, 17, 256, 67)
 
 
 def drafts() -> Iterator[Draft]:
     for qtype in QTYPES:
         yield from _small_drafts(qtype)
-    for qtype in "f32", "q4_0", "q4_K", "q6_K":
-        for name in "non-finite", "column-sizes", "faint-columns", "outliers", "silent-peak":
-            for n in 4, 37:
-                yield draft(name, qtype, 17, 768, n)
-        for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":
-            yield draft(name, qtype, 17, 256, 67)
-        yield draft("just-under", qtype, 61, 4096, 3)
-        yield draft("constant", qtype, 8, 4096, 3)
+    # Each kind in decoding (but those that need a second column), in prefill, and on long rows.
+    for i, name in enumerate([*_ODD_COLUMNS, *_ODD_SIZES, "saturated", "constant"]):
+        for path, (cols, n) in enumerate([(768, 1), (512, 515), (8448, 4)]):
+            if n > 1 or name not in ("non-finite", "column-sizes"):
+                yield draft(name, _COMMON[(i + path) % 4], 9, cols, n)
+    for i, (cols, rows) in enumerate(popular_layers(32, few=3)):
+        qtype = _COMMON[i % 4 if cols % 256 == 0 else i % 4 | 1]
+        yield draft("popular", qtype, rows, cols, 1 if cols > 4096 else (1, 3, 9)[i % 3])
+    for qtype, count in zip(("q6_K", "q4_K", "q8_0", "f32"), MANY_ROWS[3::3], strict=True):
+        cols = max(ggml.block_shape(qtype)[0], 8)
+        yield from (draft("many-rows", qtype, a, cols, b) for a, b in ((count, 2), (3, count)))
     for qtype, n in ("q4_K", 2), ("q8_0", 9):
         for rows in 15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 255, 256, 257:
             yield draft("odd-rows", qtype, rows, 256, n)
@@ -322,7 +340,7 @@ class MatvecGeometry:
 
 def at_shape(g: MatvecGeometry) -> Iterator[Draft]:
     for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
-        unfit = {"batch", "odd-rows", "large"}  # their hazard is their shape
+        unfit = set(_SHAPES)  # their hazard is their shape
         if g.cols % 32:
             unfit |= {"exact-codes", "nine-bit-x"}
         if ggml.block_shape(qtype)[0] != 256:

@@ -7,7 +7,6 @@ Profile q8:     x may be quantized to 8 bits in blocks of 32 to 256, with f16 sc
 A column (a row of x) that holds NaN or infinity is unspecified, and changes no other.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
@@ -16,19 +15,13 @@ import numpy as np
 from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded, ulp
 from kernelgate.rules import Exact, Rule
 
+from ...define.accumulators import serial, summed_in, tensor_cores
+from ...define.axes import tensor
 from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded, same_sign_part
 from ...define.operation import Expected, Model, Stage, operation, varied
 from ...define.roundings import to_bf16, to_f16, truncated
-from ...formats.gguf import (
-    FORMATS,
-    MISREADINGS,
-    NARROWINGS,
-    Misreading,
-    Unpacked,
-    misread_values,
-    only_for,
-    unpack,
-)
+from ...formats.gguf import FORMATS, Format, Unpacked, unpack
+from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models
 from .cases import at_shape, drafts
 
 TRUNCATING_CHAIN = 1024  # in profile f32, the most products that a truncating accumulator may take
@@ -73,10 +66,6 @@ def _weights(data: bytes, dtype: np.dtype, rows: int, qtype: str) -> Weights:
     return Weights(unpack(w, qtype), FORMATS[qtype].codes.zero)
 
 
-def product(x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    return x @ w.T
-
-
 def reference(
     w: np.ndarray,
     x: np.ndarray,
@@ -85,9 +74,9 @@ def reference(
     decode: Stage = lambda w, qtype: weights(w, qtype).values,
     on_w: Stage = np.asarray,
     on_x: Stage = np.asarray,
-    product: Stage = product,
+    product: Stage = np.matmul,
 ) -> np.ndarray:
-    return product(on_x(x.astype(F64)), on_w(decode(w, qtype)))
+    return product(on_x(x.astype(F64)), on_w(decode(w, qtype)).T)
 
 
 def _per_block(reduce: np.ufunc, x: np.ndarray, size: int) -> np.ndarray:
@@ -120,17 +109,17 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     """The noise and drift of y."""
     live = (x != 0).astype(F64)
     terms = live.sum(axis=1, keepdims=True)
-    squares = product(x**2, w.squares)
-    sums = np.abs(product(x, w.scaled)) + np.abs(product(x, w.minimum))
+    squares = x**2 @ w.squares.T
+    sums = np.abs(x @ w.scaled.T) + np.abs(x @ w.minimum.T)
     # The squares of the blocks' sums, which far exceed `squares` where x keeps one sign.
     block_sums = _in_block(np.add, x, 256) ** 2 / np.maximum(_in_block(np.add, live, 256), 1)
-    block_squares = product(live * block_sums, w.squares)
+    block_squares = (live * block_sums) @ w.squares.T
     same_sign = same_sign_part(sums, squares)
 
     # Every row sees the same errors of x. Those of one activation, or through the minimum those of
     # one group, do not average out along a column of y, so the largest such share is drift.
     x_variance = _x_variance(x, profile)
-    variance = product(x_variance, w.squares)
+    variance = x_variance @ w.squares.T
     groups = _per_block(np.add, x_variance, 32 if w.minimum.any() else 1)
     share = np.nan_to_num(groups.max(axis=1, keepdims=True) / groups.sum(axis=1, keepdims=True))
     drift = np.sqrt(variance * np.minimum(SIGMAS**2 * share, 3 * terms))
@@ -140,7 +129,7 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     variance += rounding**2 / 3 * (2 * squares + block_squares)
     drift += 3 * rounding * same_sign
     if profile == "f16":  # a weight among f16's subnormals
-        variance += 2.0**-50 / 3 * product(x**2, w.squares > 0)
+        variance += 2.0**-50 / 3 * (x**2 @ (w.squares > 0).T)
 
     # Each term may lose up to an ulp (1.47 U in RMS) of a partial sum, whose square averages
     # under `partials`. Terms of one sign lose up to U of it, all in one direction.
@@ -175,7 +164,7 @@ def _is_exact(w: Weights, x: np.ndarray, profile: str) -> np.ndarray:
     fraction, exponent = np.frexp(factors)  # a row's unit is the lowest bit of any of its factors
     digits = np.ldexp(fraction, 53).astype(np.int64)
     unit = np.where(digits, np.ldexp(digits & -digits, exponent - 53), np.inf).min(axis=1)
-    fits = product(np.abs(x), np.abs(w.scaled) + np.abs(w.minimum)) < 2**24 * unit
+    fits = np.abs(x) @ (np.abs(w.scaled) + np.abs(w.minimum)).T < 2**24 * unit
 
     if profile == "q8":
         fits &= _holds(F16, factors)
@@ -196,10 +185,6 @@ def expect(w: np.ndarray, x: np.ndarray, *, qtype: str, profile: str) -> Expecte
         specified = None if finite.all() else np.repeat(finite, len(w), axis=1)
         rule = bounded("y", y, F32, noise=noise * ~exact, drift=drift * ~exact, specified=specified)
     return Expected({"y": cast(y, F32)}, [rule])
-
-
-def _to(dtype: np.dtype) -> Stage:
-    return partial(rounded, dtype=dtype)
 
 
 def _tf32(values: np.ndarray) -> np.ndarray:
@@ -240,37 +225,6 @@ def _q8(
     return np.where(step == 0, 0, to_integer(x / step)) * rounded(step, stored)
 
 
-def _slices(x: np.ndarray, w: np.ndarray, size: int) -> np.ndarray:
-    """The exact sums of each `size` products: [slices, n, rows]."""
-    x, w = (np.pad(a, ((0, 0), (0, -a.shape[1] % size))).reshape(len(a), -1, size) for a in (x, w))
-    return x.transpose(1, 0, 2) @ w.transpose(1, 2, 0)
-
-
-def _chain(slices: np.ndarray, narrow: Stage) -> np.ndarray:
-    total = np.zeros(slices.shape[1:])
-    for addend in slices:
-        total = narrow(total + addend)
-    return total
-
-
-def _serial(x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    terms = x.astype(F32)[:, None] * w.astype(F32)
-    return np.cumsum(terms, axis=2, out=terms)[..., -1]
-
-
-def _tensor_cores(split: Callable[..., list[np.ndarray]], size: int, chain: int) -> Stage:
-    """Sums of `size` products of each part join an accumulator that is cut toward zero."""
-
-    def multiply(x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        slices = np.stack([_slices(part, w, size) for part in split(x)], axis=1)
-        length = min(chain // size, len(slices))
-        slices = np.pad(slices, ((0, -len(slices) % length), (0, 0), (0, 0), (0, 0)))
-        chains = slices.reshape(-1, length * slices.shape[1], len(x), len(w)).swapaxes(0, 1)
-        return _chain(_chain(chains, partial(truncated, dtype=F32)), _to(F32))
-
-    return multiply
-
-
 def _factored(
     w: np.ndarray, x: np.ndarray, *, qtype: str, on_x: Stage = np.asarray, sum_type: np.dtype = F32
 ) -> np.ndarray:
@@ -279,27 +233,23 @@ def _factored(
     group = decoded.unpacked.codes.shape[2]
     sums = rounded(_per_block(np.add, x, group), sum_type)
     sums[:, ~decoded.minimum[:, ::group].any(axis=0)] = 0
-    return _serial(on_x(x), decoded.scaled) - _serial(sums, decoded.minimum[:, ::group])
+    return serial(on_x(x), decoded.scaled.T) - serial(sums, decoded.minimum[:, ::group].T)
 
 
-def _decoded_in(dtype: np.dtype) -> Stage:
+def _decoded_in(narrow: Stage) -> Stage:
     def decode(w: np.ndarray, qtype: str) -> np.ndarray:
-        u, narrow = weights(w, qtype).unpacked, _to(dtype)
+        u = weights(w, qtype).unpacked
         return narrow(narrow(narrow(u.steps) * u.codes) - narrow(u.minimums)).reshape(len(w), -1)
 
     return decode
 
 
-def _misreading(qtypes: Sequence[str], misread: Misreading) -> Stage:
-    return only_for(qtypes, partial(reference, decode=partial(misread_values, misread)))
-
-
-def _summed_in(dtype: np.dtype) -> Stage:
-    return lambda x, w: _chain(_slices(x, w, 32), _to(dtype))
+def _read_as(w: np.ndarray, x: np.ndarray, *, qtype: str, layout: Format) -> np.ndarray:
+    return reference(w, x, qtype=qtype, decode=lambda *_: unpack(w, qtype, layout).values)
 
 
 def _then(finish: Stage) -> Stage:
-    return lambda x, w: finish(product(x, w))
+    return lambda x, w: finish(x @ w)
 
 
 def _whole_tiles(size: int, axis: int) -> Stage:
@@ -321,28 +271,28 @@ def _wrapping(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
 _model = partial(varied, reference)
 
 VARIANTS = (
-    _model("one serial float32 sum", product=_serial),
+    _model("one serial float32 sum", product=serial),
     _model("a float32 BLAS product", on_x=partial(cast, dtype=F32), on_w=partial(cast, dtype=F32)),
     Model("the minimum factored out", _factored),
-    _model("two f16 parts on tensor cores", "f32", product=_tensor_cores(_f16_parts, 16, 256)),
+    _model("two f16 parts on tensor cores", "f32", product=tensor_cores(_f16_parts, 16, 256)),
     _model(
         "three bf16 parts in the longest truncating chain",
         "f32",
-        product=_tensor_cores(partial(_parts, narrow=to_bf16, count=3), 8, TRUNCATING_CHAIN),
+        product=tensor_cores(partial(_parts, narrow=to_bf16, count=3), 8, TRUNCATING_CHAIN),
     ),
-    _model("three int8 digits", "f32", on_x=partial(_digits, bits=23), product=_summed_in(F32)),
+    _model("three int8 digits", "f32", on_x=partial(_digits, bits=23), product=summed_in(F32, 32)),
     _model("f16 operands", "f16", on_x=to_f16, on_w=to_f16),
     _model("bf16 operands", "f16", on_x=to_bf16, on_w=to_bf16),
-    _model("weights decoded in f16", "f16", on_x=to_f16, decode=_decoded_in(F16)),
-    _model("weights decoded in bf16", "f16", on_x=to_bf16, decode=_decoded_in(BF16)),
+    _model("weights decoded in f16", "f16", on_x=to_f16, decode=_decoded_in(to_f16)),
+    _model("weights decoded in bf16", "f16", on_x=to_bf16, decode=_decoded_in(to_bf16)),
     _model("blocks of 32 with f16 scales", "q8", on_x=_q8),
     _model("blocks of 256 with float32 scales", "q8", on_x=partial(_q8, size=256, stored=F32)),
     Model("the minimum times the unquantized sum", partial(_factored, on_x=_q8), ["q8"]),
 )
 
 MISTAKES = (
-    *(Model(name, _misreading(*how)) for name, how in MISREADINGS.items()),
-    *(Model(name, _misreading(*how), ["f32"]) for name, how in NARROWINGS.items()),
+    *misreading_models(_read_as, MISREADINGS),
+    *misreading_models(_read_as, NARROWINGS, "f32"),
     _model("both operands are rounded to tf32", "f32", on_x=_tf32, on_w=_tf32),
     _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(_parts(x, to_bf16, 2))),
     _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(_parts(x, to_f16, 2))),
@@ -365,8 +315,8 @@ MISTAKES = (
     ),
     Model("a group's sum of x is kept in f16", partial(_factored, sum_type=F16)),
     Model("integer sums wrap at 16 bits", _wrapping, ["q8"]),
-    _model("sums are kept in f16", product=_summed_in(F16)),
-    _model("sums are kept in bf16", product=_summed_in(BF16)),
+    _model("sums are kept in f16", product=summed_in(F16, 32)),
+    _model("sums are kept in bf16", product=summed_in(BF16, 32)),
     _model("y passes through f16", product=_then(to_f16)),
     _model("y is stored as [rows, n]", product=_then(lambda y: y.T.reshape(y.shape))),
     _model("every column gets the first one's result", on_x=lambda x: x[[0] * len(x)]),
@@ -377,7 +327,11 @@ MISTAKES = (
     _model("the last product is left out", on_x=lambda x: np.pad(x[:, :-1], ((0, 0), (0, 1)))),
 )
 
-OPERATION = operation(w="rows bytes", x="columns terms", y="columns rows")(reference).using(
+OPERATION = operation(
+    w=tensor(lambda qtype: "rows terms" if qtype == "f32" else "rows bytes"),
+    x=tensor("columns terms", "f32"),
+    y=tensor("columns rows", "f32"),
+)(reference).using(
     name="matvec",
     family="matvec",
     profiles=["f32", "f16", "q8"],

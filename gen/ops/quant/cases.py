@@ -1,7 +1,7 @@
 """The inputs and cases of quantize."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import cycle
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from kernelgate import ggml
 from kernelgate.dtypes import F32, cast
 
 from ...define.draws import Draws
-from ...define.operation import Arrays, Draft
-from .dequantize import QuantGeometry
+from ...define.operation import Draft
+from ...formats.gguf import row_bytes
+from .dequantize import POPULAR_AND_TALL, QuantGeometry
 
 QTYPES = ("q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "q8_K", "q8_0")
 
@@ -72,24 +73,24 @@ DISTRIBUTIONS: dict[str, tuple[str, Values]] = {
     "vanishing": ("d underflows, and the reciprocal of a scale overflows.", _vanishing),
     "huge": ("Values past f16's range, whose d still fits it.", _normal(1e5)),
 }
-
-
-def _inputs(draw: Draws, name: str, rows: int, cols: int) -> Arrays:
-    values = DISTRIBUTIONS[name][1](draw.shared(f"quantize/{name}/{rows}x{cols}"), (rows, cols))
-    return {"x": cast(values, F32)}
+_SHAPES = {
+    "popular": ("The widths of popular models may have kernels of their own.", _heavy_tails),
+    "many-rows": ("One row more than a counter or a grid's axis holds.", _heavy_tails),
+}
 
 
 def draft(qtype: str, name: str, rows: int, cols: int, hazard: str | None = None) -> Draft:
-    """A big case stores 7 rows and repeats them, and is timed."""
-    big = rows * cols > 1 << 17
-    values, size = ggml.block_shape(qtype)
+    """A big case stores 7 rows and repeats them. It is timed, unless its shape is its hazard."""
+    big, (own_hazard, values) = rows * cols > 1 << 17, (DISTRIBUTIONS | _SHAPES)[name]
+    stored = min(rows, 7) if big else rows
+    scope = f"quantize/{name}/{stored}x{cols}"
     return Draft(
         f"quantize/{qtype}/{name}/{rows}x{cols}",
-        hazard or DISTRIBUTIONS[name][0],
-        partial(_inputs, name=name, rows=min(rows, 7) if big else rows, cols=cols),
+        hazard or own_hazard,
+        lambda draw: {"x": cast(values(draw.shared(scope), (stored, cols)), F32)},
         {"qtype": qtype},
-        repeated={"x": (rows, cols), "q": (rows, cols // values * size)},
-        flops=rows * cols if big else None,
+        repeated={"x": (rows, cols), "q": (rows, row_bytes(qtype, cols))},
+        flops=rows * cols if big and name not in _SHAPES else None,
     )
 
 
@@ -101,6 +102,9 @@ def drafts() -> Iterator[Draft]:
         for rows, blocks in (1, 1), (3, 7), (37, 3):
             yield draft(qtype, "normal", rows, blocks * ggml.block_shape(qtype)[0], hazard)
         yield draft(qtype, "normal", 1031, 2048, "Many waves of blocks.")
+    for qtype, name in zip(cycle(QTYPES), DISTRIBUTIONS):  # each in a few long rows, with a tail
+        yield draft(qtype, name, 3, 33 * 256)
+    yield from (draft(*case) for case in POPULAR_AND_TALL)
 
 
 def at_shape(g: QuantGeometry) -> Iterator[Draft]:

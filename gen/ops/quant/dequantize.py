@@ -4,9 +4,8 @@ Every product in every format fits float32's 24 bits, and at most one sum or (in
 follows, so neither the order of the factors nor a fused multiply-add can change a bit.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 import click
@@ -16,24 +15,16 @@ from kernelgate import ggml
 from kernelgate.dtypes import F16, F32, U8, rounded
 from kernelgate.rules import Exact
 
+from ...define.axes import tensor
 from ...define.bounds import FLUSHED
 from ...define.draws import Draws
 from ...define.geometry import Count, Width
 from ...define.operation import Arrays, Draft, Expected, Model, Stage, operation
+from ...define.popular import MANY_ROWS, WIDTHS
 from ...define.roundings import to_bf16, to_f16
-from ...formats.gguf import (
-    FORMATS,
-    MISREADINGS,
-    NARROWINGS,
-    WITH_MINS,
-    Unpacked,
-    misread_values,
-    only_for,
-    types_that_fit,
-    unpack,
-    write_scale,
-    write_sums,
-)
+from ...formats import gguf
+from ...formats.gguf import FORMATS, WITH_MINS, Unpacked, row_bytes, unpack, write_scale
+from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models, only_for
 
 QTYPES = (
     *FORMATS, "f32", "f16", "bf16", "q4_1", "q5_1", "tq1_0", "tq2_0", "nvfp4",
@@ -55,22 +46,16 @@ def _is_valid(blocks: np.ndarray, qtype: str) -> np.ndarray:
     return (np.isfinite(values) & ((values == 0) | (np.abs(values) >= FLUSHED))).all(axis=1)
 
 
-def _random_blocks(draw: Draws, qtype: str, count: int) -> np.ndarray:
+def _random(draw: Draws, qtype: str, count: int) -> np.ndarray:
     """Every bit is random, so scales take both signs and every exponent."""
     blocks = draw.bytes("q", (count + count // 4 + 16, ggml.block_shape(qtype)[1]))
     if qtype == "nvfp4":
         blocks[:, :4] &= 0x7F  # its scales have no sign bit
-    if qtype == "q8_K":
-        write_sums(blocks)
     return blocks[_is_valid(blocks, qtype)][:count]
 
 
-def _random(draw: Draws, qtype: str, rows: int, blocks: int) -> Arrays:
-    return {"q": _random_blocks(draw, qtype, rows * blocks).reshape(rows, -1)}
-
-
-def _edge_scales(draw: Draws, qtype: str) -> Arrays:
-    """One block a row: zeros, the ends of the subnormals and of the normals, and mixed dmin."""
+def _edge_scales(draw: Draws, qtype: str, count: int) -> np.ndarray:
+    """Zeros, the ends of the subnormals and of the normals, and each of them with each dmin."""
     layout = FORMATS[qtype]
     if layout.d.width == 8:
         scales = np.ldexp(1.0, np.arange(-126, 125))
@@ -78,74 +63,79 @@ def _edge_scales(draw: Draws, qtype: str) -> Arrays:
         wide = [2.0**-126, 2.0**120] if layout.d.width == 32 else []
         scales = np.outer([1, -1], [0, 2.0**-24, 1023 * 2.0**-24, 2.0**-14, 1, 65504, *wide])
     d, dmin = np.meshgrid(scales, scales if layout.dmin.width else [0])
-    blocks = _random_blocks(draw, qtype, d.size)
+    blocks = _random(draw, qtype, d.size)
     write_scale(layout.d, blocks, d)
     write_scale(layout.dmin, blocks, dmin)
-    return {"q": blocks}
+    return blocks
 
 
-def _filled(draw: Draws, qtype: str) -> Arrays:
+def _filled(draw: Draws, qtype: str, count: int) -> np.ndarray:
     blocks = np.repeat(np.arange(256, dtype=U8)[:, None], ggml.block_shape(qtype)[1], axis=1)
-    if qtype in FORMATS:
-        write_scale(FORMATS[qtype].d, blocks, draw.uniform("d", 256))
-        write_scale(FORMATS[qtype].dmin, blocks, draw.uniform("dmin", 256))
-    if qtype == "q8_K":
-        write_sums(blocks)
-    return {"q": blocks}
+    write_scale(FORMATS[qtype].d, blocks, draw.uniform("d", 256))
+    write_scale(FORMATS[qtype].dmin, blocks, draw.uniform("dmin", 256))
+    return blocks
 
 
-_EXTREMES = {
-    "edge-scales": ("Zero, subnormal, negative and the largest block scales.", _edge_scales),
-    "filled": (
-        "Blocks filled with one byte: every field at its least and greatest at once.",
-        _filled,
-    ),
-}
-
-
-def _every_pattern(draw: Draws, qtype: str) -> Arrays:
+def _every_pattern(draw: Draws, qtype: str, count: int) -> np.ndarray:
     patterns = np.arange(1 << 16, dtype="<u2")
     if qtype == "bf16":
         patterns[patterns & 0x7F80 == 0] &= 0x8000  # these are float32 subnormals
-    return {"q": patterns.view(U8).reshape(256, -1)}
+    return patterns.view(U8).reshape(256, -1)
 
 
-def _draft(
-    qtype: str, name: str, hazard: str, inputs: Callable[..., Arrays], **sizes: int
-) -> Draft:
-    made = partial(inputs, qtype=qtype, **sizes)
-    return Draft(f"dequantize/{qtype}/{name}", hazard, made, {"qtype": qtype})
+_EXTREMES = ("edge-scales", "filled")
+_KINDS = {
+    "tails": ("Block counts that fill no whole warp, and rows at odd addresses.", _random),
+    "grid": ("So many codes that each entry of the grid and of the sign table is used.", _random),
+    "model": ("A whole layer: many waves of blocks.", _random),
+    "many-rows": ("One row more than a counter or a grid's axis holds.", _random),
+    "popular": ("The widths of popular models may have kernels of their own.", _random),
+    "edge-scales": ("Zero, subnormal, negative and the largest block scales.", _edge_scales),
+    "filled": ("Blocks of one byte: every field at its least and greatest at once.", _filled),
+    "every-pattern": ("Every bit pattern, infinities and NaNs among them.", _every_pattern),
+}
+# (qtype, kind, rows, cols), for quantize too.
+POPULAR_AND_TALL = (
+    *(
+        ("q8_0" if n % 256 else ("q4_K", "q6_K")[i % 2], "popular", 2, n)
+        for i, n in enumerate(WIDTHS)
+    ),
+    *(("q4_K", "many-rows", rows, 256) for rows in MANY_ROWS[3:7:3]),
+    *(("q8_0", "many-rows", rows, 32) for rows in MANY_ROWS[9:12:2]),
+)
 
 
-def model_draft(qtype: str, rows: int, cols: int) -> Draft:
-    values, size = ggml.block_shape(qtype)
+def draft(qtype: str, name: str, rows: int = 0, cols: int = 0, most_stored: int = 7) -> Draft:
+    """Without a shape, q is the kind's own list of blocks."""
+    (hazard, make), shape = _KINDS[name], (min(rows, most_stored), row_bytes(qtype, cols))
+
+    def inputs(draw: Draws) -> Arrays:
+        count = shape[0] * cols // ggml.block_shape(qtype)[0]
+        blocks = gguf.completed(make(draw, qtype, count), qtype)
+        return {"q": np.resize(blocks, shape) if rows else blocks}
+
     return Draft(
-        f"dequantize/{qtype}/model/{rows}x{cols}",
-        "A whole layer: many waves of blocks.",
-        partial(_random, qtype=qtype, rows=min(rows, 7), blocks=cols // values),
+        f"dequantize/{qtype}/{name}" + (f"/{rows}x{cols}" if rows else ""),
+        hazard,
+        inputs,
         {"qtype": qtype},
-        repeated={"q": (rows, cols // values * size), "y": (rows, cols)},
-        flops=rows * cols,
+        repeated={"q": (rows, shape[1]), "y": (rows, cols)} if rows else {},
+        flops=rows * cols if name == "model" else None,
     )
 
 
 def drafts() -> Iterator[Draft]:
     for qtype in QTYPES:
-        values = ggml.block_shape(qtype)[0]
-        hazard = "Block counts that fill no whole warp, and rows that start at odd addresses."
         for rows, blocks in (1, 1), (3, 7), (37, 9):
-            name = f"tails/{rows}x{blocks * values}"
-            yield _draft(qtype, name, hazard, _random, rows=rows, blocks=blocks)
+            yield draft(qtype, "tails", rows, blocks * ggml.block_shape(qtype)[0], rows)
         if qtype.startswith(("iq1", "iq2", "iq3")):
-            hazard = "So many codes that each entry of the grid and of the sign table is used."
-            yield _draft(qtype, "grid/128x2048", hazard, _random, rows=128, blocks=8)
+            yield draft(qtype, "grid", 128, 2048, 128)
         if qtype in FORMATS:
-            yield from (_draft(qtype, name, *kind) for name, kind in _EXTREMES.items())
-    for qtype in "f16", "bf16":
-        hazard = "Every bit pattern, infinities and NaNs among them."
-        yield _draft(qtype, "every-pattern", hazard, _every_pattern)
+            yield from (draft(qtype, name) for name in _EXTREMES)
+    yield from (draft(qtype, "every-pattern") for qtype in ("f16", "bf16"))
     for qtype in "q4_0", "q8_0", "q3_K", "q4_K", "q6_K":
-        yield model_draft(qtype, 4096, 14336)
+        yield draft(qtype, "model", 4096, 14336)
+    yield from (draft(*case) for case in POPULAR_AND_TALL)
 
 
 @dataclass(frozen=True)
@@ -156,18 +146,10 @@ class QuantGeometry:
     qtype: Annotated[str | None, click.Choice(QTYPES, case_sensitive=False)] = None
 
 
-def _laid_out(draw: Draws, blocks: Callable[..., Arrays], qtype: str, g: QuantGeometry) -> Arrays:
-    values, size = ggml.block_shape(qtype)
-    return {"q": np.resize(blocks(draw, qtype)["q"], (min(g.rows, 7), g.cols // values * size))}
-
-
 def at_shape(g: QuantGeometry) -> Iterator[Draft]:
-    for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
-        yield (model := model_draft(qtype, g.rows, g.cols))
-        for name, (hazard, blocks) in _EXTREMES.items() if qtype in FORMATS else ():
-            draft = _draft(qtype, f"{name}/{g.rows}x{g.cols}", hazard, blocks)
-            inputs = partial(_laid_out, blocks=blocks, qtype=qtype, g=g)
-            yield replace(draft, inputs=inputs, repeated=model.repeated)
+    for qtype in gguf.types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
+        for name in ("model", *_EXTREMES) if qtype in FORMATS else ["model"]:
+            yield draft(qtype, name, g.rows, g.cols)
 
 
 def _from_terms(combine: Stage, qtypes: Sequence[str] = tuple(FORMATS)) -> Stage:
@@ -199,10 +181,7 @@ VARIANTS = (
 )
 
 MISTAKES = (
-    *(
-        Model(name, only_for(qtypes, partial(misread_values, misread)))
-        for name, (qtypes, misread) in (MISREADINGS | NARROWINGS).items()
-    ),
+    *misreading_models(lambda **case: unpack(**case).values, MISREADINGS | NARROWINGS),
     Model("nothing is decoded: the values are zeros", _then(np.zeros_like)),
     Model("values pass through f16", _then(to_f16)),
     Model("values pass through bf16", _then(to_bf16)),
@@ -210,7 +189,9 @@ MISTAKES = (
     Model("values past the last whole 256 are left out", _then(_whole_groups)),
 )
 
-OPERATION = operation(q="rows bytes", y="rows columns")(expect).using(
+OPERATION = operation(q=tensor("rows bytes", "u8"), y=tensor("rows columns", "f32"))(
+    ggml.decode
+).using(
     name="dequantize",
     family="quant",
     profiles=["exact"],

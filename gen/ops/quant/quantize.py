@@ -8,7 +8,7 @@ Profile search: about the error of libggml, which searches for each group's scal
 A block of zeros must decode to zeros, and q8_K's sums must be exact. x is finite.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,19 +20,12 @@ from kernelgate.rules import Packed
 from kernelgate.rules.elementwise import per_bound
 from kernelgate.rules.packed import overall_error
 
+from ...define.axes import tensor
 from ...define.bounds import FLUSHED, SIGMAS, U16, U32
 from ...define.operation import Expected, Model, Stage, operation
 from ...define.roundings import to_f16, without_f16_subnormals
-from ...formats.gguf import (
-    FORMATS,
-    MISREADINGS,
-    WITH_MINS,
-    Field,
-    Format,
-    only_for,
-    write_scale,
-    write_sums,
-)
+from ...formats.gguf import FORMATS, WITH_MINS, Field, Format, completed, write_scale
+from ...formats.gguf_mistakes import MISREADINGS, misreading_models, only_for
 from .cases import QTYPES, at_shape, drafts
 
 Fit = tuple[np.ndarray, np.ndarray]  # each group's step and minimum: value = step · code - minimum
@@ -95,10 +88,7 @@ def importance(groups: np.ndarray, layout: Format) -> tuple[np.ndarray, int]:
 
 
 def search(
-    groups: np.ndarray,
-    layout: Format,
-    importance: Callable[..., tuple[np.ndarray, int]] = importance,
-    tries: int = 7,
+    groups: np.ndarray, layout: Format, importance: Stage = importance, tries: int = 7
 ) -> Fit:
     """Let the range end up to a step short or over, refit, and keep the least weighted error."""
     best = start = min_max(groups, layout)
@@ -133,7 +123,7 @@ def reference(
     x: np.ndarray,
     *,
     qtype: str,
-    fit: Callable[[np.ndarray, Format], Fit] = min_max,
+    fit: Stage = min_max,
     round_scales: Stage = np.rint,
     round_codes: Stage = np.rint,
     requantize: bool = True,  # whether codes are chosen for the scales as stored
@@ -150,9 +140,7 @@ def reference(
     )
     codes = on_codes(_nearest(groups, stored if requantize else ideal, layout.codes, round_codes))
     layout.codes.write(blocks, codes.reshape(len(blocks), -1) + layout.codes.zero)
-    if qtype == "q8_K":
-        write_sums(blocks)
-    return blocks.reshape(len(x), -1)
+    return completed(blocks, qtype).reshape(len(x), -1)
 
 
 def yardstick(x: np.ndarray, qtype: str, profile: str) -> np.ndarray:
@@ -213,15 +201,14 @@ def expect(x: np.ndarray, *, qtype: str, profile: str) -> Expected:
     if profile == "search":
         allowed *= LIBGGML.get(qtype, 1)
     overall = float(np.sqrt(allowed**2 + chance)) or 1.0  # x may be all zeros
-    rule = Packed("q", qtype, x, limits, overall)
-    return Expected({"q": q}, [rule])
+    return Expected({"q": q}, [Packed("q", qtype, x, limits, overall)])
 
 
-def _fit_to(edit: Stage) -> Callable[[np.ndarray, Format], Fit]:
+def _fit_to(edit: Stage) -> Stage:
     return lambda groups, layout: search(edit(groups), layout)
 
 
-def _refit(edit: Callable[..., Fit]) -> Callable[[np.ndarray, Format], Fit]:
+def _refit(edit: Stage) -> Stage:
     return lambda groups, layout: edit(*search(groups, layout))
 
 
@@ -245,7 +232,7 @@ def _model(name: str, qtypes: Sequence[str] = QTYPES, only: str = "", **stages: 
     return Model(name, only_for(qtypes, partial(reference, **stages)), [only] if only else None)
 
 
-def _edited(name: str, edit: Callable[..., None], qtypes: Sequence[str] = QTYPES) -> Model:
+def _edited(name: str, edit: Stage, qtypes: Sequence[str] = QTYPES) -> Model:
     """A searching quantizer, whose blocks are then edited in place."""
 
     def compute(x: np.ndarray, *, qtype: str) -> np.ndarray:
@@ -257,17 +244,7 @@ def _edited(name: str, edit: Callable[..., None], qtypes: Sequence[str] = QTYPES
     return Model(name, only_for(qtypes, compute))
 
 
-def _mispacked(name: str, misreading: str) -> Model:
-    """Bits are written where a known mistake of decoding would look for them."""
-    qtypes, misread = MISREADINGS[misreading]
-
-    def compute(x: np.ndarray, *, qtype: str) -> np.ndarray:
-        return reference(x, qtype=qtype, fit=search, layout=misread(FORMATS[qtype]))
-
-    return Model(name, only_for(qtypes, compute))
-
-
-def _nan_where(is_hit: Stage) -> Callable[..., None]:
+def _nan_where(is_hit: Stage) -> Stage:
     def edit(blocks: np.ndarray, layout: Format, x: np.ndarray) -> None:
         d = layout.d.read(blocks)
         write_scale(layout.d, blocks, np.where(is_hit(np.abs(x).max(axis=1)), np.nan, d[:, 0]))
@@ -275,11 +252,11 @@ def _nan_where(is_hit: Stage) -> Callable[..., None]:
     return edit
 
 
-def _on_d(change: Stage) -> Callable[..., None]:
+def _on_d(change: Stage) -> Stage:
     return lambda blocks, layout, x: write_scale(layout.d, blocks, change(layout.d.read(blocks)))
 
 
-def _on_sums(change: Stage) -> Callable[..., None]:
+def _on_sums(change: Stage) -> Stage:
     def edit(blocks: np.ndarray, layout: Format, x: np.ndarray) -> None:
         blocks.view(ggml.Q8_K)["bsums"] = change(blocks.view(ggml.Q8_K)["bsums"])
 
@@ -288,6 +265,12 @@ def _on_sums(change: Stage) -> Callable[..., None]:
 
 _SIGNED = ("q3_K", "q6_K", "q8_K", "q8_0")
 _SEARCHED = (*WITH_MINS, "q3_K", "q6_K")
+# Bits are written where a known mistake of decoding would look for them.
+_MISPACKINGS = {
+    "neighbours share a byte": MISREADINGS["the nibbles of a byte are taken as neighbours"],
+    "low and high nibbles are swapped": MISREADINGS["low and high nibbles are swapped"],
+    "scales and mins are swapped": MISREADINGS["scales and mins are swapped"],
+}
 
 VARIANTS = (
     _model("min/max", only="minmax", fit=min_max),
@@ -333,12 +316,12 @@ MISTAKES = (
     _edited("d passes through f16", _on_d(to_f16), ("q8_K",)),
     _edited("the sums are left as zeros", _on_sums(np.zeros_like), ("q8_K",)),
     _edited("the sums wrap at 8 bits", _on_sums(lambda sums: sums.astype(np.int8)), ("q8_K",)),
-    _mispacked("neighbours share a byte", "the nibbles of a byte are taken as neighbours"),
-    _mispacked("low and high nibbles are swapped", "low and high nibbles are swapped"),
-    _mispacked("scales and mins are swapped", "scales and mins are swapped"),
+    *misreading_models(partial(reference, fit=search), _MISPACKINGS),
 )
 
-OPERATION = operation(x="rows columns", q="rows bytes")(reference).using(
+OPERATION = operation(x=tensor("rows columns", "f32"), q=tensor("rows bytes", "u8"))(
+    reference
+).using(
     name="quantize",
     family="quant",
     profiles=["minmax", "search"],
