@@ -1,7 +1,7 @@
 // compile-check: rmsnorm<BFloat16, BFloat16, BFloat16, 8, 4, 32, Exchange::BLOCK>
 // compile-check: rmsnorm<Half, Half, Half, 1, 16, 32, Exchange::COLLECT>
 // compile-check: rmsnorm<float, float, float, 4, 2, 4, Exchange::NONE>
-// compile-check: rmsnorm<BFloat16, float, Half, 8, 4, 32, Exchange::BLOCK>
+// compile-check: rmsnorm<BFloat16, float, float, 4, 4, 32, Exchange::BLOCK>
 #include "../include/rows.cuh"
 
 // V, N and G are Share's. The two residuals may be null; if not, the rounded sum is normalised.

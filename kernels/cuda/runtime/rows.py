@@ -18,11 +18,10 @@ def _pitch(tensor: cupy.ndarray) -> int:
 
 
 def _vector(tensors: Sequence[cupy.ndarray]) -> int:
-    """The elements in one access: 16 bytes of the first tensor, if every row allows that many."""
-    vector = _VECTOR_BYTES // tensors[0].itemsize
+    """The elements in one access: 16 bytes of the widest type, if every row allows that many."""
+    vector = _VECTOR_BYTES // max(t.itemsize for t in tensors)
     is_ragged = tensors[0].shape[1] % vector or any(
-        (t.data.ptr | _pitch(t) * t.itemsize) % min(vector * t.itemsize, _VECTOR_BYTES)
-        for t in tensors
+        (t.data.ptr | _pitch(t) * t.itemsize) % (vector * t.itemsize) for t in tensors
     )
     return 1 if is_ragged else vector
 

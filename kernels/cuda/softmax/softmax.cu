@@ -1,7 +1,7 @@
 // compile-check: softmax<float, float, 4, 8, 32, Exchange::PUBLISH>
 // compile-check: softmax<Half, Half, 8, 2, 4, Exchange::NONE>
 // compile-check: softmax<BFloat16, BFloat16, 1, 32, 32, Exchange::COLLECT>
-// compile-check: softmax<BFloat16, float, 8, 4, 32, Exchange::BLOCK>
+// compile-check: softmax<BFloat16, float, 4, 4, 32, Exchange::BLOCK>
 #include "../include/ranks.cuh"
 #include "../include/rows.cuh"
 
