@@ -3,15 +3,17 @@
 Each command imports what it needs when it is called, so that `gate --help` stays quick.
 """
 
+import io
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 
 import click
 
 from kernelgate import GateError, __version__
-from kernelgate.terminal import printable
+from kernelgate.terminal import discard_output, printable
 
 # By name: the two sides become subpackages only when they are installed.
 _SIDES = ("kernelgate", "kernelgate.gen", "kernelgate.run")
@@ -26,7 +28,7 @@ def gate() -> None:
     """Check LLM kernels against golden vectors.
 
     \b
-    Exit 0: something passed and nothing failed.
+    Exit 0: nothing failed, and each kernel passed a case.
     Exit 1: a kernel failed, raised, crashed or hung.
     Exit 2: the gate could not do its job.
     """
@@ -47,15 +49,26 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     sys.unraisablehook = _exit_anyway
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, no text may end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         gate(prog_name="gate")
-    except GateError as error:
-        lines = [f"gate: {error}", *getattr(error, "__notes__", ())]
-        print(*map(printable, lines), sep="\n", file=sys.stderr)
-        sys.exit(2)
+    except (GateError, OSError) as error:
+        _give_up(*map(printable, [f"gate: {error}", *getattr(error, "__notes__", ())]))
     except Exception:
-        traceback.print_exc()
-        sys.exit(2)  # Python's own 1 would blame the kernel
+        _give_up(traceback.format_exc())
+
+
+def _give_up(*lines: str) -> None:
+    """Exit with 2, even where nothing can be printed. Python's own 1 would blame the kernel."""
+    with suppress(OSError):
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        try:
+            stream.flush()
+        except OSError:
+            discard_output(stream)
+    sys.exit(2)
 
 
 if __name__ == "__main__":

@@ -119,13 +119,6 @@ def _write_errors(path: Path) -> Iterator[None]:
         raise GateError(f"{path}: cannot write it: {cause}") from error
 
 
-def write_report(path: Path, option: str, text: str) -> None:
-    """Never over an input, as in `gate run --json vectors/*.h5` or `gate report --html *.json`."""
-    if path.suffix in {".h5", ".py", ".json"} - {f".{option.lstrip('-')}"}:
-        raise GateError(f"{path}: {option} would overwrite it; name a file of its own")
-    write_text(path, text)
-
-
 def refuse_overwriting(source: Path, target: Path) -> None:
     if source.resolve() == target.resolve():
         raise GateError(f"{target}: -o would overwrite the file that is read")

@@ -1,10 +1,14 @@
 """Printing: text from files and kernels stays text, and long work shows progress."""
 
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
+
+from kernelgate.errors import GateError
 
 _LOG_INTERVAL_SECONDS = 5
 
@@ -15,7 +19,22 @@ def printable(text: str) -> str:
 
 
 def say(*lines: str) -> None:
-    print("\n".join(map(printable, lines)), flush=True)
+    write_out("".join(f"{printable(line)}\n" for line in lines))
+
+
+def write_out(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        discard_output(sys.stdout)
+        if isinstance(error, BrokenPipeError):  # as under `head`, which wants no more words
+            sys.exit(2)
+        raise GateError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def discard_output(stream: TextIO) -> None:
+    """After a failed write, what stays in the buffer would fail again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def plural(noun: str) -> str:
@@ -34,7 +53,7 @@ def count(number: int, noun: str) -> str:
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     """Yield a function that counts one step: a bar on a terminal, a line now and then in a log."""
     title = printable(title)
-    if sys.stdout.isatty():
+    if sys.stdout and sys.stdout.isatty():
         from rich import progress as bars
         from rich.console import Console
 

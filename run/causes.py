@@ -1,15 +1,17 @@
 """Groups one kernel's failures by their cause, so that each cause is printed once."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from kernelgate.catalog import Diagnose
+from kernelgate.catalog import load_catalog
 from kernelgate.terminal import count, say
 
 from .only_when import only_when, traits_of
 from .results import Result
-from .verdict import Finished
+from .verdict import WOULD_PASS, Finished
 
 _MOST_IDS = 3
 # Indices, values, and counts with their nouns: what differs between two reports of one fault.
@@ -23,9 +25,12 @@ class Cause:
 
 
 def find_causes(
-    finished: Sequence[Finished], diagnose: Diagnose
+    finished: Sequence[Finished], ops: Sequence[Path]
 ) -> tuple[list[Result], list[Cause]]:
-    """One kernel's results with the names of their mistakes, and the causes of its failures."""
+    """One kernel's results with the names of their mistakes, and the causes of its failures.
+
+    ops: the files of the user's own operations.
+    """
     failed = [one for one in finished if one.result.failed]
     failed.sort(key=lambda one: one.task.entry.elements)
     passed = [one for one in finished if one.result.verdict == "pass"]
@@ -33,6 +38,7 @@ def find_causes(
     if wrong := {one.result.id: one.wrong for one in failed if one.wrong}:
         task = failed[0].task
         try:
+            diagnose = load_catalog(ops).diagnose
             names = diagnose(task.vectors, task.profile, wrong, {one.result.id for one in passed})
         except Exception as error:  # a hint is never worth the verdicts
             say(f"note: could not compare {task.entry.op} with its known mistakes: {error!r}")
@@ -54,7 +60,20 @@ def find_causes(
 
 def _cause(group: Sequence[Finished], passed: Sequence[Finished]) -> Cause:
     smallest = next((one.result for one in group if one.result.looks_like), group[0].result)
-    return Cause(smallest, list(_remarks(smallest, group, passed)))
+    remarks = list(_remarks(smallest, group, passed))
+    lines = [_for_the_group(line, group) for line in smallest.lines]
+    return Cause(replace(smallest, lines=lines), remarks)
+
+
+def _for_the_group(line: str, group: Sequence[Finished]) -> str:
+    """Another profile is advice only if it would mend every case."""
+    profiles = Counter(name for one in group for name in one.passes_in)
+    if not (profiles and line.startswith(WOULD_PASS)):
+        return line
+    ((profile, met),) = profiles.most_common(1)
+    if met == len(group):
+        return f"{WOULD_PASS} {profile!r}"
+    return f"profile {profile!r} admits only {met:,} of these {len(group):,} cases"
 
 
 def _remarks(

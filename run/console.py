@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kernelgate.terminal import count
 
 from .options import DEFAULT_TIMEOUT_SECONDS, Options
-from .results import Result, counts
+from .results import AT_EXIT, Result, counts
 
 _INDENT = " " * 6
 _PAST_TENSE = {"error": "raised", "crash": "crashed", "timeout": "timed out"}
@@ -24,6 +24,8 @@ def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ())
     if result.looks_like:
         yield f"{_INDENT}looks like: {result.looks_like}"
     yield from (_INDENT + line for line in remarks)
+    if result.id == AT_EXIT:
+        return
     yield f"{_INDENT}the case hunts: {result.hazard}"
     if result.saved:
         yield f"{_INDENT}saved: {result.saved}"
@@ -33,8 +35,9 @@ def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ())
 def _rerun(options: Options, result: Result) -> str:
     only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
     chosen = ["-k", only_this, *options.promise_words()]
+    chosen += [word for path in options.ops for word in ("--ops", str(path))]
     if options.delivered:
-        return shlex.join(["gate", "check", result.file, options.impl, *chosen])
+        return shlex.join(["gate", "check", result.file, options.impl, *chosen, "--again"])
     impl = [] if options.program else ["--impl", options.impl]
     words = ["gate", "run", result.file, *impl, *chosen]
     if options.stress:
@@ -72,6 +75,6 @@ def summary_lines(
     if tally["known"]:
         parts.append(count(tally["known"], "known failure"))
     parts.append(f"{tally['skip']} skipped")
-    if len(results) < planned:
-        parts.append(f"{planned - len(results)} not run")
+    if missing := planned - sum(result.id != AT_EXIT for result in results):
+        parts.append(f"{missing} not run")
     yield f"{', '.join(parts)} in {seconds:.1f} s"

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.case import Case
     from kernelgate.tiled import Layout, Tiled
-
-TimingStep = Literal["probe", "capture", "begin", "sample", "end", "copy", "empty"]  # timing.py
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,6 @@ class Job:
     defaults: Mapping[str, Any]  # of the options, for a function that names one without a default
     outputs: Mapping[str, "Layout"]
     batch: Mapping[str, int]
-    timed: TimingStep | None = None
     stress: bool = False
     locate: bool = False  # after a crash at a vague NextLaunch: take its parts one at a time
     id: str = ""  # the case's

@@ -1,6 +1,5 @@
 """The `--known-failures` file: lines of `GLOB  reason`, blank lines and # comments."""
 
-import codecs
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -28,12 +27,9 @@ def reason_for(case_id: str, reasons: Mapping[str, str]) -> str | None:
 
 def _text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        # Windows editors start UTF-8 with a byte order mark, and PowerShell's > writes UTF-16.
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise GateError(f"{path}: cannot read it: {error.strerror}") from error
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
-        raise GateError(f"{path}, line {number}: not UTF-8 text") from error
+        raise GateError(f"{path}, line {number}: not UTF-8 text; save it as UTF-8") from error

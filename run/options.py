@@ -1,7 +1,8 @@
 """What the user asked of a run."""
 
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,8 +10,13 @@ from typing import Literal
 from kernelgate.decorator import Promises
 from kernelgate.errors import GateError
 
+from .protocol import Load
+
 DEFAULT_TIMEOUT_SECONDS = 60.0
 BUNDLED = {"cuda": "cupy", "cpu": "numpy"}  # each --impl that is no file, with its array library
+# NVIDIA's, which HIP reads too unless its own is set; HIP's; and Intel's.
+_CUDA, _HIP, _XPU = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
+_ROCR = "ROCR_VISIBLE_DEVICES"  # AMD's driver applies it first, so HIP counts within what it leaves
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Options:
     workers: int | None = None  # None leaves it to the gate
     program: Sequence[str] = ()  # its command line
     delivered: Path | None = None  # the folder of outputs, for `gate check`
+    again: bool = False  # judge them although they have been judged before
     profiles: Sequence[str] = ()  # each [OP=]NAME
     promises: Sequence[str] = ()
     ops: Sequence[Path] = ()  # files of operations, whose mistakes can then be named
@@ -45,11 +52,28 @@ class Options:
     def needs_one_worker(self) -> bool:
         return self.stop_at_failure or self.in_process
 
+    def inputs(self) -> Iterator[Path]:
+        """The files that the run reads, which it must not write."""
+        yield from (*self.paths, *self.ops, *filter(None, [self.known_failures]))
+        for folder in self.paths:
+            yield from folder.glob("*.h5")
+        if self.program:
+            yield Path(shutil.which(self.program[0]) or self.program[0])
+            yield from (Path(word.rpartition("=")[2]) for word in self.program[1:])
+        elif self.delivered:
+            yield from exported_files(self.delivered)
+        elif not self.is_bundled:
+            yield Path(self.impl)
+
     def promised(self) -> Promises:
         return Promises(
             batch_invariant="batch_invariant" in self.promises,
             deterministic="nondeterministic" not in self.promises,
         )
+
+    def to_load(self, folder: Path | None = None) -> Load:
+        """What a worker must know. `folder` is for a program's cases."""
+        return Load(self.impl, isinstance(self.device, int), self.program, self.promised(), folder)
 
     def promise_words(self) -> list[str]:
         """As on the command line."""
@@ -61,9 +85,22 @@ class Options:
         if self.device is None:
             return {}
         if self.device == "cpu":
-            return {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-            return {"CUDA_VISIBLE_DEVICES": str(self.device)}
-        if self.device >= len(devices := visible.split(",")):
-            raise GateError(f"no GPU {self.device}: CUDA_VISIBLE_DEVICES is {visible!r}")
-        return {"CUDA_VISIBLE_DEVICES": devices[self.device]}
+            hidden = {_CUDA: "", _HIP: "-1", "ONEAPI_DEVICE_SELECTOR": "*:cpu"}
+            return hidden | {"JAX_PLATFORMS": "cpu"}
+        _visible_device(_ROCR, self.device)
+        names = [_CUDA, _XPU, *[_HIP] * (_HIP in os.environ)]
+        return {name: _visible_device(name, self.device) for name in names}
+
+
+def _visible_device(variable: str, number: int) -> str:
+    """--device counts among the GPUs that the environment leaves visible."""
+    if (visible := os.environ.get(variable)) is None:
+        return str(number)
+    if number >= len(devices := visible.replace(",", " ").split()):
+        raise GateError(f"no GPU {number}: {variable} is {visible!r}")
+    return devices[number]
+
+
+def exported_files(folder: Path) -> Iterator[Path]:
+    """The manifests and tensors in a folder from `gate export`."""
+    return (path for path in folder.rglob("*") if path.suffix in (".txt", ".bin", ".safetensors"))

@@ -1,20 +1,22 @@
 """Pairs the selected cases with the kernels that implement them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from kernelgate.case import Signature
+from kernelgate.decorator import Promises
 from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count
 
+from .binding import check_names, check_operations, skip_reason, tensor_inputs
 from .options import Options
-from .protocol import KernelInfo
+from .protocol import KernelInfo, Loaded
 
 Selection = list[tuple[VectorFile, Entry]]
 
@@ -26,20 +28,14 @@ class Task:
     kernel_index: int
     kernel: KernelInfo
     profile: str
-
-    def cannot_take(self) -> list[str]:
-        """The case's optional inputs and parameters that the kernel has no argument for."""
-        used = [*self.entry.inputs, *self.entry.params]
-        options, takes = self.vectors.signatures[self.entry.op].options, self.kernel.takes
-        return [
-            name for name in used if name in options and takes is not None and name not in takes
-        ]
+    skip: str | None = None  # why the kernel cannot take the case
 
 
 @dataclass(frozen=True)
 class Plan:
     tasks: list[Task]
-    header: list[str]  # the device, the kernels, and what is left out
+    header: list[str]  # the device and the kernels
+    notes: list[str]  # what is left out, and what the kernels say of this host
 
     def by_kernel(self) -> list[list[Task]]:
         """The tasks of each kernel on each file."""
@@ -70,28 +66,22 @@ def names(options: Options) -> str:
     return ", ".join(map(str, options.paths))
 
 
-def make_plan(
-    options: Options,
-    selection: Selection,
-    kernels: Sequence[KernelInfo],
-    operations: Callable[[], Collection[str]],
-) -> Plan:
+def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:
+    kernels = loaded.kernels
     in_files = {op: one for vectors, _ in selection for op, one in vectors.signatures.items()}
-    if not options.is_bundled:  # listing the operations imports the whole generator
-        _refuse_unknown_operations(options.impl, kernels, in_files, operations)
+    notes = [*loaded.notes]
+    if not options.is_bundled and (others := [one for one in kernels if one.op not in in_files]):
+        check_operations(options, others)
+        listed = ", ".join(f"{kernel.name} ({kernel.op})" for kernel in others)
+        notes.append(f"left out, with no selected case of its operation: {listed}")
     chosen = _chosen_profiles(options, in_files)
     signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
     profiles = {
-        index: _profile(options.impl, kernel, signatures[kernel.op], chosen.get(kernel.op))
+        index: _profile(options, kernel, signatures[kernel.op], chosen.get(kernel.op))
         for index, kernel in enumerate(kernels)
         if kernel.op in signatures
     }
-    tasks = [
-        Task(vectors, entry, index, kernels[index], profile)
-        for vectors, entry in selection
-        for index, profile in profiles.items()
-        if kernels[index].op == entry.op and profile in entry.profiles
-    ]
+    tasks = list(_tasks(options, selection, kernels, profiles))
     if not tasks:
         have = ", ".join(dict.fromkeys(kernel.op for kernel in kernels))
         cause = (
@@ -106,31 +96,48 @@ def make_plan(
     available = Counter(entry.op for _, entry in selection)
     for index, profile in profiles.items():
         kernel, cases = kernels[index], planned[index]
-        others = available[kernel.op] - cases
-        name = (
-            options.impl
-            if options.program or options.delivered
-            else f"{options.impl}:{kernel.name}"
-        )
+        more = available[kernel.op] - cases
+        has_name = not (options.program or options.delivered) or "#" in kernel.name
+        name = f"{options.impl}:{kernel.name}" if has_name else options.impl
         header.append(
             f"{kernel.op}: {name}, profile {profile}, {count(cases, 'case')}"
-            + f" ({others} more only in other profiles)" * (others > 0)
+            + f" ({more} more only in other profiles)" * (more > 0)
         )
     if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
-        header.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")
-    return Plan(tasks, header)
+        notes.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")
+    if options.strict:
+        tasks += _without_kernel(selection, tasks, missing)
+    return Plan(tasks, header, notes)
 
 
-def _refuse_unknown_operations(
-    impl: str,
+def _tasks(
+    options: Options,
+    selection: Selection,
     kernels: Sequence[KernelInfo],
-    in_files: Collection[str],
-    operations: Callable[[], Collection[str]],
-) -> None:
-    for kernel in kernels:
-        if kernel.op not in in_files and kernel.op not in operations():
-            known = ", ".join(sorted({*in_files, *operations()}))
-            raise GateError(f"{impl}: no operation is called {kernel.op!r}; there are {known}")
+    profiles: Mapping[int, str],
+) -> Iterator[Task]:
+    """`profiles` has the one that each kernel promises, by its place."""
+    tensors = tensor_inputs(dict.fromkeys(vectors for vectors, _ in selection))
+    for vectors, entry in selection:
+        signature = vectors.signatures[entry.op]
+        for index, profile in profiles.items():
+            if (kernel := kernels[index]).op == entry.op and profile in entry.profiles:
+                skip = skip_reason(options, kernel, signature, entry, tensors[entry.op])
+                yield Task(vectors, entry, index, kernel, profile, skip)
+
+
+def _without_kernel(
+    selection: Selection, tasks: Sequence[Task], missing: Sequence[str]
+) -> list[Task]:
+    """A skip for each case that no kernel is offered. The operations `missing` have none at all."""
+    offered, device = {(task.vectors, task.entry.id) for task in tasks}, tasks[0].kernel.device
+    skips = []
+    for vectors, entry in selection:
+        if (vectors, entry.id) not in offered:
+            profiles = f" in profile {' or '.join(entry.profiles)}" * (entry.op not in missing)
+            nobody = KernelInfo(entry.op, "", device, Promises())
+            skips.append(Task(vectors, entry, -1, nobody, "", f"there is no kernel{profiles}"))
+    return skips
 
 
 def _chosen_profiles(options: Options, signatures: Mapping[str, Signature]) -> dict[str, str]:
@@ -148,19 +155,11 @@ def _chosen_profiles(options: Options, signatures: Mapping[str, Signature]) -> d
     return chosen
 
 
-def _profile(impl: str, kernel: KernelInfo, signature: Signature, chosen: str | None) -> str:
+def _profile(options: Options, kernel: KernelInfo, signature: Signature, chosen: str | None) -> str:
     """Check the kernel's names against its operation's, and give the profile that it promises."""
-    known = [*signature.inputs, *signature.params, *signature.options, *signature.outputs]
-    if unknown := sorted(kernel.needs - set(known)):
-        raise GateError(
-            f"{impl}: {kernel.name} needs {unknown[0]!r}, but {kernel.op} has {', '.join(known)}"
-        )
-    tensors = [name for name in known if name not in signature.params]
-    if unknown := sorted(kernel.promises.tensors - set(tensors)):
-        have = ", ".join(tensors)
-        raise GateError(f"{impl}: a promise names {unknown[0]!r}, but {kernel.op} has {have}")
+    check_names(options, kernel, signature)
     profile = chosen or kernel.promises.profile or signature.profiles[0]
     if profile not in signature.profiles:
         have = ", ".join(signature.profiles)
-        raise GateError(f"{impl}: {kernel.op} has no profile {profile!r}; it has {have}")
+        raise GateError(f"{options.impl}: {kernel.op} has no profile {profile!r}; it has {have}")
     return profile

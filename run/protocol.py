@@ -5,9 +5,12 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernelgate.decorator import Promises
+
+from .job import Job
 
 if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.tiled import Tiled
@@ -17,14 +20,80 @@ Outputs = Mapping[str, "Tiled"]
 
 
 @dataclass(frozen=True)
+class Load:
+    """The parent's first message. The worker answers with `Loaded`."""
+
+    impl: str
+    needs_gpu: bool = False  # --device named one
+    program: Sequence[str] = ()  # its command line; then `impl` is only its name
+    promises: Promises = field(default_factory=Promises)  # a program's
+    folder: Path | None = None  # for a program's cases
+
+
+@dataclass(frozen=True)
 class KernelInfo:
     op: str
-    name: str
+    name: str  # no other kernel for its operation has it
     device: str
     promises: Promises
-    takes: frozenset[str] | None  # None if it takes any name
-    needs: frozenset[str]  # arguments without a default
+    takes: frozenset[str] = frozenset()  # its arguments; for a program, the options that it lists
+    takes_more: bool = False  # it has **kwargs
+    requires: frozenset[str] = frozenset()  # the arguments without a default
     free_gpu_bytes: int = 0  # once it was loaded; none for a kernel on the CPU
+    may_be_prepared: frozenset[str] = frozenset()  # arguments that `prepare` might supply
+
+
+@dataclass(frozen=True)
+class Loaded:
+    kernels: Sequence[KernelInfo]
+    notes: Sequence[str] = ()  # for the run's header
+    sources: Mapping[str, str] = field(default_factory=dict)  # a digest of each file of its code
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One launch on a busy stream. It passes if a graph can hold the whole call."""
+
+    job: Job
+
+
+@dataclass(frozen=True)
+class BeginTiming:
+    job: Job
+    capture: bool  # replay the calls from a graph
+
+
+@dataclass(frozen=True)
+class TakeSample:
+    kernel: int
+
+
+@dataclass(frozen=True)
+class EndTiming:
+    """Its outcome has the samples, and the outputs of the timed calls."""
+
+    kernel: int
+
+
+@dataclass(frozen=True)
+class TimeDevice:
+    kernel: int  # whose device it is
+    work: Literal["copy", "empty launch"]
+
+
+TimingRequest = Probe | BeginTiming | TakeSample | EndTiming | TimeDevice
+Request = Job | TimingRequest  # each is answered with an `Outcome`
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The parent's last message. The worker answers with `Ending`, and exits."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    fault: "Outcome | None" = None  # a crash or a hang after the last case
+    sources: Mapping[str, str] = field(default_factory=dict)  # as in `Loaded`, with later imports
 
 
 @dataclass(frozen=True)
@@ -63,24 +132,21 @@ class NextLaunch:
         return replace(outcome, lines=[*filter(None, lines), *outcome.lines[1:]])
 
 
-Stage = NextLaunch  # its old name, until the guards use the new one
-
-
 class Channel:
     """Pickles over a socket, whose timeout bounds every read and write."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._reader = connection.makefile("rb")
-        self.stage = NextLaunch()  # the last that came before the latest message
+        self.next_launch = NextLaunch()  # the last that came before the latest message
 
     def send(self, message: object) -> None:
+        self.next_launch = NextLaunch()
         self.socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
-        self.stage = NextLaunch()
         while isinstance(message := pickle.load(self._reader), NextLaunch):
-            self.stage = message
+            self.next_launch = message
         return message
 
     def close(self) -> None:

@@ -1,21 +1,16 @@
-"""A case's result, the exit status of a run, and the JSON file."""
+"""A case's result."""
 
-import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, get_args
 
-from kernelgate import __version__
 from kernelgate.error_map import ErrorMap
-from kernelgate.errors import GateError
-from kernelgate.files import write_report
 
-from .options import Options
-from .plan import names
-from .protocol import Verdict
+from .protocol import Ending, Verdict
+
+AT_EXIT = "after the last case"  # the id of a result that is no case's
 
 
 @dataclass(frozen=True)
@@ -59,18 +54,12 @@ def counts(results: Sequence[Result]) -> dict[str, int]:
     return {status: tally[status] for status in (*get_args(Verdict), "known")}
 
 
-def exit_status(options: Options, results: Sequence[Result]) -> int:
-    if any(result.failed for result in results):
-        return 1
-    skipped = [result for result in results if result.verdict == "skip"]
-    if len(skipped) == len(results):
-        raise GateError(f"{names(options)}: every case was skipped: {skipped[0].lines[0]}")
-    if not counts(results)["pass"]:
-        raise GateError(f"{names(options)}: no case passed: all that ran are known failures")
-    return 1 if skipped and options.strict else 0
-
-
-def write_json(path: Path | None, cases: Sequence[Mapping[str, Any]], **summary: Any) -> None:
-    if path:
-        document = {"kernelgate": __version__, **summary, "cases": cases}
-        write_report(path, "--json", json.dumps(document, indent=1, allow_nan=False) + "\n")
+def faults_at_exit(endings: Iterable[Ending], last: Result) -> list[Result]:
+    """A process that ends badly fails the run as a case would. Equal endings count once."""
+    faults = {end.fault.lines[0]: end.fault.verdict for end in endings if end.fault}
+    hazard = "Faults that show only at exit, as a sanitizer's findings do."
+    return [
+        Result(AT_EXIT, "exit", verdict, last.file, last.impl, "", "", last.device, hazard, [line])
+        for line, verdict in faults.items()
+        if verdict
+    ]

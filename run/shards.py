@@ -18,7 +18,7 @@ _REPEATED_ELEMENTS_A_UNIT = 16  # repeats are made and compared where the kernel
 def sharded(plan: Plan, shard: tuple[int, int]) -> Plan:
     (index, total), tasks = shard, shard_of(plan.tasks, shard)
     line = f"shard {index}/{total}: {len(tasks):,} of these {count(len(plan.tasks), 'case')}"
-    return replace(plan, tasks=tasks, header=plan.header + [line] * (total > 1))
+    return replace(plan, tasks=tasks, header=[*plan.header, *[line] * (total > 1)])
 
 
 def shard_of(tasks: Sequence[Task], shard: tuple[int, int]) -> list[Task]:

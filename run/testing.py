@@ -1,8 +1,13 @@
 """The gate as tests in a user's own pytest suite."""
 
-from collections.abc import Callable, Iterator, Sequence
+import fcntl
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from os import PathLike, fspath
+from pathlib import Path
 from typing import NoReturn
 
 import pytest
@@ -14,11 +19,13 @@ from kernelgate.terminal import printable
 from .causes import find_causes
 from .commands import parse_run
 from .console import failure_lines
+from .decision import conclude, fails
 from .known_failures import read_known_failures
 from .options import Options
 from .plan import make_plan, selected
 from .pool.runners import open_runner
-from .results import Result
+from .pool.watch import exit_is_a_failure
+from .results import Result, faults_at_exit
 from .verdict import run_task
 
 RunCase = Callable[[str], list[Result]]
@@ -30,11 +37,12 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
     test_mine = gate_tests("vectors/rmsnorm.h5", "--impl", "mine.py")
     """
     with _as_failure():
-        options = parse_run([fspath(argument) for argument in arguments])
+        options = replace(parse_run([fspath(argument) for argument in arguments]), shard=(1, 1))
         with selected(options) as selection:
             ids = list(dict.fromkeys(entry.id for _, entry in selection))
     # The worker starts with the first test, so that collecting needs no GPU.
     started: list[RunCase | GateError] = []
+    journals: dict[Path, _Journal] = {}
 
     @pytest.mark.parametrize("case_id", ids)
     def test(case_id: str, request: pytest.FixtureRequest) -> None:
@@ -47,38 +55,99 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
                 started.append(stack.enter_context(_running(options)))
             except GateError as error:
                 started.append(error)
+        if (path := _journal_path(request)) not in journals:
+            journals[path] = _Journal(path, _selected_cases(request.node))
         with _as_failure():
             if isinstance(run_case := started[0], GateError):
                 raise run_case
-            _report(options, run_case(case_id))
+            results = run_case(case_id)
+            if (whole := journals[path].add(case_id, results)) is not None:
+                if not whole:
+                    raise GateError(f"no case passed: {options.impl} has no kernel for these tests")
+                conclude(options, whole)
+            _report(options, results)
 
     return test
 
 
 @contextmanager
 def _running(options: Options) -> Iterator[RunCase]:
-    catalog, known = load_catalog(options.ops), read_known_failures(options.known_failures)
+    known = read_known_failures(options.known_failures)
+    if options.ops:
+        load_catalog(options.ops)
     with open_runner(options) as runner, selected(options) as selection:
-        tasks = make_plan(options, selection, runner.kernels(), catalog.operations).tasks
+        with exit_is_a_failure(options):
+            tasks = make_plan(options, selection, runner.load()).tasks
+        latest: list[Result] = []
 
         def run_case(case_id: str) -> list[Result]:
             """One result for each kernel."""
-            finished = (run_task(runner, options, t, known) for t in tasks if t.entry.id == case_id)
-            return [find_causes([one], catalog.diagnose)[0][0] for one in finished]
+            own = [task for task in tasks if task.entry.id == case_id]
+            with exit_is_a_failure(options):
+                finished = [run_task(runner, options, task, known) for task in own]
+            results = [find_causes([one], options.ops)[0][0] for one in finished]
+            latest[:] = results or latest
+            return results
 
         yield run_case
+        if latest and (faults := faults_at_exit([runner.finish()], latest[0])):
+            _fail(list(failure_lines(options, faults[0])))
+
+
+class _Journal:
+    """The results of one `gate_tests`, in a file that all of xdist's processes append to.
+
+    Whichever test comes last sees them all, and fails if they prove nothing.
+    """
+
+    def __init__(self, path: Path, cases: Collection[str]) -> None:
+        self._path, self._cases, self._offset = path, set(cases), 0
+        self._results: dict[str, list[Result]] = {}
+
+    def add(self, case_id: str, results: Sequence[Result]) -> list[Result] | None:
+        """The results of all the selected cases, once there are all."""
+        line = json.dumps([case_id, [result.record() for result in results]])
+        with self._path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(f"{line}\n".encode())
+            file.seek(self._offset)
+            for name, records in map(json.loads, file.readlines()):
+                self._results[name] = [Result(**record) for record in records]
+            self._offset = file.tell()
+        if not self._results.keys() >= self._cases:
+            return None
+        return [result for own in self._results.values() for result in own]
+
+
+def _journal_path(request: pytest.FixtureRequest) -> Path:
+    folder = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    if hasattr(request.config, "workerinput"):  # xdist gives each process a folder in the run's
+        folder = folder.parent
+    name = request.node.nodeid.partition(f"::{request.node.originalname}[")[0]
+    key = hashlib.sha256(f"{name}::{request.node.originalname}".encode()).hexdigest()
+    return folder / f"kernelgate-{key}.jsonl"
+
+
+def _selected_cases(test: pytest.Function) -> list[str]:
+    """Those of this `gate_tests` that pytest will run. Each of xdist's processes knows them all."""
+    return [
+        str(item.callspec.params["case_id"])
+        for item in test.session.items
+        if isinstance(item, pytest.Function)
+        and (item.path, item.originalname) == (test.path, test.originalname)
+        and not item.get_closest_marker("skip")
+    ]
 
 
 def _report(options: Options, results: Sequence[Result]) -> None:
     if not results:
         pytest.skip(f"{options.impl} has no kernel for this operation and the case's profiles")
-    skipped = [result for result in results if result.verdict == "skip"]
-    if failed := [result for result in results if result.failed] or skipped * options.strict:
+    if failed := [result for result in results if fails(result, options.strict)]:
         _fail([line for result in failed for line in failure_lines(options, result)])
     if known := [result.known_failure for result in results if result.status == "known"]:
         pytest.xfail(printable(str(known[0])))
-    if len(skipped) == len(results):
-        pytest.skip(printable(skipped[0].lines[0]))
+    if all(result.verdict == "skip" for result in results):
+        pytest.skip(printable(results[0].lines[0]))
 
 
 def _fail(lines: Sequence[str]) -> NoReturn:

@@ -1,7 +1,7 @@
 """Takes one case through the worker and the rules, to its result."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,6 +18,8 @@ from .pool.runners import Runner
 from .protocol import Outcome, Outputs
 from .results import Result
 
+WOULD_PASS = "it would pass in profile"
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -25,6 +27,7 @@ class Finished:
     result: Result
     wrong: dict[str, np.ndarray] = field(default_factory=dict)  # one tile each, if a rule broke
     asides: Sequence[str] = ()  # what the guards say of those outputs
+    passes_in: Sequence[str] = ()  # the other profiles in which the case would pass
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,22 @@ class Answered:
     task: Task
     case: Case
     outcome: Outcome
-    seconds: float  # from reading the case to its outcome
+    seconds: float  # that its launches took
 
 
 def run_task(
     runner: Runner, options: Options, task: Task, known: Mapping[str, str] = {}
 ) -> Finished:
     """`known` holds the reasons of the known failures, by glob."""
-    return judge(options, start_task(runner, options, task)(), known)
+    return judge(options, launch(runner, options, task, task.vectors.read(task.entry)), known)
 
 
-def start_task(
-    runner: Runner, options: Options, task: Task, on_done: Callable[[], None] = lambda: None
-) -> Callable[[], Answered]:
-    """Hand the case to the runner, and give what waits for its outcome."""
+def launch(runner: Runner, options: Options, task: Task, case: Case) -> Answered:
+    if task.skip:
+        return Answered(task, case, Outcome("skip", [task.skip]), 0.0)
     start = time.perf_counter()
-    case = task.vectors.read(task.entry)
-    if missing := task.cannot_take():
-        skip = Outcome("skip", [f"the kernel takes no {', '.join(missing)}"])
-        on_done()
-        return lambda: Answered(task, case, skip, 0.0)
-    finish = runner.start(replace(job_for(case, task.kernel_index), stress=options.stress), on_done)
-    return lambda: Answered(task, case, finish(), time.perf_counter() - start)
+    outcome = runner.run(replace(job_for(case, task.kernel_index), stress=options.stress))
+    return Answered(task, case, outcome, time.perf_counter() - start)
 
 
 def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -> Finished:
@@ -74,10 +71,12 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
         guards_not_run=outcome.guards_not_run,
         known_failure=reason_for(task.entry.id, known),
     )
-    finished = _decide(task, result, case, outcome)
+    finished = _result_of(task, result, case, outcome)
     result = replace(finished.result, seconds=answered.seconds + time.perf_counter() - start)
     if options.save_failures and result.failed:
-        saved = save_failure(options.save_failures, case, result, _culprit(case, result, outcome))
+        saved = save_failure(
+            options.save_failures, options.inputs(), case, result, _culprit(case, result, outcome)
+        )
         result = replace(result, saved=str(saved))
     return replace(finished, result=result)
 
@@ -88,7 +87,13 @@ def _culprit(case: Case, result: Result, outcome: Outcome) -> Outputs:
     return next(wrong, outcome.outputs[-1] if outcome.outputs else {})
 
 
-def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finished:
+def _passes_in(case: Case, profile: str, outcome: Outcome) -> list[str]:
+    """A judgement speaks for one launch. The case needs them all to pass, and the guards too."""
+    others = [] if outcome.verdict else [other for other in case.profiles if other != profile]
+    return [one for one in others if all(case.judge_tiled(got, one) for got in outcome.outputs)]
+
+
+def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Finished:
     """Wrong values come first; then what a guard saw."""
     judgements = [case.judge_tiled(outputs, result.profile) for outputs in outcome.outputs]
     result = replace(result, used=max((judgement.used for judgement in judgements), default=None))
@@ -96,13 +101,17 @@ def _decide(task: Task, result: Result, case: Case, outcome: Outcome) -> Finishe
         if not judgement:
             later = [f"right at first, but not {outcome.circumstances[launch]}"] if launch else []
             asides = [*later, *outcome.lines]
-            lines = [*judgement.lines, *asides]
+            own = [line for line in judgement.lines if not line.startswith(WOULD_PASS)]
+            passes_in = (
+                _passes_in(case, result.profile, outcome) if len(own) < len(judgement.lines) else []
+            )
+            lines = [*own, *(f"{WOULD_PASS} {other!r}" for other in passes_in[:1]), *asides]
             result = replace(result, verdict="fail", lines=lines, error_map=judgement.error_map)
             wrong = {
                 name: tiled.tile[corner(case.outputs[name].tile)].copy()
                 for name, tiled in outcome.outputs[launch].items()
             }
-            return Finished(task, result, wrong=wrong, asides=asides)
+            return Finished(task, result, wrong, asides, passes_in)
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)

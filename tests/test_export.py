@@ -63,7 +63,18 @@ def test_a_missing_short_or_wrong_output_fails(gate, basic, outputs, damage, wor
     ran = gate("check", basic, outputs)
     assert (ran.status, ran.verdicts) == (1, ["fail", "pass", "pass"])
     assert words in ran.out
-    assert f"rerun: gate check {basic} {outputs} -k {FIRST}" in ran.out
+    assert f"rerun: gate check {basic} {outputs} -k {FIRST} --again" in ran.out
+
+
+def test_outputs_are_judged_once_unless_they_are_written_again(gate, basic, outputs):
+    files = set(outputs.rglob("*"))
+    assert gate("check", basic, outputs, "-k", FIRST).status == 0
+    assert gate("check", basic, outputs).refused("1 case", FIRST, "--again")
+    assert gate("check", basic, outputs, "--again").status == 0
+    assert files <= set(outputs.rglob("*"))
+    for y in outputs.rglob("y.bin"):
+        y.write_bytes(y.read_bytes())
+    assert [gate("check", basic, outputs, "--shard", f"{i}/2").status for i in (1, 2)] == [0, 0]
 
 
 def test_outputs_in_both_formats_are_a_fault(outputs):
@@ -75,7 +86,7 @@ def test_outputs_in_both_formats_are_a_fault(outputs):
 def test_a_row_alone_must_keep_its_bits_if_that_is_promised(gate, basic, outputs):
     (np.fromfile(alone := outputs / FIRST / "rows-3" / "y.bin", "u4") ^ 1).tofile(alone)
     assert gate("check", basic, outputs).status == 0
-    ran = gate("check", basic, outputs, "--promise", "batch_invariant")
+    ran = gate("check", basic, outputs, "--promise", "batch_invariant", "--again")
     assert ran.verdicts == ["fail", "pass", "pass"]
     assert "not batch-invariant" in ran.out
 

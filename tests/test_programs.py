@@ -19,7 +19,9 @@ from kernelgate import GateError
 from kernelgate.run.commands import parse_run
 from kernelgate.run.job import job_for
 from kernelgate.run.options import Options
+from kernelgate.run.pool import worker
 from kernelgate.run.programs.program import Program
+from kernelgate.run.protocol import Load
 
 # Written from docs/programs.md alone.
 SOFTMAX = """
@@ -75,9 +77,9 @@ def test_one_process_serves_every_launch_and_sees_only_inputs(gate, one, program
 def told(command, case_id, folder):
     """All that the gate says of one case. With no worker, which is quicker, but has no deadline."""
     (case,) = cases(case_id)
-    program = Program(Options([], program=list(map(str, command))), folder)
+    program = Program(Load("it", program=list(map(str, command)), folder=folder))
     outcome = program.run(job_for(case), lambda stage: None)
-    program.close()
+    program.finish()
     judgements = [case.judge_tiled(outputs, "f32") for outputs in outcome.outputs]
     assert outcome.verdict or not all(judgements)
     return " ".join(outcome.lines)
@@ -118,6 +120,69 @@ def test_a_program_that_misbehaves_never_passes(gate, one, program, statement, v
     assert len(ran.err) < 20_000
 
 
+@pytest.mark.parametrize(
+    ("ending", "verdict", "words"),
+    [
+        ("sys.exit(23)", "crash", "the program exited with status 23"),
+        ("os.close(1); time.sleep(2.5); sys.exit(1)", "crash", "exited with status 1"),
+        ("say('fail a leak')", "crash", "the program said fail a leak"),
+    ],
+)
+def test_a_bad_end_after_the_last_case_fails(gate, one, program, tmp_path, ending, verdict, words):
+    ran = gate("run", one, "--junit", "r.xml", *program(text=SOFTMAX + ending))
+    assert (ran.status, ran.verdicts) == (1, ["pass", verdict])
+    assert words in ran.out.partition("after the last case")[2]
+    assert words in (tmp_path / "r.xml").read_text()
+    assert gate("report", (tmp_path / "results.json").rename(tmp_path / "r.json")).status == 1
+
+
+def test_a_program_that_never_exits_times_out(program, monkeypatch):
+    monkeypatch.setattr(worker, "_LEAST_EXIT_SECONDS", 0)
+    words = list(map(str, program(text=SOFTMAX + "time.sleep(600)")[1:]))
+    with worker.Worker(Options([], "it", program=words, timeout=0.3)) as runner:
+        runner.load()
+        assert runner.finish().fault.verdict == "timeout"
+
+
+def test_a_child_that_outlives_the_program_is_no_fault(gate, one, program):
+    assert gate("run", one, *program(text=SOFTMAX + "os.fork() or time.sleep(600)")).status == 0
+
+
+TWO_KERNELS = """
+#include "kernelgate.h"
+#include <math.h>
+static const char *zeros(const kg_case *c) {
+  memset(kg_get(c, "y")->data, 0, kg_get(c, "y")->bytes);
+  return NULL;
+}
+static const char *right(const kg_case *c) {
+  double sum = 0;
+  for (int i = 0; i < 32; i++) sum += exp(kg_load(kg_get(c, "x"), i));
+  for (int i = 0; i < 32; i++) kg_store(kg_get(c, "y"), i, exp(kg_load(kg_get(c, "x"), i)) / sum);
+  return NULL;
+}
+int main(void) {
+  const kg_kernel all[] = {{"softmax", zeros, ""}, {"rmsnorm", zeros, ""}, {"softmax", right, ""}};
+  return kg_serve(all, 3);
+}
+"""
+
+
+def test_each_of_two_kernels_for_one_operation_is_judged(gate, one, tmp_path):
+    (source := tmp_path / "two.c").write_text(TWO_KERNELS)
+    ran = gate("run", one, "--", two := compiled(source))
+    assert [(c["kernel"], c["verdict"]) for c in ran.cases] == [
+        ("two#1", "fail"),
+        ("two#2", "pass"),
+    ]
+
+    assert gate("export", one, "-o", "cases").status == 0
+    listed = (tmp_path / "cases" / "cases.txt").read_bytes()
+    for chosen, status, checked in ("", 1, 1), ("1", 0, 1), ("2", 0, 0):
+        done = subprocess.run(two, input=listed, cwd=tmp_path / "cases", env={"KG_KERNEL": chosen})
+        assert (done.returncode, gate("check", one, "cases").status) == (status, checked)
+
+
 def test_the_case_after_a_crash_gets_a_new_process(gate, vectors, program):
     path = vectors("softmax/f32/tails/*x3[13]")
     ran = gate("run", path, *program("n == 31 and os.abort()"))
@@ -143,12 +208,16 @@ def test_promises_are_tested_and_admit_what_they_say(gate, one, program):
         (["true"], "before it said 'ready', the program exited with status 0"),
         (["./missing"], "cannot start it: No such file"),
         (["echo", "kernelgate: ready 1"], "no kernels"),
+        (
+            ["printf", r"kernelgate: %s\n", "op a", "op a", "ready 1"],
+            "2 kernels for a cannot be told",
+        ),
         (["echo", "kernelgate: ready 2"], "said 'ready 2', want .* ready 1"),
     ],
 )
 def test_a_program_that_never_gets_ready_is_refused(tmp_path, command, words):
     with pytest.raises(GateError, match=words):
-        Program(Options([], program=command), tmp_path)
+        Program(Load("it", program=command, folder=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -187,11 +256,11 @@ def test_any_greeting_is_understood_or_refused(tmp_path_factory, pieces):
     folder = tmp_path_factory.getbasetemp()
     (folder / "greeting").write_bytes(b"kernelgate: op a\nkernelgate: " + b"".join(pieces))
     try:
-        program = Program(Options([], program=["cat", str(folder / "greeting")]), folder)
+        program = Program(Load("it", program=["cat", str(folder / "greeting")], folder=folder))
     except GateError:
         return
-    program.close()
-    assert program.kernels()[0].op == "a"
+    program.finish()
+    assert program.load().kernels[0].op == "a"
 
 
 def test_the_installed_command_writes_the_header(gate, small, tmp_path):

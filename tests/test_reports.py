@@ -224,7 +224,9 @@ def test_junit_tells_the_verdicts_apart(documents):
     for strict, totals in (False, ["7", "1", "3", "2"]), (True, ["7", "2", "3", "1"]):
         one = replace(documents[0], shard=[1, 1], cases=results, settings={"strict": strict})
         root = ET.fromstring(junit(merge([one])))
-        assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == totals
+        assert [root[0].get(key) for key in ("tests", "failures", "errors", "skipped")] == totals
+        # All that Jenkins' junit-10.xsd allows there.
+        assert root.attrib.keys() == {"name", "time", "tests", "failures", "errors"}
 
 
 @pytest.fixture

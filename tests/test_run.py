@@ -287,7 +287,7 @@ def test_known_failures_alone_are_not_green(gate, faulty, three, tmp_path):
     assert ran.verdicts == ["error"] * 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_known_failures_as_any_editor_saves_them(tmp_path, encoding):
     path = tmp_path / "known.txt"
     path.write_bytes("a/*\tcafé  #1 \r\n\r\n  # a comment\r\nb  two words".encode(encoding))
@@ -299,6 +299,7 @@ def test_known_failures_as_any_editor_saves_them(tmp_path, encoding):
     [
         (b"# peers\r\n\r\nrope/*  \r\n", r"line 3: rope/\* has no reason"),
         (b"a  b\nc  caf\xe9\n", "line 2: not UTF-8"),
+        ("a  b".encode("utf-16"), "line 1: not UTF-8 text; save it as UTF-8"),
         (None, "cannot read it: No such file"),
     ],
 )

@@ -1,5 +1,6 @@
 """`gate bench`: checks each kernel on a case, times it, and checks the timed outputs too."""
 
+import json
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,21 +8,31 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kernelgate.case import Case
-from kernelgate.catalog import Catalog
+from kernelgate import __version__
 from kernelgate.errors import GateError
 from kernelgate.terminal import progress, say
 
 from ..console import failure_lines, summary_lines
-from ..job import Job, TimingStep, job_for
+from ..decision import conclude
+from ..job import job_for
 from ..options import Options
 from ..plan import Selection, Task, make_plan, names, selected
 from ..pool.worker import Worker
-from ..protocol import Outcome, Timing
-from ..results import Result, counts, exit_status, write_json
-from ..verdict import judge, start_task
+from ..protocol import (
+    BeginTiming,
+    EndTiming,
+    Outcome,
+    Probe,
+    TakeSample,
+    TimeDevice,
+    Timing,
+    TimingRequest,
+)
+from ..report.targets import write_reports
+from ..results import Result, counts, faults_at_exit
+from ..verdict import judge, launch
 from ..worker.compare import first_change
-from . import rates as figures
+from . import rates
 from .rates import Limits, Timed
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 15
@@ -36,11 +47,6 @@ class _Entrant:
     worker: Worker
     task: Task
 
-    def take(self, step: TimingStep, case: Case | None = None) -> Outcome:
-        index = self.task.kernel_index
-        job = job_for(case, index) if case else Job(index, {}, {}, {}, {}, {})
-        return self.worker.run(replace(job, timed=step))
-
 
 class _Attempt:
     """Takes an entrant through the gate, and then through the timing for as long as it passes."""
@@ -49,22 +55,23 @@ class _Attempt:
 
     def __init__(self, entrant: _Entrant) -> None:
         self.entrant = entrant
-        self._gated = start_task(entrant.worker, entrant.options, entrant.task)()
+        case = entrant.task.vectors.read(entrant.task.entry)
+        self.job = job_for(case, entrant.task.kernel_index)
+        self._gated = launch(entrant.worker, entrant.options, entrant.task, case)
         self.result = judge(entrant.options, self._gated).result
 
     def can_be_captured(self) -> bool:
         """Keeping to the current stream is no duty, so only a crash or a hang counts against it."""
         if self.result.verdict != "pass":
             return False
-        probed = self._judged(self.entrant.take("probe", self._gated.case))
+        probed = self._judged(self.entrant.worker.run(Probe(self.job)))
         if probed.verdict in ("crash", "timeout"):
             self.result = probed
         return probed.verdict == "pass"
 
-    def advance(self, step: TimingStep) -> None:
+    def advance(self, request: TimingRequest) -> None:
         if self.result.verdict == "pass":
-            is_first = step in ("capture", "begin")
-            outcome = self.entrant.take(step, self._gated.case if is_first else None)
+            outcome = self.entrant.worker.run(request)
             self.result = self._judged(outcome)
             self.timing = outcome.timing if self.result.verdict == "pass" else None
 
@@ -78,43 +85,58 @@ class _Attempt:
         return self.result
 
 
-def run_bench(contenders: Sequence[Options], catalog: Catalog) -> int:
+def run_bench(contenders: Sequence[Options]) -> int:
     """The contenders differ only in `impl`. Ratios are to the first."""
     start, options = time.perf_counter(), contenders[0]
-    write_json(options.json_path, [], complete=False)
+    _write_json(contenders, complete=False, cases=[])
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
         selection = _worth_timing(options, stack.enter_context(selected(options)))
-        heats = _heats(contenders, workers, selection, catalog)
+        heats = _heats(contenders, workers, selection)
         on_each_device = {one.task.kernel.device: one for heat in heats for one in heat}
         limits = {device: _limits(entrant) for device, entrant in on_each_device.items()}
         width = max(len(heat[0].task.entry.id) for heat in heats)
-        say(*(found.line(device) for device, found in limits.items()), figures.heading(width))
+        say(*(found.line(device) for device, found in limits.items()), rates.heading(width))
 
         results: list[Result] = []
         timed: list[list[Timed]] = []
+        complete = False
         try:
             with progress("cases", len(heats)) as step:
                 for heat in heats:
                     attempts = _race(heat)
                     results += [attempt.result for attempt in attempts]
-                    timed.append(figures.related(_measured(attempts, limits), timed, options.impl))
+                    timed.append(rates.related(_measured(attempts, limits), timed, options.impl))
                     for line in _heat_lines(attempts, timed[-1], width):
                         say(line)
                     step()
+            planned = len(results)
+            for contender, worker in zip(contenders, workers, strict=True):
+                last = next(one for one in reversed(results) if one.impl == contender.impl)
+                for fault in faults_at_exit([worker.finish()], last):
+                    results.append(fault)
+                    say(*failure_lines(contender, fault))
+            summary = summary_lines(options, results, planned, time.perf_counter() - start)
+            say(*(one.line() for one in rates.compare(timed, options.impl)), *summary)
+            complete = True
         finally:  # an interrupted run keeps what it has measured
-            comparisons = figures.compare(timed, options.impl)
-            write_json(
-                options.json_path,
-                _records(results, timed),
-                complete=len(timed) == len(heats),
+            _write_json(
+                contenders,
+                complete=complete,
                 counts=counts(results),
                 devices={device: asdict(found) for device, found in limits.items()},
-                comparisons=[asdict(comparison) for comparison in comparisons],
+                comparisons=[asdict(one) for one in rates.compare(timed, options.impl)],
+                cases=_records(results, timed),
             )
-        summary = summary_lines(options, results, len(results), time.perf_counter() - start)
-        say(*(comparison.line() for comparison in comparisons), *summary)
-    return exit_status(options, results)
+    by_impl = [[one for one in results if one.impl == contender.impl] for contender in contenders]
+    return conclude(options, *by_impl)
+
+
+def _write_json(contenders: Sequence[Options], **values: Any) -> None:
+    if path := contenders[0].json_path:
+        text = json.dumps({"kernelgate": __version__, **values}, indent=1, allow_nan=False)
+        inputs = (file for contender in contenders for file in contender.inputs())
+        write_reports({"json": (path, lambda: f"{text}\n")}, inputs)
 
 
 def _worth_timing(options: Options, selection: Selection) -> Selection:
@@ -124,31 +146,35 @@ def _worth_timing(options: Options, selection: Selection) -> Selection:
         raise GateError(f"{names(options)}: no model-sized case; choose cases with -k")
     groups: dict[str, Selection] = {}
     for pair in model_sized or selection:
-        groups.setdefault(figures.apart_from_batch(pair[1]), []).append(pair)
+        groups.setdefault(rates.apart_from_batch(pair[1]), []).append(pair)
     return [
         pair
         for group in groups.values()
-        for pair in sorted(group, key=lambda pair: figures.batch_size(pair[1]) or 0)
+        for pair in sorted(group, key=lambda pair: rates.rows_in_batch(pair[1]) or 0)
     ]
 
 
 def _heats(
-    contenders: Sequence[Options], workers: Sequence[Worker], selection: Selection, catalog: Catalog
+    contenders: Sequence[Options], workers: Sequence[Worker], selection: Selection
 ) -> list[list[_Entrant]]:
     """The entrants of each case that has any."""
     heats: dict[tuple[int, str], list[_Entrant]] = {
         (id(vectors), entry.id): [] for vectors, entry in selection
     }
     for contender, worker in zip(contenders, workers, strict=True):
-        plan = make_plan(contender, selection, worker.kernels(), catalog.operations)
-        say(*(line for line in plan.header if not line.startswith("device:")))
+        plan = make_plan(contender, selection, worker.load())
+        say(
+            *(line for line in plan.header if not line.startswith("device:")),
+            *(f"note: {note}" for note in plan.notes),
+        )
         for task in plan.tasks:
             heats[id(task.vectors), task.entry.id].append(_Entrant(contender, worker, task))
     return [heat for heat in heats.values() if heat]
 
 
 def _limits(entrant: _Entrant) -> Limits:
-    copy, empty = entrant.take("copy").timing, entrant.take("empty").timing
+    copy = entrant.worker.run(TimeDevice(entrant.task.kernel_index, "copy")).timing
+    empty = entrant.worker.run(TimeDevice(entrant.task.kernel_index, "empty launch")).timing
     return Limits(
         copy_gb_per_s=1e-9 * copy.moved / statistics.median(copy.seconds) if copy else None,
         empty_launch_us=1e6 * statistics.median(empty.seconds) if empty else None,
@@ -161,33 +187,33 @@ def _race(heat: Sequence[_Entrant]) -> list[_Attempt]:
     # Every probe comes before any graph, whose memory a later launch could take.
     capturable = [attempt.can_be_captured() for attempt in attempts]
     for attempt, capture in zip(attempts, capturable, strict=True):
-        attempt.advance("capture" if capture else "begin")
+        attempt.advance(BeginTiming(attempt.job, capture))
     start = time.perf_counter()
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
             break
         for attempt in attempts:
-            attempt.advance("sample")
+            attempt.advance(TakeSample(attempt.job.kernel))
     for attempt in attempts:
-        attempt.advance("end")
+        attempt.advance(EndTiming(attempt.job.kernel))
     return attempts
 
 
 def _measured(attempts: Sequence[_Attempt], limits: Mapping[str, Limits]) -> list[Timed]:
     return [
-        figures.measure(one.entrant.task, one.result, one.timing, limits[one.result.device])
+        rates.measure(one.entrant.task, one.result, one.timing, limits[one.result.device])
         for one in attempts
         if one.timing
     ]
 
 
 def _heat_lines(attempts: Sequence[_Attempt], timed: Sequence[Timed], width: int) -> Iterator[str]:
-    yield from (figures.row(one, width) for one in timed)
+    yield from (rates.row(one, width) for one in timed)
     for attempt in attempts:
         if attempt.result.failed:
             yield from failure_lines(attempt.entrant.options, attempt.result)
 
 
 def _records(results: Sequence[Result], timed: Sequence[Sequence[Timed]]) -> list[dict[str, Any]]:
-    found = {id(one.result): asdict(one.figures) for heat in timed for one in heat}
+    found = {id(one.result): asdict(one.speed) for heat in timed for one in heat}
     return [result.record() | found.get(id(result), {}) for result in results]

@@ -28,7 +28,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Speed:
     median_us: float
     spread: float  # between the quartiles, over the median
     gb_per_s: float  # of each input and output, once
@@ -47,7 +47,7 @@ class Figures:
 class Timed:
     task: Task
     result: Result
-    figures: Figures
+    speed: Speed
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Comparison:
         )
 
 
-def batch_size(entry: Entry) -> int | None:
+def rows_in_batch(entry: Entry) -> int | None:
     inputs, axes = entry.inputs, entry.batch
     return next((inputs[name].shape[axes[name]] for name in inputs if name in axes), None)
 
@@ -90,20 +90,20 @@ def apart_from_batch(entry: Entry) -> str:
 
 
 def related(heat: Sequence[Timed], earlier: Sequence[Sequence[Timed]], first: str) -> list[Timed]:
-    """Adds the ratios and the batching gains to the figures of one case."""
+    """Adds the ratios and the batching gains to the speeds of one case."""
     best = _fastest(heat).get(first)
 
-    def completed(one: Timed) -> Figures:
-        ratio = one.figures.median_us / best.figures.median_us if best else None
-        return replace(one.figures, ratio=ratio, batching_gain=_batching_gain(one, earlier))
+    def completed(one: Timed) -> Speed:
+        ratio = one.speed.median_us / best.speed.median_us if best else None
+        return replace(one.speed, ratio=ratio, batching_gain=_batching_gain(one, earlier))
 
-    return [replace(one, figures=completed(one)) for one in heat]
+    return [replace(one, speed=completed(one)) for one in heat]
 
 
 def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed:
     low, median, high = statistics.quantiles(timing.seconds, method="inclusive")
     gb_per_s = timing.moved / median / 1e9
-    found = Figures(
+    found = Speed(
         median_us=median * 1e6,
         spread=(high - low) / median,
         gb_per_s=gb_per_s,
@@ -113,27 +113,27 @@ def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed
         samples=len(timing.seconds),
         weight_copies=timing.copies,
         in_cache=timing.in_cache,
-        batch=batch_size(task.entry),
+        batch=rows_in_batch(task.entry),
     )
     return Timed(task, result, found)
 
 
 def _fastest(heat: Sequence[Timed]) -> dict[str, Timed]:
     """Each implementation's."""
-    slowest_first = sorted(heat, key=lambda one: -one.figures.median_us)
+    slowest_first = sorted(heat, key=lambda one: -one.speed.median_us)
     return {one.result.impl: one for one in slowest_first}
 
 
 def _batching_gain(one: Timed, earlier: Sequence[Sequence[Timed]]) -> float | None:
     """Against the same implementation's best with one row. Only weights can be shared."""
-    entry, batch = one.task.entry, one.figures.batch
+    entry, batch = one.task.entry, one.speed.batch
     if not batch or batch == 1 or entry.inputs.keys() <= entry.batch.keys():
         return None
     kind = apart_from_batch(entry)
     for heat in reversed(earlier):
         single = _fastest(heat).get(one.result.impl)
-        if single and single.figures.batch == 1 and apart_from_batch(single.task.entry) == kind:
-            return batch * single.figures.median_us / one.figures.median_us
+        if single and single.speed.batch == 1 and apart_from_batch(single.task.entry) == kind:
+            return batch * single.speed.median_us / one.speed.median_us
     return None
 
 
@@ -148,7 +148,7 @@ def compare(heats: Sequence[Sequence[Timed]], first: str) -> list[Comparison]:
 
 
 def _comparison(pairs: Sequence[tuple[Timed, Timed]]) -> Comparison:
-    ratios = [theirs.figures.median_us / ours.figures.median_us for ours, theirs in pairs]
+    ratios = [theirs.speed.median_us / ours.speed.median_us for ours, theirs in pairs]
     ours, theirs = (one.result for one in pairs[ratios.index(min(ratios))])
     return Comparison(
         op=ours.op,
@@ -181,8 +181,8 @@ def heading(width: int) -> str:
 
 
 def row(one: Timed, width: int) -> str:
-    values = ((getattr(one.figures, field), spec) for _, field, spec in _COLUMNS)
+    values = ((getattr(one.speed, field), spec) for _, field, spec in _COLUMNS)
     cells = "".join(f" {'' if value is None else format(value, spec):>8}" for value, spec in values)
     result = one.result
-    kernel = f"{result.impl}:{result.kernel}, profile {result.profile}, {one.figures.method}"
-    return f"{result.id:{width}}{cells}  {kernel}" + ", in cache" * one.figures.in_cache
+    kernel = f"{result.impl}:{result.kernel}, profile {result.profile}, {one.speed.method}"
+    return f"{result.id:{width}}{cells}  {kernel}" + ", in cache" * one.speed.in_cache

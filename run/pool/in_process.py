@@ -2,13 +2,12 @@
 
 import faulthandler
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from ..job import Job
 from ..options import Options
-from ..protocol import KernelInfo, Outcome
+from ..protocol import Ending, Loaded, Outcome
 from ..worker.loader import Functions
 
 
@@ -20,17 +19,16 @@ class InProcess:
     def _functions(self) -> Functions:
         os.environ.update(self._options.device_environment())
         faulthandler.enable()
-        return Functions(self._options.impl)
+        return Functions(self._options.to_load())
 
-    def kernels(self) -> list[KernelInfo]:
-        return self._functions.kernels()
+    def load(self) -> Loaded:
+        return self._functions.load()
 
-    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
-        on_done()
-        return partial(self._run, job)
+    def finish(self) -> Ending:
+        return self._functions.finish()
 
-    def _run(self, job: Job) -> Outcome:
-        outcome = self._functions.run(job, lambda stage: None)
+    def run(self, job: Job) -> Outcome:
+        outcome = self._functions.run(job, lambda next_launch: None)
         guards = [guard for guard in outcome.guards if guard != "deadline"]
         not_run = {**outcome.guards_not_run, "deadline": "--in-process has no worker to stop"}
         return replace(outcome, guards=guards, guards_not_run=not_run)

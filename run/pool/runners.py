@@ -3,30 +3,29 @@
 This module imports little, so that a worker can start while the gate imports the rest.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from ..job import Job
 from ..options import Options
-from ..protocol import KernelInfo, Outcome
+from ..protocol import Ending, Loaded, Outcome
 from .worker import Worker
 
 
 class Runner(Protocol):
-    def kernels(self) -> list[KernelInfo]:
-        """Raises GateError if there are none to be had. Until then, a runner raises nothing."""
+    def load(self) -> Loaded:
+        """Raises GateError if it has no kernels. Until then, a runner raises nothing."""
 
-    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
-        """Give what finishes the job. `on_done` says, from any thread, when to call that.
+    def run(self, job: Job, /) -> Outcome:
+        """Returns when the job is done."""
 
-        A worker begins at once. The others leave all the work to that call.
-        """
+    def finish(self) -> Ending:
+        """After the last job."""
 
 
 def open_runner(options: Options) -> AbstractContextManager[Runner]:
     if options.delivered:
-        from ..programs.export import Delivered
+        from ..programs.delivered import Delivered
 
         return nullcontext(Delivered(options, options.delivered))
     if options.in_process:

@@ -6,17 +6,18 @@ therefore share one GPU.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from queue import SimpleQueue
+from dataclasses import dataclass
 
 from kernelgate.errors import GateError
 from kernelgate.terminal import say
 
 from ..options import Options
 from ..plan import Task
-from ..verdict import Answered, Finished, judge, run_task, start_task
+from ..protocol import Ending
+from ..verdict import Answered, Finished, judge, launch, run_task
 from .runners import Runner
 from .worker import Worker
 
@@ -27,7 +28,7 @@ _CONTEXT_BYTES = 1 << 30
 _BYTES_AN_ELEMENT = 32  # the guards hold several copies of a case, and the pool keeps freed ones
 
 
-def crew_size(options: Options, tasks: Sequence[Task], cores: int) -> int:
+def worker_count(options: Options, tasks: Sequence[Task], cores: int) -> int:
     """Unasked, only the bundled CUDA kernels get several: a user's may not expect that."""
     if options.workers:
         return min(options.workers, len(tasks))
@@ -38,49 +39,61 @@ def crew_size(options: Options, tasks: Sequence[Task], cores: int) -> int:
     return max(1, min(_MOST_WORKERS, len(tasks) // _CASES_A_WORKER, cores // _CORES_A_WORKER, room))
 
 
+@dataclass(frozen=True)
+class Pool:
+    runners: Sequence[Runner]
+    threads: ThreadPoolExecutor | None  # one for each runner; None to use the caller's
+
+    def run_tasks(
+        self, options: Options, tasks: Sequence[Task], known: Mapping[str, str]
+    ) -> Iterator[Finished]:
+        """In the order in which they finish. Without threads, each waits for the last's verdict."""
+        if not (threads := self.threads):
+            yield from (run_task(self.runners[0], options, task, known) for task in tasks)
+            return
+        shares: list[deque[Task]] = [deque(tasks), *(deque() for _ in self.runners[1:])]
+        running: dict[Future[Answered], int] = {}
+
+        def start_next(place: int) -> None:
+            if task := _take(shares[place], max(shares, key=len)):
+                case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
+                running[threads.submit(launch, self.runners[place], options, task, case)] = place
+
+        for place in range(len(self.runners)):
+            start_next(place)
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                answered = future.result()
+                start_next(running.pop(future))
+                yield judge(options, answered, known)
+
+    def finish(self) -> list[Ending]:
+        """The workers exit side by side."""
+        each = self.threads.map if self.threads else map
+        return list(each(lambda runner: runner.finish(), self.runners))
+
+
 @contextmanager
-def open_crew(options: Options, first: Runner, tasks: Sequence[Task]) -> Iterator[list[Runner]]:
+def open_pool(options: Options, first: Runner, tasks: Sequence[Task]) -> Iterator[Pool]:
     """The first runner, and those further workers that load the same kernels."""
+    if options.needs_one_worker or not isinstance(first, Worker):
+        yield Pool([first], None)
+        return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    size = crew_size(options, tasks, cores or 1)
-    with ExitStack() as stack:
-        others = [stack.enter_context(Worker(options, first.kernels())) for _ in range(size - 1)]
-        yield [first, *filter(_can_join, others)]
-        for worker in others:  # so that they exit side by side
-            worker.hang_up()
+    size = worker_count(options, tasks, cores or 1)
+    with ThreadPoolExecutor(size) as threads, ExitStack() as stack:
+        stack.callback(first.close)  # or its thread could wait for a kernel that hangs
+        others = [stack.enter_context(Worker(options, first.load())) for _ in range(size - 1)]
+        yield Pool([first, *filter(_can_join, others)], threads)
 
 
 def _can_join(worker: Worker) -> bool:
     try:
-        worker.kernels()
+        worker.load()
     except GateError as error:  # a GPU may admit only one process
         say(f"note: one worker fewer: {error}")
         return False
     return True
-
-
-def run_tasks(
-    crew: Sequence[Runner], options: Options, tasks: Sequence[Task], known: Mapping[str, str]
-) -> Iterator[Finished]:
-    """In the order in which they finish. With -x, none starts until the last has its verdict."""
-    if options.stop_at_failure:
-        yield from (run_task(crew[0], options, task, known) for task in tasks)
-        return
-    shares: list[deque[Task]] = [deque(tasks), *(deque() for _ in crew[1:])]
-    running: dict[int, Callable[[], Answered]] = {}
-    done: SimpleQueue[int] = SimpleQueue()
-
-    def start_next(member: int) -> None:
-        if task := _take(shares[member], max(shares, key=len)):
-            running[member] = start_task(crew[member], options, task, partial(done.put, member))
-
-    for member in range(len(crew)):
-        start_next(member)
-    while running:
-        member = done.get()
-        answered = running.pop(member)()
-        start_next(member)
-        yield judge(options, answered, known)
 
 
 def _take(own: deque[Task], longest: deque[Task]) -> Task | None:

@@ -8,11 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,9 +19,11 @@ from kernelgate.errors import GateError
 from ..job import Job
 from ..options import DEFAULT_TIMEOUT_SECONDS, Options
 from ..processes import exit_words
-from ..protocol import Channel, KernelInfo, Outcome
+from ..protocol import Channel, Ending, Finish, Loaded, Outcome, Request
 
-_EXIT_GRACE_SECONDS = 2
+_COMMAND = sys.executable, "-P", "-u", "-m", "kernelgate.run.worker.main"
+_EXIT_GRACE_SECONDS = 2  # for a process that has closed its connection
+_LEAST_EXIT_SECONDS = 10
 _PROGRAM_START_SECONDS = 5
 _MEMORY_FOLDER, _ROOM_BYTES = "/dev/shm", 4 << 30
 _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
@@ -33,61 +33,81 @@ class Worker:
     """Starts at once, so that the kernels load while the parent gets ready.
 
     A job names its kernel by place, so each process must find the kernels that the first did.
+    One thread at a time may use it, but any may close it. A process ends with the thread that
+    started it, so a thread that has called `run` must last until `finish`.
     """
 
     _channel: Channel
-    _loaded = False
+    _has_started = _is_loaded = _is_closed = False
     _stopped = True
 
-    def __init__(self, options: Options, kernels: Sequence[KernelInfo] = ()) -> None:
-        self._options, self._kernels = options, list(kernels)
-        self._listener = ThreadPoolExecutor(1)  # keeps the deadline while the gate does other work
+    def __init__(self, options: Options, first: Loaded | None = None) -> None:
+        self._options, self._first = options, first
+        self._lock = threading.RLock()  # no process may start once `close` has been called
         # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
         self._folder = _temporary_folder() if options.program else None
-        with suppress(GateError):  # `kernels` tries again, and raises it
+        with suppress(GateError):  # `load` tries again, and raises it
             self._spawn()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        # A clean exit lets profilers and sanitizers write their reports.
-        self._stop(_EXIT_GRACE_SECONDS if self._loaded and not failure else 0)
-        self._listener.shutdown()
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def load(self) -> Loaded:
+        if self._stopped:
+            self._spawn()
+        if not (self._is_loaded and self._first):
+            found = self._await_kernels()
+            self._first = self._first or found
+            if _identity(found) != _identity(self._first):
+                self._stop(0)
+                cause = "a new worker found other kernels than the first, or in another order"
+                raise GateError(f"{self._options.impl}: {cause}")
+            self._is_loaded = True
+        return self._first
+
+    def run(self, request: Request) -> Outcome:
+        self.load()
+        try:
+            outcome: Outcome = self._ask(request, self._options.timeout)
+        except _LOST as error:
+            outcome = self._channel.next_launch.explain(self._lost(error))
+        if outcome.verdict != "crash":
+            return outcome
+        self._stop(0)
+        if self._channel.next_launch.vague and isinstance(request, Job) and not request.locate:
+            located = self.run(replace(request, locate=True))
+            return located if located.verdict == "crash" else outcome
+        return outcome
+
+    def finish(self) -> Ending:
+        """Wait for a clean exit. A sanitizer reports then, and may take its time."""
+        if self._stopped or not self._is_loaded:
+            return Ending()
+        seconds = max(self._options.timeout, _LEAST_EXIT_SECONDS)
+        hung = Outcome("timeout", [f"no exit within {seconds:g} s (--timeout sets it)"])
+        try:
+            ending: Ending = self._ask(Finish(), seconds)
+        except _LOST as error:
+            fault = self._lost(error)
+            return Ending(hung if fault.verdict == "timeout" else fault)
+        if (status := self._stop(seconds)) == 0 or ending.fault:
+            return ending
+        return replace(ending, fault=hung if status is None else _crash(status))
+
+    def close(self) -> None:
+        """Kill it, and so end any `run` that another thread waits in."""
+        with self._lock:
+            self._is_closed = True
+            if self._has_started:
+                self._process.kill()
+        self._stop(0)
         if self._folder:
             self._folder.cleanup()
 
-    def kernels(self) -> list[KernelInfo]:
-        if self._stopped:
-            self._spawn()
-        if not self._loaded:
-            found = self._await_kernels()
-            if self._kernels and _names(found) != _names(self._kernels):
-                cause = "a new worker found other kernels than the first, or in another order"
-                raise GateError(f"{self._options.impl}: {cause}")
-            self._kernels, self._loaded = found, True
-        return self._kernels
-
-    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
-        if self._stopped:  # a new worker is slow and may fail: the last verdict must not wait
-            on_done()
-            return partial(self.run, job)
-        if lost := self._send(job):
-            on_done()
-            return lambda: lost
-        answer = self._listener.submit(self._receive)
-        answer.add_done_callback(lambda _: on_done())
-        return partial(self._finish, job, answer.result)
-
-    def run(self, job: Job) -> Outcome:
-        return self._send(job) or self._finish(job, self._receive)
-
-    def hang_up(self) -> None:
-        """Tell it to exit, without waiting."""
-        if not self._stopped:
-            self._channel.close()
-
-    def _await_kernels(self) -> list[KernelInfo]:
+    def _await_kernels(self) -> Loaded:
         # Importing a framework may well take longer than a short --timeout.
         least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
         self._channel.socket.settimeout(max(self._options.timeout, least))
@@ -98,28 +118,10 @@ class Worker:
             when = "before it said 'ready'" if self._options.program else "while loading"
             raise GateError(f"{self._options.impl}: {when}, {cause}") from error
 
-    def _send(self, job: Job) -> Outcome | None:
-        """An outcome only if the worker did not take the job."""
-        self.kernels()
-        self._channel.socket.settimeout(self._options.timeout)
-        try:
-            self._channel.send(job)
-        except _LOST as error:
-            return self._lost(error)
-        return None
-
-    def _finish(self, job: Job, receive: Callable[[], Outcome]) -> Outcome:
-        try:
-            outcome = receive()
-        except _LOST as error:
-            outcome = self._channel.stage.explain(self._lost(error))
-        if outcome.verdict != "crash":
-            return outcome
-        self._stop(0)
-        if self._channel.stage.vague and not job.locate:
-            located = self.run(replace(job, locate=True))
-            return located if located.verdict == "crash" else outcome
-        return outcome
+    def _ask(self, request: Request | Finish, seconds: float) -> Any:
+        self._channel.socket.settimeout(seconds)
+        self._channel.send(request)
+        return self._receive()
 
     def _receive(self) -> Any:
         if isinstance(answer := self._channel.receive(), GateError):
@@ -127,35 +129,31 @@ class Worker:
         return answer
 
     def _spawn(self) -> None:
-        environment = os.environ | self._options.device_environment()
-        self._loaded = self._stopped = False
+        options = self._options
+        environment = os.environ | options.device_environment()
         ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
-        with theirs:
-            arguments = (theirs.fileno(), os.getpid())
+        with self._lock, theirs:
+            if self._is_closed:
+                raise GateError("the run has ended")
+            self._channel = Channel(ours)
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    "kernelgate.run.worker.main",
-                    *map(str, arguments),
-                ],
+                [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a kernel's prints stay out of the report
                 start_new_session=True,  # so that its own children can be killed with it
             )
-        with suppress(ConnectionError):  # `kernels` then says how the worker ended
-            self._channel.send((self._options, self._folder and Path(self._folder.name)))
+            self._has_started, self._is_loaded, self._stopped = True, False, False
+        with suppress(ConnectionError):  # `load` then says how the worker ended
+            self._channel.send(options.to_load(Path(self._folder.name) if self._folder else None))
 
     def _stop(self, grace: float) -> int | None:
         """Return the exit status, or None if the worker had to be killed."""
-        if self._stopped:
-            return None
-        self._stopped = True
+        with self._lock:
+            if self._stopped:
+                return None
+            self._stopped = True
         self._channel.close()
         try:
             return self._process.wait(grace)
@@ -173,11 +171,15 @@ class Worker:
             return Outcome("timeout", [f"no answer within {deadline:g} s (--timeout sets it)"])
         if status is None:
             return Outcome("crash", ["the process closed its connection to the gate"])
-        return Outcome("crash", [f"the process {exit_words(status)}"])
+        return _crash(status)
 
 
-def _names(kernels: Sequence[KernelInfo]) -> list[tuple[str, str]]:
-    return [(kernel.op, kernel.name) for kernel in kernels]
+def _crash(status: int) -> Outcome:
+    return Outcome("crash", [f"the process {exit_words(status)}"])
+
+
+def _identity(loaded: Loaded) -> object:
+    return [(kernel.op, kernel.name) for kernel in loaded.kernels]
 
 
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:

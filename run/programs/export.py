@@ -1,10 +1,9 @@
-"""`gate export` as raw or safetensors folders, and `gate check` on the outputs that come back."""
+"""`gate export` as raw or safetensors folders."""
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import safetensors.numpy
@@ -12,26 +11,19 @@ import safetensors.numpy
 from kernelgate.dtypes import U8
 from kernelgate.errors import GateError
 from kernelgate.fileformat import digest
-from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Tiled
 
 from ..job import Job, job_for
 from ..options import Options
 from ..plan import selected
-from ..protocol import KernelInfo, Outcome, Stage
 from ..worker.arrays import Unavailable
-from ..worker.buffers import NAN_POISON, Fault
-from ..worker.guards.batches import batch_size, check_same_bits, rebatched_job, select_rows
+from ..worker.buffers import NAN_POISON
+from ..worker.guards.batches import batch_size, rebatched_job
 from . import folders
 
-_UNSEEN = dict.fromkeys(
-    ["deadline", "output-poison", "canaries", "unmapped-page", "input-unchanged", "repeat"],
-    "the gate did not launch the kernel",
-)
 
-
-def _other_batches(job: Job) -> dict[str, list[int]]:
+def other_batches(job: Job) -> dict[str, list[int]]:
     """The rows of each batch that tests batch invariance, by the name of its folder."""
     size, period = batch_size(job)
     alone = [[0], [period - 1]] if size > 1 else []
@@ -42,7 +34,7 @@ def _other_batches(job: Job) -> dict[str, list[int]]:
 def _with_other_batches(job: Job, is_promised: bool) -> Iterator[tuple[Path, Job]]:
     yield (path := folders.relative_path(job.id)), job
     with suppress(Unavailable):
-        for name, rows in _other_batches(job).items() if is_promised else ():
+        for name, rows in other_batches(job).items() if is_promised else ():
             yield path / name, rebatched_job(job, rows, len(rows))
 
 
@@ -87,40 +79,3 @@ def _write_raw(path: Path, tiled: Tiled, written: dict[object, Path]) -> None:
     except (KeyError, OSError):
         path.write_bytes(tiled.whole().view(U8).data)
         written[key] = path
-
-
-class Delivered:
-    """Stands in for a worker: each job's outputs are in its folder already."""
-
-    def __init__(self, options: Options, folder: Path) -> None:
-        self._folder, self._options, self._promises = folder, options, options.promised()
-
-    def kernels(self) -> list[KernelInfo]:
-        if not self._folder.is_dir():
-            raise GateError(f"{self._folder}: no such folder of outputs")
-        device = "none; the outputs were made elsewhere"
-        with VectorFile(self._options.paths[0]) as vectors:
-            ops = vectors.signatures
-        return [KernelInfo(op, "outputs", device, self._promises, None, frozenset()) for op in ops]
-
-    def start(self, job: Job, on_done: Callable[[], None]) -> Callable[[], Outcome]:
-        on_done()
-        return partial(self._read, job)
-
-    def _read(self, job: Job) -> Outcome:
-        folder = self._folder / folders.relative_path(job.id)
-        outputs, guards, not_run, stage = [], [], dict(_UNSEEN), Stage()
-        try:
-            outputs.append(folders.read_outputs(folder, job.outputs))
-            if self._promises.batch_invariant:
-                for name, rows in _other_batches(job).items():
-                    guards = ["batch-invariance"]
-                    stage = Stage(f"in {name}, a batch that `gate export --promise` adds")
-                    layouts = rebatched_job(job, rows, len(rows)).outputs
-                    want = select_rows(job, outputs[0], rows, len(rows))
-                    check_same_bits(job, want, folders.read_outputs(folder / name, layouts))
-        except Unavailable as error:
-            not_run["batch-invariance"] = str(error)
-        except Fault as fault:
-            return stage.explain(Outcome("fail", fault.args, outputs, guards, not_run))
-        return Outcome(outputs=outputs, guards=guards, guards_not_run=not_run)

@@ -1,7 +1,7 @@
 """A case as a folder, for programs and exports: a manifest and tensors. See docs/programs.md."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,8 +37,9 @@ def tensor_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.bin"
 
 
-def write_manifest(folder: Path, job: Job, poison: int) -> None:
+def write_manifest(folder: Path, job: Job, poison: int, kernel: str = "") -> None:
     lines = [f"kernelgate {VERSION}", f"case {job.id}", f"op {job.op}"]
+    lines += [f"kernel {kernel}"] * bool(kernel)
     lines += _param_lines({**job.defaults, **job.params})
     inputs = (("input", name, tiled.tile.dtype, tiled.shape) for name, tiled in job.inputs.items())
     outputs = (("output", name, form.dtype, form.shape) for name, form in job.outputs.items())
@@ -54,6 +55,11 @@ def _param_lines(params: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _param_lines(value, f"{prefix}{name}.")
         elif value is not None:
             yield f"param {prefix}{name} {int(value) if isinstance(value, bool) else value}"
+
+
+def output_paths(folder: Path, names: Iterable[str]) -> list[Path]:
+    """Every file that `read_outputs` may read."""
+    return [folder / SAFETENSORS_OUTPUTS, *(tensor_path(folder, name) for name in names)]
 
 
 def read_outputs(folder: Path, layouts: Mapping[str, Layout]) -> Outputs:

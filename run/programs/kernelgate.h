@@ -48,6 +48,7 @@ typedef struct {
   char id[KG_LINE], op[KG_NAME];
 
   char folder[KG_LINE];
+  int kernel; /* which of its operation's, from 1; 0 if the case does not say */
   int poison, tensor_count, param_count;
   kg_tensor tensors[KG_MOST_TENSORS];
   struct {
@@ -207,6 +208,8 @@ static inline void kg_parse_line(kg_case *c, char *line) {
     strcpy(c->id, line + 5);
   } else if (!strncmp(line, "poison ", 7)) {
     c->poison = (int)(strtol(line + 7, NULL, 10) & 0xFF);
+  } else if (!strncmp(line, "kernel ", 7)) {
+    c->kernel = (int)strtol(line + 7, NULL, 10);
   } else if (!strncmp(line, "op ", 3)) {
     sscanf(line, "op %63s", c->op);
   }
@@ -290,10 +293,26 @@ static inline void kg_write(const kg_case *c, const kg_tensor *t) {
     kg_abort("cannot write %s", path);
 }
 
-static inline void kg_answer(const kg_case *c, const kg_kernel *kernels, int count) {
-  const char *skip = "the program has no kernel for it";
+static inline int kg_count_for(const char *op, const kg_kernel *kernels, int count) {
+  int found = 0;
+  for (int i = 0; i < count; i++) found += !strcmp(kernels[i].op, op);
+  return found;
+}
+
+/* An exported case has room for one kernel's outputs, and leaves the choice to the environment. */
+static inline const char *kg_run(const kg_case *c, const kg_kernel *kernels, int count) {
+  int found = kg_count_for(c->op, kernels, count), chosen = found == 1 ? 1 : c->kernel;
+  const char *asked = getenv("KG_KERNEL");
+  if (!chosen && asked) chosen = (int)strtol(asked, NULL, 10);
   for (int i = 0; i < count; i++)
-    if (!strcmp(kernels[i].op, c->op)) skip = kernels[i].run(c);
+    if (!strcmp(kernels[i].op, c->op) && kg_count_for(c->op, kernels, i + 1) == chosen)
+      return kernels[i].run(c);
+  if (found) kg_abort("it has %d kernels for %s: set KG_KERNEL to one's number", found, c->op);
+  return "the program has no kernel for it";
+}
+
+static inline void kg_answer(const kg_case *c, const kg_kernel *kernels, int count) {
+  const char *skip = kg_run(c, kernels, count);
   if (skip) {
     kg_say("skip", skip);
     return;
@@ -316,6 +335,10 @@ static inline int kg_serve(const kg_kernel *kernels, int count) {
   char line[KG_LINE];
   for (int i = 0; i < count; i++) {
     const char *options = kernels[i].options;
+    if (kg_count_for(kernels[i].op, kernels, count) > 1) {
+      snprintf(line, sizeof line, "%d", kg_count_for(kernels[i].op, kernels, i + 1));
+      kg_say("kernel", line);
+    }
     snprintf(line, sizeof line, "%s %s", kernels[i].op, options ? options : "");
     kg_say("op", line);
   }

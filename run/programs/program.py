@@ -3,12 +3,14 @@
 Each launch goes through a folder, so the guards meet the program as they do a NumPy function.
 """
 
+import math
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,11 @@ from kernelgate.terminal import printable
 from kernelgate.tiled import Layout, Tiled
 
 from ..job import Job
-from ..options import Options
 from ..processes import die_with_parent, exit_words
-from ..protocol import KernelInfo, Outcome
+from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
 from ..worker.buffers import Fault
 from ..worker.execute import Announce, Crash, execute
+from ..worker.sources import program_digests
 from . import folders
 
 _MARK = b"kernelgate: "
@@ -33,58 +35,90 @@ _FLOOD_BYTES = 1 << 20
 _EXIT_SECONDS = 1
 
 
+@dataclass(frozen=True)
+class _Offer:
+    op: str
+    options: frozenset[str]
+    name: str  # from a `kernel` line, which only a program with several for one operation needs
+
+
 class Program:
     _job: Job  # the one being run
 
-    def __init__(self, options: Options, folder: Path) -> None:
-        self._folder = folder / "case"
+    def __init__(self, load: Load) -> None:
+        assert load.folder
+        self._load, self._folder = load, load.folder / "case"
         try:
             self._process = subprocess.Popen(
-                options.program,
+                load.program,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 preexec_fn=die_with_parent,
             )
-            device, offers = self._greeting()
+            self._device, self._offers = self._greeting()
         except OSError as error:
-            raise GateError(f"{options.impl}: cannot start it: {error.strerror}") from error
+            raise GateError(f"{load.impl}: cannot start it: {error.strerror}") from error
         except Crash as crash:
-            raise GateError(f"{options.impl}: before it said 'ready', {crash}") from crash
-        if not offers:
-            raise GateError(f"{options.impl}: no kernels; print 'kernelgate: op NAME' for each")
-        name, promises = Path(options.program[0]).name, options.promised()
-        self._kernel = Kernel("", self._launch, name, "numpy", promises, None, None, external=True)
-        self._infos = [
-            KernelInfo(op, name, device, promises, takes, takes) for op, takes in offers.items()
+            raise GateError(f"{load.impl}: before it said 'ready', {crash}") from crash
+        _check_offers(load.impl, self._offers)
+        self._kernel = Kernel(
+            "", self._launch, "", "numpy", load.promises, None, None, external=True
+        )
+
+    def load(self) -> Loaded:
+        program = Path(self._load.program[0]).name
+        kernels = [
+            KernelInfo(
+                op=offer.op,
+                name=f"{program}#{offer.name}" if offer.name else program,
+                device=self._device,
+                promises=self._load.promises,
+                takes=offer.options,
+            )
+            for offer in self._offers
         ]
+        return Loaded(kernels, sources=program_digests(self._load.program))
 
-    def kernels(self) -> list[KernelInfo]:
-        return self._infos
+    def run(self, request: Request, announce: Announce) -> Outcome:
+        assert isinstance(request, Job), "programs are not timed"
+        self._job = request
+        return execute(self._kernel, request, announce)
 
-    def run(self, job: Job, announce: Announce) -> Outcome:
-        self._job = job
-        return execute(self._kernel, job, announce)
-
-    def close(self) -> None:
-        """The end of its input tells it to exit. A sanitizer then prints its report."""
+    def finish(self) -> Ending:
+        """The end of its input tells it to exit. A sanitizer then reports, and sets its status."""
         assert self._process.stdin
-        with suppress(Crash, BrokenPipeError):
+        with suppress(BrokenPipeError):
             self._process.stdin.close()
-            list(self._lines())
-        if status := self._process.poll():
-            print(f"note: after its last case, the program {exit_words(status)}", file=sys.stderr)
+        faults: list[str] = []
 
-    def _greeting(self) -> tuple[str, dict[str, frozenset[str]]]:
-        """Its device, and the options that it takes for each operation."""
-        device, offers = "unnamed device", {}
+        def read_last_words() -> None:
+            with suppress(Crash):
+                lines = self._lines(most_bytes=math.inf)
+                faults.extend(f"said {w} {text}" for w, text in lines if w in ("fail", "abort"))
+
+        # A process that it started may keep the pipe open for ever.
+        reader = threading.Thread(target=read_last_words, daemon=True)
+        reader.start()
+        status = self._process.wait()  # the parent keeps the deadline
+        reader.join(_EXIT_SECONDS)
+        if status:
+            faults.append(exit_words(status))
+        return Ending(Outcome("crash", [f"the program {faults[0]}"]) if faults else None)
+
+    def _greeting(self) -> tuple[str, list[_Offer]]:
+        """Its device, and its kernels."""
+        device, name, offers = "unnamed device", "", []
         lines = self._lines()
         while True:
             match word_and_text := next(lines):
                 case "device", text:
                     device = text
+                case "kernel", text if text:
+                    name = text
                 case "op", text if text:
                     op, *options = text.split()
-                    offers[op] = frozenset(options)
+                    offers.append(_Offer(op, frozenset(options), name))
+                    name = ""
                 case "ready", version if version == str(folders.VERSION):
                     return device, offers
                 case _:
@@ -113,7 +147,7 @@ class Program:
             with suppress(FileNotFoundError):
                 shutil.rmtree(self._folder)  # with the last launch's outputs
             self._folder.mkdir()
-            folders.write_manifest(self._folder, job, poison)
+            folders.write_manifest(self._folder, job, poison, self._offers[job.kernel].name)
             for name, tiled in job.inputs.items():
                 folders.tensor_path(self._folder, name).write_bytes(tiled.tile.view(U8).data)
         except OSError as error:
@@ -124,7 +158,7 @@ class Program:
             self._process.stdin.write(bytes(self._folder) + b"\n")
             self._process.stdin.flush()
 
-    def _lines(self) -> Iterator[tuple[str, str]]:
+    def _lines(self, most_bytes: float = _FLOOD_BYTES) -> Iterator[tuple[str, str]]:
         """Each line of the protocol, as its first word and the rest. Other prints are passed on."""
         assert self._process.stdout
         printed = 0
@@ -133,7 +167,7 @@ class Program:
             if other and printed < _SHOWN_BYTES:
                 more = " (and more; standard error has no limit)"
                 print(_text(other) + more * (printed + len(line) >= _SHOWN_BYTES), file=sys.stderr)
-            if (printed := printed + len(line)) > _FLOOD_BYTES:
+            if (printed := printed + len(line)) > most_bytes:
                 raise Crash("the program flooded its standard output: over 1 MiB without an answer")
             if mark:
                 word, _, text = _text(message).strip().partition(" ")
@@ -143,6 +177,18 @@ class Program:
         except subprocess.TimeoutExpired:
             raise Crash("the program closed its standard output") from None
         raise Crash(f"the program {exit_words(status)}")
+
+
+def _check_offers(impl: str, offers: list[_Offer]) -> None:
+    if not offers:
+        raise GateError(f"{impl}: no kernels; print 'kernelgate: op NAME' for each")
+    for op in dict.fromkeys(offer.op for offer in offers):
+        names = [offer.name for offer in offers if offer.op == op]
+        if len(names) > 1 and len(set(names) - {""}) < len(names):
+            advice = "build it with the header of `gate header`, or give each a 'kernel NAME' line"
+            raise GateError(
+                f"{impl}: its {len(names)} kernels for {op} cannot be told apart; {advice}"
+            )
 
 
 def _text(data: bytes) -> str:

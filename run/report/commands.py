@@ -8,6 +8,8 @@ import click
 
 from kernelgate.commands import PATH
 
+from .targets import WritesReports
+
 
 def _shard(_context: click.Context, _option: click.Parameter, text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
@@ -27,7 +29,7 @@ junit_option = click.option("--junit", "junit_path", type=PATH, help="Write JUni
 html_option = click.option("--html", "html_path", type=PATH, help="Write a web page here.")
 
 
-@click.command()
+@click.command(cls=WritesReports)
 @click.argument("results", nargs=-1, required=True, type=PATH, metavar="RESULT.json...")
 @junit_option
 @html_option

@@ -1,6 +1,5 @@
 """The result document: all that a run found, and on what. docs/reports.md describes its keys."""
 
-import hashlib
 import json
 import platform
 import subprocess
@@ -25,7 +24,7 @@ from kernelgate.reader import VectorFile
 from ..options import Options
 from ..plan import Task
 from ..results import Result, counts
-from ..shards import shard_of
+from ..worker.sources import IMPL_FILE
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,13 @@ class Document:
     vectors: Sequence[Mapping[str, str]]
     run: Mapping[str, str]  # digests of what the shards of one run have in common
     cases: Sequence[Result]
+    notes: Sequence[str] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)  # digests of the kernels' files
     name: str = field(default="this run", compare=False)  # the file that it was read from
 
-    def text(self) -> str:
+    def text(self, exit_status: int) -> str:
         record = {key: getattr(self, key) for key in _KEYS if key != "cases"}
+        record["exit_status"] = exit_status
         record |= {"counts": counts(self.cases), "cases": [case.record() for case in self.cases]}
         record["sha256"] = _checksum(record)
         return json.dumps(record, indent=1, allow_nan=False) + "\n"
@@ -54,21 +56,32 @@ class Document:
 _KEYS = [key.name for key in fields(Document) if key.name != "name"]
 
 
-def describe_run(options: Options, planned: Sequence[Task], results: Sequence[Result]) -> Document:
-    """`planned` has the tasks of all shards, and is empty before the run has begun."""
+@dataclass
+class Findings:
+    """What a run knows so far."""
+
+    planned: Sequence[Task] = ()  # the tasks of all shards
+    results: list[Result] = field(default_factory=list)
+    notes: Sequence[str] = ()
+    sources: dict[str, str] = field(default_factory=dict)
+    complete: bool = False
+
+
+def describe_run(options: Options, findings: Findings) -> Document:
+    planned = findings.planned
     files = list(dict.fromkeys(task.vectors for task in planned))
     settings = {"stress": options.stress, "strict": options.strict}
     kernels = {(t.entry.op, t.kernel.name, t.profile, str(t.kernel.promises)) for t in planned}
     shared = {
         "version": __version__,
         "vectors": sorted((file.inputs_sha256, file.manifest["generator"]) for file in files),
-        "kernels": [_source(options.impl), sorted(kernels)],
+        "kernels": [findings.sources.get(IMPL_FILE, options.impl), sorted(kernels)],
         "cases": Counter(task.entry.id for task in planned),
         "settings": settings,
     }
     return Document(
         kernelgate=__version__,
-        complete=bool(planned) and len(results) == len(shard_of(planned, options.shard)),
+        complete=findings.complete,
         shard=options.shard,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         host=platform.node(),
@@ -78,7 +91,9 @@ def describe_run(options: Options, planned: Sequence[Task], results: Sequence[Re
         settings=settings,
         vectors=[_describe_file(file) for file in files],
         run={key: json_digest(value) for key, value in shared.items()},
-        cases=results,
+        cases=findings.results,
+        notes=findings.notes,
+        sources=findings.sources,
     )
 
 
@@ -102,14 +117,6 @@ def _describe_file(vectors: VectorFile) -> dict[str, str]:
     }
 
 
-def _source(impl: str) -> str:
-    """A file is known by its contents, since each host may keep it somewhere else."""
-    if impl.endswith(".py"):
-        with suppress(OSError):
-            return hashlib.sha256(Path(impl).read_bytes()).hexdigest()
-    return impl
-
-
 def read_document(path: Path) -> Document:
     try:
         record = json.loads(path.read_bytes())
@@ -123,7 +130,7 @@ def read_document(path: Path) -> Document:
         raise GateError(f"{path}: damaged or edited: it does not match its SHA-256")
     try:
         record["cases"] = [Result(**case) for case in record["cases"]]
-        return Document(**{key: record[key] for key in _KEYS}, name=str(path))
+        return Document(**{key: record[key] for key in _KEYS if key in record}, name=str(path))
     except (KeyError, TypeError) as error:
         cause = f"kernelgate {__version__} cannot read a result of {record['kernelgate']}"
         raise GateError(f"{path}: {cause}") from error

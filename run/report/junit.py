@@ -10,7 +10,9 @@ from .summary import Report, explanation, gpu_of, grouped, provenance
 
 def junit(report: Report) -> str:
     suites = list(_suites(report))
-    root = tag("testsuites", *suites, name="kernelgate", **_totals(suites))
+    totals = _totals(suites)
+    del totals["skipped"]  # Jenkins' schema allows it only on each suite
+    root = tag("testsuites", *suites, name="kernelgate", **totals)
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
 
@@ -39,7 +41,7 @@ def _suites(report: Report) -> Iterator[Element]:
 def _test(case: Result, strict: bool) -> Element:
     test = tag(
         "testcase",
-        classname=f"{case.op}.{case.kernel}.{case.profile}",
+        classname=".".join(filter(None, [case.op, case.kernel, case.profile])),
         name=case.id,
         time=f"{case.seconds:.3f}",
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
+from ..decision import unproved
 from .document import Document
 from .summary import Report, gpu_of, grouped
 
@@ -13,20 +14,24 @@ def alone(document: Document) -> Report:
     """One run's own report, which asks for no other shard."""
     index, total = document.shard
     part = f"this is shard {index} of {total}; `gate report` gives the verdict of the whole run"
-    problems = [*_unfinished([document]), *_passless([document])]
-    return Report([document], problems, [part] * (total > 1))
+    problems = [*_unfinished([document]), *(unproved(document.cases) if total == 1 else ())]
+    return Report([document], problems, [*document.notes, *[part] * (total > 1)])
 
 
 def merge(documents: Sequence[Document]) -> Report:
     problems = [f"{b.name} repeats {a.name}" for a, b in combinations(documents, 2) if a == b]
     problems += _unfinished(documents)
-    notes: list[str] = []
+    notes = [note for one in documents for note in one.notes]
     ragged = []
     begun = [one for one in documents if one.vectors]  # the others cannot say what run they are of
     for shards in grouped(begun, lambda one: (one.shard[1], *sorted(one.run.items()))).values():
         sets = _sets(shards)
         gaps = [prefix + gap for prefix, own in sets.items() for gap in _gaps(own)]
-        problems += [*gaps, *(line for own in sets.values() for line in _passless(own))]
+        problems += gaps
+        for own in sets.values():
+            # Without shards, each document is a whole run.
+            for run in [own] if own[0].shard[1] > 1 else [[one] for one in own]:
+                problems += [*_unproved(run), *_edited_sources(run)]
         notes += _notes(shards)
         if gaps:
             ragged.append(shards[0])
@@ -67,11 +72,19 @@ def _unfinished(documents: Sequence[Document]) -> Iterator[str]:
             yield f"{one.name}{which} is incomplete: it stopped before its last case"
 
 
-def _passless(shards: Sequence[Document]) -> Iterator[str]:
-    """Skips and known failures alone are no pass."""
-    cases = [case for one in shards for case in one.cases]
-    if cases and not any(case.verdict == "pass" or case.failed for case in cases):
-        yield f"no case passed in {_listed([one.name for one in shards])}"
+def _unproved(shards: Sequence[Document]) -> Iterator[str]:
+    where = _listed([one.name for one in shards])
+    return (f"{where}: {why}" for why in unproved([c for one in shards for c in one.cases]))
+
+
+def _edited_sources(shards: Sequence[Document]) -> Iterator[str]:
+    """Shards may import different files, but a file that two of them import must be the same."""
+    first: dict[str, Document] = {}
+    for one in shards:
+        for name, digest in one.sources.items():
+            if (other := first.setdefault(name, one)).sources[name] != digest:
+                cause = f"they differ in kernels: {name} changed between them"
+                yield f"{other.name} and {one.name} are not shards of one run: {cause}"
 
 
 def _gaps(shards: Sequence[Document]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..decision import exit_status, fails
 from ..results import Result
 from .document import Document
 
@@ -38,12 +39,12 @@ class Report:
             case
             for document in self.documents
             for case in document.cases
-            if case.failed or (case.verdict == "skip" and document.settings["strict"])
+            if fails(case, document.settings["strict"])
         ]
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.failures else 2 if self.problems else 0
+        return exit_status(self.cases, self.failures, self.problems)
 
     @property
     def verdict(self) -> str:

@@ -1,56 +1,61 @@
 """The files that `gate run` leaves, and `gate report`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from kernelgate.errors import GateError
-from kernelgate.files import write_report
 from kernelgate.terminal import printable, say
 
 from ..options import Options
-from ..plan import Task
-from ..results import Result
-from .document import describe_run, read_document
+from .document import Findings, describe_run, read_document
 from .junit import junit
 from .merge import alone, merge
 from .page import page
 from .summary import Report, gpu_of, tally
+from .targets import write_reports
 
 _MOST_FAILURES = 20
 
 
-def write_results(
-    options: Options, planned: Sequence[Task] = (), results: Sequence[Result] = ()
-) -> None:
-    """Write what --json, --junit and --html ask for. `planned` has the tasks of all shards.
+def write_results(options: Options, findings: Findings) -> None:
+    """Write what --json, --junit and --html ask for.
 
-    Call it with the options alone before a run: that fails early on a bad path, and no earlier
-    run's passes outlive one that breaks off.
+    Call it with no findings before a run: that fails early on a bad path, and no earlier run's
+    passes outlive one that is killed.
     """
-    if options.json_path or options.junit_path or options.html_path:
-        document = describe_run(options, planned, results)
-        if options.json_path:
-            write_report(options.json_path, "--json", document.text())
-        _render(alone(document), options.junit_path, options.html_path)
+    paths = {"json": options.json_path, "junit": options.junit_path, "html": options.html_path}
+    if any(paths.values()):
+        _write(alone(describe_run(options, findings)), paths, options.inputs())
 
 
-def report_on(paths: Sequence[Path], junit_path: Path | None, html_path: Path | None) -> int:
+def mark_incomplete(paths: Mapping[str, Path | None], inputs: Iterable[Path]) -> None:
+    """For a command whose options are not known, as they could not be read."""
+    _write(alone(describe_run(Options([], impl=""), Findings())), paths, inputs)
+
+
+def report_on(results: Sequence[Path], junit_path: Path | None, html_path: Path | None) -> int:
     """Print the merged table, and give the exit status."""
+    paths = {"junit": junit_path, "html": html_path}
+    mark_incomplete(paths, results)
     try:
-        report = merge([read_document(path) for path in paths])
+        report = merge([read_document(path) for path in results])
     except GateError as error:
-        _render(Report([], [str(error)]), junit_path, html_path)
+        _write(Report([], [str(error)]), paths, results)
         raise
-    _render(report, junit_path, html_path)
     say(*_lines(report))
+    _write(report, paths, results)
     return report.exit_status
 
 
-def _render(report: Report, junit_path: Path | None, html_path: Path | None) -> None:
-    if junit_path:
-        write_report(junit_path, "--junit", junit(report))
-    if html_path:
-        write_report(html_path, "--html", page(report))
+def _write(report: Report, paths: Mapping[str, Path | None], inputs: Iterable[Path]) -> None:
+    forms = {"json": _json, "junit": junit, "html": page}
+    texts = {form: (path, partial(forms[form], report)) for form, path in paths.items() if path}
+    write_reports(texts, inputs)
+
+
+def _json(report: Report) -> str:
+    return report.documents[0].text(report.exit_status)
 
 
 def _lines(report: Report) -> Iterator[str]:

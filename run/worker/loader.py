@@ -1,22 +1,23 @@
 """Imports an implementation, in the worker, and finds the kernels that it declares."""
 
 import importlib
-import importlib.util
 import pkgutil
-import sys
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError
 
 from ..job import Job
 from ..options import BUNDLED
-from ..protocol import KernelInfo, Outcome
+from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
+from ..spelling import numbered_apart
 from .arrays import Library, on_gpu, open_library
 from .call import SCRATCH, parameters, required, takes_any_name
 from .execute import Announce, execute
+from .sources import Sources, import_file
+from .timing import Timer
 from .tracebacks import explain
 
 _BUNDLED_PACKAGE = "kernelgate.kernels"
@@ -25,83 +26,123 @@ _BUNDLED_PACKAGE = "kernelgate.kernels"
 class Functions:
     """The kernels of a Python file, or the bundled ones."""
 
-    def __init__(self, impl: str) -> None:
-        self._kernels = load_kernels(impl)
+    def __init__(self, load: Load) -> None:
+        impl = load.impl
+        try:
+            self._kernels, self._notes = _bundled(impl) if impl in BUNDLED else _from_file(impl)
+            for kernel in self._kernels:
+                _check_library(kernel, load.needs_gpu)
+        except GateError as error:
+            raise GateError(f"{impl}: {error}") from error
+        except (Exception, SystemExit) as error:
+            headline, *notes = explain(error)
+            failure = GateError(f"{impl}: cannot load it: {headline}")
+            for note in notes:
+                failure.add_note(note)
+            raise failure from error
+        if not self._kernels:
+            raise GateError(
+                f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")'
+            )
+        self._sources = Sources(None if impl in BUNDLED else Path(impl))
+        self._timer = Timer(self._kernels)
 
-    def kernels(self) -> list[KernelInfo]:
-        return [_describe(kernel) for kernel in self._kernels]
+    def load(self) -> Loaded:
+        names = numbered_apart([(kernel.op, _name(kernel)) for kernel in self._kernels])
+        kernels = list(map(_describe, self._kernels, names))
+        return Loaded(kernels, self._notes, self._sources.digests())
 
-    def run(self, job: Job, announce: Announce) -> Outcome:
-        return execute(self._kernels[job.kernel], job, announce)
+    def run(self, request: Request, announce: Announce) -> Outcome:
+        if isinstance(request, Job):
+            return execute(self._kernels[request.kernel], request, announce)
+        return self._timer.answer(request, announce)
 
-
-def load_kernels(impl: str) -> list[Kernel]:
-    try:
-        kernels = _bundled(impl) if impl in BUNDLED else _from_file(Path(impl))
-        for kernel in kernels:
-            _check_library(kernel)
-    except GateError as error:
-        raise GateError(f"{impl}: {error}") from error
-    except (Exception, SystemExit) as error:
-        headline, *notes = explain(error)
-        failure = GateError(f"{impl}: cannot load it: {headline}")
-        for note in notes:
-            failure.add_note(note)
-        raise failure from error
-    if not kernels:
-        raise GateError(f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")')
-    return kernels
+    def finish(self) -> Ending:
+        return Ending(sources=self._sources.digests())
 
 
-def _check_library(kernel: Kernel) -> None:
-    promises = kernel.promises
+def _check_library(kernel: Kernel, needs_gpu: bool) -> None:
+    promises, library = kernel.promises, open_library(kernel.arrays)
     needs_buffers = kernel.scratch or promises.strided or promises.unaligned or promises.in_place
-    if open_library(kernel.arrays).IMMUTABLE and needs_buffers:
+    if library.IMMUTABLE and needs_buffers:
         raise GateError(f"{kernel.arrays} arrays admit no scratch, strided, unaligned or in_place")
+    if needs_gpu and kernel.arrays != "numpy" and library.device().startswith("CPU"):
+        raise GateError(f"--device names a GPU, but {kernel.arrays} finds only the CPU")
 
 
-def _bundled(impl: str) -> list[Kernel]:
+def _bundled(impl: str) -> tuple[list[Kernel], list[str]]:
+    """With what the package's `notes` function, if it has one, says of this host."""
     open_library(BUNDLED[impl])  # "no GPU" says more than a failed import
     package = importlib.import_module(f"{_BUNDLED_PACKAGE}.{impl}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-    return list(DECLARED)
+    return list(DECLARED), getattr(package, "notes", list)()
 
 
-def _from_file(path: Path) -> list[Kernel]:
-    """The file's kernels, and its neighbours' for other operations, but never the bundled ones."""
-    if not path.is_file() or path.suffix != ".py":
+def _from_file(impl: str) -> tuple[list[Kernel], list[str]]:
+    """The kernels that the file declares or imports by name, and others' for other operations.
+
+    The bundled ones are only ever its helpers. The notes name those that are left out.
+    """
+    if not (path := Path(impl)).is_file() or path.suffix != ".py":
         raise GateError(f"no such Python file; --impl takes {', '.join(BUNDLED)} or FILE.py")
-    sys.path.insert(0, str(path.resolve().parent))
-    name = f"{path.stem}_kernels" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path.absolute())
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    # Not exec_module: its cache misses an edit of the same length within the same second.
-    exec(compile(path.read_bytes(), str(path.absolute()), "exec"), vars(module))
-    own = {kernel.op for kernel in DECLARED if kernel.module == name}
-    return [
+    module = import_file(path)
+    own = {kernel.op for kernel in DECLARED if kernel.module == module.__name__}
+    by_name = set(map(id, vars(module).values()))
+    kernels = [
         kernel
         for kernel in DECLARED
-        if kernel.module == name
-        or not (kernel.op in own or kernel.module.startswith(f"{_BUNDLED_PACKAGE}."))
+        if not _is_bundled(kernel)
+        and (
+            kernel.module == module.__name__
+            or id(kernel.function) in by_name
+            or kernel.op not in own
+        )
     ]
+    return kernels, list(_left_out(module, kernels))
 
 
-def _describe(kernel: Kernel) -> KernelInfo:
-    functions: list[Callable[..., Any]] = list(filter(None, [kernel.function, kernel.prepare]))
-    named = frozenset(name for function in functions for name in parameters(function))
-    # What `prepare` adds is not known before it runs, so only its own needs are.
-    needs = set(required(functions[-1]))
+def _left_out(module: ModuleType, kernels: Sequence[Kernel]) -> Iterator[str]:
+    judged, by_name = set(map(id, kernels)), set(map(id, vars(module).values()))
+    for kernel in (kernel for kernel in DECLARED if id(kernel) not in judged):
+        name = f"{kernel.module}.{_name(kernel)}"
+        if not _is_bundled(kernel):
+            yield f"left out: {name}, another {kernel.op} kernel; import it by name to judge it"
+        elif id(kernel.function) in by_name:
+            yield f"left out: {name}, a bundled kernel"
+
+
+def _is_bundled(kernel: Kernel) -> bool:
+    return kernel.module.startswith(f"{_BUNDLED_PACKAGE}.")
+
+
+def _name(kernel: Kernel) -> str:
+    return getattr(kernel.function, "__name__", kernel.op)
+
+
+def _describe(kernel: Kernel, name: str) -> KernelInfo:
+    functions = list(filter(None, [kernel.function, kernel.prepare]))
+    own = frozenset(required(kernel.function)) - ({SCRATCH} if kernel.scratch else set())
+    requires, may_be_prepared = own, frozenset[str]()
+    if prepare := kernel.prepare:  # what it adds is not known before it runs
+        may_be_prepared = frozenset(parameters(kernel.function)) - set(parameters(prepare))
+        requires = (own & may_be_prepared).union(required(prepare))
     library = open_library(kernel.arrays)
     return KernelInfo(
         op=kernel.op,
-        name=getattr(kernel.function, "__name__", kernel.op),
+        name=name,
         device=library.device(),
         promises=kernel.promises,
-        takes=None if any(map(takes_any_name, functions)) else named,
-        needs=frozenset(needs - {SCRATCH} if kernel.scratch else needs),
+        takes=frozenset(
+            name
+            for function in functions
+            for name, one in parameters(function).items()
+            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+        ),
+        takes_more=any(map(takes_any_name, functions)),
+        requires=requires,
         free_gpu_bytes=_free_gpu_bytes(library),
+        may_be_prepared=may_be_prepared,
     )
 
 

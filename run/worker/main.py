@@ -11,25 +11,23 @@ from contextlib import suppress
 from kernelgate.errors import GateError
 
 from ..processes import die_with_parent
-from ..protocol import Channel
+from ..protocol import Channel, Finish
 
 
-def serve(channel: Channel) -> None:
-    options, folder = channel.receive()
+def answer_requests(channel: Channel) -> None:
+    load = channel.receive()
     # Not for a user's file, which may set the driver's environment variables, or use no GPU.
-    if options.is_bundled and options.impl == "cuda":
+    if load.impl == "cuda" and not load.program:
         threading.Thread(target=_make_cuda_context).start()
     from ..programs.program import Program
     from .loader import Functions
 
     try:
-        impl = Program(options, folder) if options.program else Functions(options.impl)
-        channel.send(impl.kernels())
-        with suppress(EOFError):
-            while True:
-                channel.send(impl.run(channel.receive(), channel.send))
-        if isinstance(impl, Program):
-            impl.close()
+        impl = Program(load) if load.program else Functions(load)
+        channel.send(impl.load())
+        while not isinstance(request := channel.receive(), Finish):
+            channel.send(impl.run(request, channel.send))
+        channel.send(impl.finish())
     except GateError as error:
         channel.send(error)
 
@@ -50,5 +48,5 @@ if __name__ == "__main__":
         sys.exit()
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
-    with suppress(ConnectionError):  # the parent may give up before it has heard the kernels
-        serve(Channel(socket.socket(fileno=descriptor)))
+    with suppress(ConnectionError, EOFError):  # the parent may give up at any time
+        answer_requests(Channel(socket.socket(fileno=descriptor)))

@@ -1,28 +1,33 @@
 """The worker's side of `gate bench`.
 
-A kernel is timed in steps, so that the samples of rivals can alternate:
-
-    "probe"             one launch on a busy stream; it passes if a graph can hold the whole call
-    "capture", "begin"  get ready, with a graph or without
-    "sample"            any number of times
-    "end"               gives the samples, and the outputs of the timed calls
-
-The steps "copy" and "empty" time the device itself.
+A kernel is timed by several requests, so that the samples of rivals can alternate: `Probe`,
+`BeginTiming`, any number of `TakeSample`, and `EndTiming`.
 """
 
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
 
-from ..job import TimingStep
-from ..protocol import Outcome, Timing
-from .arrays import Library, on_gpu
+from ..protocol import (
+    BeginTiming,
+    EndTiming,
+    Outcome,
+    Probe,
+    TakeSample,
+    TimeDevice,
+    Timing,
+    TimingRequest,
+)
+from .arrays import Library, on_gpu, open_library
 from .arrays import numpy as host_library
 from .buffers import NAN_POISON
 from .call import Launch, Weights
+from .execute import Announce, execute
 from .guards.streams import launch_on_busy_stream
 from .guards.trial import Trial
 
@@ -33,24 +38,33 @@ _SAMPLE_SECONDS = 0.01  # so does this much work; a slow kernel on the host stop
 _EMPTY_LAUNCHES = 64
 _DEVICE_SAMPLES = 5
 
-_Steps = Generator[Outcome, TimingStep | None, None]
-_begun: dict[int, _Steps] = {}  # by kernel
 
+class Timer:
+    """Answers the timing requests for the kernels of one process."""
 
-def run_timed(trial: Trial) -> Outcome:
-    step, index = trial.job.timed, trial.job.kernel
-    if step == "copy":
-        return _copy(trial.library)
-    if step == "empty":
-        return _empty(trial.library)
-    if step == "probe":
-        return _probe(trial)
-    if step in ("capture", "begin"):
-        _begun[index] = _steps(trial)
-        return next(_begun[index])
-    if index not in _begun:
-        raise Unsupported("another kernel of its file ended the process during the timing")
-    return (_begun.pop(index) if step == "end" else _begun[index]).send(step)
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self._kernels = kernels
+        self._begun: dict[int, _TimedCalls] = {}  # by kernel
+
+    def answer(self, request: TimingRequest, announce: Announce) -> Outcome:
+        match request:
+            case Probe(job):
+                return execute(self._kernels[job.kernel], job, announce, _probe)
+            case BeginTiming(job, capture):
+                begin = partial(self._begin, capture)
+                return execute(self._kernels[job.kernel], job, announce, begin)
+            case TimeDevice(index, work):
+                return _time_device(open_library(self._kernels[index].arrays), work)
+            case TakeSample(index) | EndTiming(index) if index in self._begun:
+                is_end = isinstance(request, EndTiming)
+                calls = self._begun.pop(index) if is_end else self._begun[index]
+                step = calls.end if is_end else calls.sample
+                return execute(self._kernels[index], calls.job, announce, lambda _: step())
+        return Outcome("skip", ["another kernel of its file ended the process during the timing"])
+
+    def _begin(self, capture: bool, trial: Trial) -> Outcome:
+        self._begun[trial.job.kernel] = _TimedCalls(trial, capture)
+        return Outcome()
 
 
 def _probe(trial: Trial) -> Outcome:
@@ -60,39 +74,56 @@ def _probe(trial: Trial) -> Outcome:
     return trial.outcome()
 
 
-def _steps(trial: Trial) -> _Steps:
-    """Times calls over enough copies of the weights to overflow the cache."""
-    kernel, library, job = trial.kernel, trial.library, trial.job
-    weight_bytes = sum(tiled.nbytes for name, tiled in job.inputs.items() if name not in job.batch)
-    needed = math.ceil(_CACHE_FILLS * library.cache_bytes() / weight_bytes) if weight_bytes else 1
-    copies = [Weights(kernel, library, job) for _ in range(min(needed, _MOST_COPIES))]
-    launch = Launch(kernel, library, job, copies[0])
-    callers = [launch.caller(weights) for weights in copies]
-    launch.poison(NAN_POISON)
-    start = time.perf_counter()
-    launch.call()
-    enough = math.inf if library.ON_GPU else _SAMPLE_SECONDS / (time.perf_counter() - start)
-    callers *= math.ceil(min(_SAMPLE_CALLS, enough) / len(callers))
-    result: Any = None
+class _TimedCalls:
+    """Calls over enough copies of the weights to overflow the cache."""
 
-    def calls() -> None:
-        nonlocal result
-        for caller in callers:
-            result = caller()
+    def __init__(self, trial: Trial, capture: bool) -> None:
+        kernel, library, job = trial.kernel, trial.library, trial.job
+        cache_bytes = library.cache_bytes()
+        weight_bytes = sum(t.nbytes for name, t in job.inputs.items() if name not in job.batch)
+        needed = math.ceil(_CACHE_FILLS * cache_bytes / weight_bytes) if weight_bytes else 1
+        self.job = job
+        self._copies = [Weights(kernel, library, job) for _ in range(min(needed, _MOST_COPIES))]
+        self._moved = sum(tensor.nbytes for tensor in job.inputs.values())
+        self._moved += sum(layout.nbytes for layout in job.outputs.values())
+        self._in_cache = self._moved + (len(self._copies) - 1) * weight_bytes <= cache_bytes
 
-    method, stopwatch = library.stopwatch(calls, capture=job.timed == "capture")
-    launch.poison(NAN_POISON)  # so the last outputs come from the timed calls
-    library.synchronize()
+        self._launch = launch = Launch(kernel, library, job, self._copies[0])
+        callers = [launch.caller(weights) for weights in self._copies]
+        launch.poison(NAN_POISON)
+        start = time.perf_counter()
+        launch.call()
+        enough = math.inf if library.ON_GPU else _SAMPLE_SECONDS / (time.perf_counter() - start)
+        callers *= math.ceil(min(_SAMPLE_CALLS, enough) / len(callers))
+        # Not an attribute: a cycle through `self` would keep the GPU's memory until a collection.
+        returned: list[Any] = [None]
 
-    samples = []
-    while (yield Outcome()) == "sample":
-        samples.append(stopwatch() / len(callers))
-    moved = sum(tiled.nbytes for tiled in job.inputs.values())
-    moved += sum(layout.nbytes for layout in job.outputs.values())
-    in_cache = moved + (len(copies) - 1) * weight_bytes <= library.cache_bytes()
-    timing = Timing(method, samples, moved, len(copies), in_cache)
-    remark = "right at first, but not in the timed calls"  # shown only if these outputs fail
-    yield Outcome(lines=[remark], outputs=[launch.collect(result)], timing=timing)
+        def calls() -> None:
+            for caller in callers:
+                returned[0] = caller()
+
+        self._method, self._stopwatch = library.stopwatch(calls, capture=capture)
+        self._returned, self._calls = returned, len(callers)
+        self._samples: list[float] = []
+        launch.poison(NAN_POISON)  # so the last outputs come from the timed calls
+        library.synchronize()
+
+    def sample(self) -> Outcome:
+        self._samples.append(self._stopwatch() / self._calls)
+        return Outcome()
+
+    def end(self) -> Outcome:
+        timing = Timing(self._method, self._samples, self._moved, len(self._copies), self._in_cache)
+        remark = "right at first, but not in the timed calls"  # shown only if these outputs fail
+        outputs = self._launch.collect(self._returned[0])
+        return Outcome(lines=[remark], outputs=[outputs], timing=timing)
+
+
+def _time_device(library: Library, work: str) -> Outcome:
+    try:
+        return _copy(library) if work == "copy" else _empty(library)
+    except Exception as error:  # the device's limits are a remark, and no kernel's verdict
+        return Outcome("skip", [str(error)])
 
 
 def _copy(library: Library) -> Outcome:

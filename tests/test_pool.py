@@ -1,5 +1,8 @@
 """Several workers on one run."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,12 +15,12 @@ from kernelgate import GateError
 from kernelgate.decorator import Promises
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
-from kernelgate.run.pool.schedule import crew_size, run_tasks
-from kernelgate.run.protocol import KernelInfo, Outcome
+from kernelgate.run.pool.schedule import Pool, worker_count
+from kernelgate.run.protocol import KernelInfo, Loaded, Outcome
 from kernelgate.run.worker.loader import _free_gpu_bytes
 from kernelgate.tiled import Layout
 
-KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), None, frozenset(), 80 << 30)
+KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), free_gpu_bytes=80 << 30)
 WRONG_ON_ODD_WIDTHS = """
 from kernelgate.kernels.cpu.act import cast_e4m3
 
@@ -35,45 +38,36 @@ def path(vectors):
 @pytest.fixture(scope="module")
 def tasks(path):
     with selected(options := Options([path])) as selection:
-        yield make_plan(options, selection, [KERNEL], list).tasks
+        yield make_plan(options, selection, Loaded([KERNEL])).tasks
 
 
 class Member:
-    """Answers with the case's id, and is done when the test says so."""
+    """Answers with the case's id. Its first answer waits until every member has a job."""
 
-    def __init__(self):
-        self.started, self.on_done = [], None
+    def __init__(self, all_busy, seconds):
+        self.started, self.busy = [], threading.Lock()
+        self.all_busy, self.seconds = all_busy, seconds
 
-    def start(self, job, on_done):
-        assert self.on_done is None, "it has a job already"
+    def run(self, job):
+        assert self.busy.acquire(blocking=False), "it has a job already"
+        if not self.started:
+            self.all_busy.wait(30)
         self.started.append(job.id)
-        self.on_done = on_done
-        return lambda: Outcome("skip", [job.id])
-
-    def finish(self):
-        on_done, self.on_done = self.on_done, None
-        on_done()
+        time.sleep(self.seconds)
+        self.busy.release()
+        return Outcome("skip", [job.id])
 
 
-@given(size=st.integers(1, 5), rng=st.randoms())
-def test_each_case_runs_once_and_no_worker_idles_while_any_is_left(tasks, size, rng):
-    crew, ids = [Member() for _ in range(size)], [task.entry.id for task in tasks]
-
-    def start_last(job, on_done):  # the run then waits for a first answer
-        del crew[-1].start
-        finish = crew[-1].start(job, on_done)
-        rng.choice(crew).finish()
-        return finish
-
-    crew[-1].start = start_last
-    for judged, one in enumerate(run_tasks(crew, Options([]), tasks, {}), 1):
-        assert one.result.lines == [one.task.entry.id]
-        busy = [member for member in crew if member.on_done]
-        assert len(busy) == min(size, len(tasks) - judged)
-        if busy:
-            rng.choice(busy).finish()
-    assert sorted(case_id for member in crew for case_id in member.started) == sorted(ids)
-    assert size > 1 or crew[0].started == ids
+@given(st.lists(st.sampled_from([0, 1e-4, 1e-3]), min_size=1, max_size=4))
+def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
+    all_busy, ids = threading.Barrier(len(paces)), [task.entry.id for task in tasks]
+    members = [Member(all_busy, seconds) for seconds in paces]
+    with ThreadPoolExecutor(len(members)) as threads:
+        finished = list(Pool(members, threads).run_tasks(Options([]), tasks, {}))
+    assert sorted(one.result.id for one in finished) == sorted(ids)
+    assert all(one.result.lines == [one.task.entry.id] for one in finished)
+    assert sorted(case_id for member in members for case_id in member.started) == sorted(ids)
+    assert len(members) > 1 or members[0].started == ids
 
 
 @pytest.mark.parametrize(
@@ -95,13 +89,13 @@ def test_each_case_runs_once_and_no_worker_idles_while_any_is_left(tasks, size, 
 )
 def test_how_many_workers(tasks, given, cases, cores, gibibytes, size):
     task = replace(tasks[0], kernel=replace(KERNEL, free_gpu_bytes=gibibytes << 30))
-    assert crew_size(Options([], **given), [task] * cases, cores) == size
+    assert worker_count(Options([], **given), [task] * cases, cores) == size
 
 
 def test_one_large_case_leaves_room_for_fewer_workers(tasks):
     x = Layout(np.dtype(np.float32), (1 << 15, 1 << 15), (1, 1))
     large = replace(tasks[0], entry=replace(tasks[0].entry, inputs={"x": x}))
-    assert crew_size(Options([]), [*tasks * 100, large], 16) == 2
+    assert worker_count(Options([]), [*tasks * 100, large], 16) == 2
 
 
 def test_the_report_is_that_of_one_worker(gate, impl, path):

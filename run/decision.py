@@ -1,0 +1,59 @@
+"""Whether a run is green. `run`, `check`, `bench`, `report` and `gate_tests` all ask here.
+
+It is green only if nothing failed, and every kernel that was offered a case passed at least one.
+"""
+
+from collections.abc import Sequence
+
+from kernelgate.errors import GateError
+
+from .options import Options
+from .results import Result
+
+
+def fails(result: Result, strict: bool) -> bool:
+    return result.failed or (strict and result.verdict == "skip")
+
+
+def unproved(results: Sequence[Result]) -> list[str]:
+    """A line for each kernel of one whole run that has only skips and known failures."""
+    by_kernel: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        if result.kernel:
+            by_kernel.setdefault((result.op, result.kernel), []).append(result)
+    lines = []
+    for (op, kernel), own in by_kernel.items():
+        if not any(result.verdict == "pass" or result.failed for result in own):
+            cause = (
+                "all that ran are known failures"
+                if any(result.status == "known" for result in own)
+                else f"every case was skipped: {own[0].lines[0]}"
+            )
+            lines.append(f"no case passed with {kernel} ({op}): {cause}")
+    return lines
+
+
+def exit_status(
+    results: Sequence[Result], failures: Sequence[Result], problems: Sequence[str]
+) -> int:
+    """`failures` are the results that `fails`. `problems` say what else keeps it from green."""
+    if problems and not any(result.failed or result.verdict == "pass" for result in results):
+        return 2  # even under --strict, where a skip is a failure
+    return 1 if failures else 2 if problems else 0
+
+
+def conclude(options: Options, *runs: Sequence[Result]) -> int:
+    """The exit status for the results of each implementation. Raises GateError in place of 2.
+
+    One shard need prove nothing: `gate report` judges the whole run.
+    """
+    results = [result for run in runs for result in run]
+    failures = [result for result in results if fails(result, options.strict)]
+    whole = runs if options.shard[1] == 1 else ()
+    problems = [f"{run[0].impl}: {line}" for run in whole for line in unproved(run)]
+    if (status := exit_status(results, failures, problems)) == 2:
+        error = GateError(problems[0])
+        for problem in problems[1:]:
+            error.add_note(problem)
+        raise error
+    return status

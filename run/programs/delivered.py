@@ -1,0 +1,60 @@
+"""`gate check`: the outputs that come back in a folder from `gate export`."""
+
+from pathlib import Path
+
+from kernelgate.errors import GateError
+from kernelgate.reader import VectorFile
+
+from ..job import Job
+from ..options import Options
+from ..protocol import Ending, KernelInfo, Loaded, NextLaunch, Outcome, Outputs
+from ..worker.arrays import Unavailable
+from ..worker.buffers import Fault
+from ..worker.guards.batches import check_same_bits, rebatched_job, select_rows
+from . import folders
+from .export import other_batches
+from .judged import mark_judged
+
+_UNSEEN = dict.fromkeys(
+    ["deadline", "output-poison", "canaries", "unmapped-page", "input-unchanged", "repeat"],
+    "the gate did not launch the kernel",
+)
+
+
+class Delivered:
+    """Stands in for a worker: each job's outputs are in its folder already."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self._folder, self._options, self._promises = folder, options, options.promised()
+
+    def load(self) -> Loaded:
+        if not self._folder.is_dir():
+            raise GateError(f"{self._folder}: no such folder of outputs")
+        device = "none; the outputs were made elsewhere"
+        with VectorFile(self._options.paths[0]) as vectors:
+            ops = vectors.signatures
+        return Loaded([KernelInfo(op, "outputs", device, self._promises) for op in ops])
+
+    def finish(self) -> Ending:
+        return Ending()
+
+    def run(self, job: Job) -> Outcome:
+        folder = self._folder / folders.relative_path(job.id)
+        outputs, guards, not_run, launch = [], [], dict(_UNSEEN), NextLaunch()
+        try:
+            outputs.append(self._read(folder, job))
+            if self._promises.batch_invariant:
+                for name, rows in other_batches(job).items():
+                    guards = ["batch-invariance"]
+                    launch = NextLaunch(f"in {name}, a batch that `gate export --promise` adds")
+                    got = self._read(folder / name, rebatched_job(job, rows, len(rows)))
+                    check_same_bits(job, select_rows(job, outputs[0], rows, len(rows)), got)
+        except Unavailable as error:
+            not_run["batch-invariance"] = str(error)
+        except Fault as fault:
+            return launch.explain(Outcome("fail", fault.args, outputs, guards, not_run))
+        return Outcome(outputs=outputs, guards=guards, guards_not_run=not_run)
+
+    def _read(self, folder: Path, job: Job) -> Outputs:
+        mark_judged(folder, job.outputs, must=not self._options.again)
+        return folders.read_outputs(folder, job.outputs)
