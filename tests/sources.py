@@ -8,6 +8,12 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 2
 
 
 def cases_of(source, op):
+    """There must be some, so that no loop over them passes by default."""
+    assert source.drafts_of(operations()[op]), f"no case of {op}"
+    return _cases_if_any(source, op)
+
+
+def _cases_if_any(source, op):
     operation = operations()[op]
     return [build_case(operation, draft, 0) for draft in source.drafts_of(operation)]
 
@@ -16,7 +22,7 @@ def assert_no_variant_fails(source):
     tried = [
         (case.id, model.name, finding)
         for op, operation in operations().items()
-        for case in cases_of(source, op)
+        for case in _cases_if_any(source, op)
         for profile in case.profiles
         for model in in_profile(operation.variants, profile)
         if (outputs := outputs_of(model, case, profile))

@@ -82,16 +82,17 @@ def test_the_rules_fail_a_fault_at_every_size(small_and_large, fault, profile):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"),
+    ("before", "after", "verdict"),
     [
-        ("w = w.copy(); w[16:32, 32:48] = 0", ""),
-        ("s_out = s_out * np.float32(1.003)", ""),
-        ("w = w * rin.astype(np.float32)[:, None]; rin = np.ones_like(rin)", ""),
-        ("", "y[:] = 0"),
+        ("w = w.copy(); w[16:32, 32:48] = 0", "", "fail"),
+        ("s_out = s_out * np.float32(1.003)", "", "fail"),
+        ("w = w * rin.astype(np.float32)[:, None]; rin = np.ones_like(rin)", "", "fail"),
+        ("", "y[:] = 0", "fail"),
+        ("", "", "pass"),
     ],
-    ids=FAULTS,
+    ids=[*FAULTS, "no fault"],
 )
-def test_the_command_fails_a_faulty_kernel(gate, impl, vectors, before, after):
+def test_the_command_fails_a_faulty_kernel(gate, impl, vectors, before, after, verdict):
     faulty = impl(f"""
         from kernelgate.kernels.cpu.act import act, decode_once
 
@@ -102,8 +103,8 @@ def test_the_command_fails_a_faulty_kernel(gate, impl, vectors, before, after):
             {after}
     """)
     ran = gate("run", vectors("act/mcg-2bit/rows/m5-*", "act/*3bit/rows/m65-*"), "--impl", faulty)
-    assert (ran.status, ran.verdicts) == (1, ["fail", "fail"])
-    assert "rerun: gate run" in ran.out
+    assert (ran.status, ran.verdicts) == (int(verdict == "fail"), [verdict] * 2)
+    assert ("rerun: gate run" in ran.out) == (verdict == "fail")
 
 
 def test_a_kernel_in_the_wrong_profile_is_told_the_right_one():

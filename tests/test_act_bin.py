@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import kernelgate
 from kernelgate import GateError
+from kernelgate.gen.sources import act_bin
 from kernelgate.gen.sources.act_bin import import_act_bin
 
 KEPT = (
@@ -84,7 +85,8 @@ def patched(offset, value):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda data: b"", "truncated"),
+        (lambda data: b"", "empty"),
+        (lambda data: data[:5], "truncated"),
         (lambda data: data[:-1], "truncated: case 0"),
         (lambda data: data + b"x", "1 byte after its last case"),
         (patched(0, 1), "wrong magic number 0x00000001"),
@@ -95,6 +97,7 @@ def patched(offset, value):
         (patched(12, -1), "absurd size"),
         (patched(12, 1 << 30), "absurd size"),
         (patched(16, 129), "absurd size"),
+        (patched(16, 1 << 20), "absurd size: ic"),
         (patched(24 + 4096 + 256, -1), "NaN or infinity in s_in"),
     ],
 )
@@ -108,19 +111,47 @@ def test_a_damaged_file_is_refused_with_the_cause(smallest, tmp_path, damage, ca
 def test_the_commands_refuse_with_exit_2(gate, vectors):
     other = vectors("cast*/1x255")
     assert gate("import", other, "-o", "out.h5").refused("wrong magic number")
-    assert gate("import", "missing.bin", "-o", "out.h5").refused("missing.bin: cannot read it")
+    assert gate("import", "missing.bin", "-o", "out.h5").refused("missing.bin: no such file")
     assert gate("export", other, "--format", "act-bin", "-o", "a.bin").refused("none of its cases")
     assert gate("export", other, "--format", "act-bin", "-o", other).refused("overwrite")
 
 
-@given(st.data())
-def test_any_bytes_are_imported_or_refused(smallest, tmp_path_factory, data):
-    place = data.draw(st.integers(0, 24) | st.integers(4120, len(smallest)))
-    junk = data.draw(st.binary(min_size=1, max_size=4)) * data.draw(st.sampled_from([1, 128]))
-    folder = tmp_path_factory.getbasetemp()
-    (folder / "fuzzed.bin").write_bytes(smallest[:place] + junk + smallest[place + len(junk) :])
-    try:
-        import_act_bin(folder / "fuzzed.bin", folder / "fuzzed.h5")
-    except GateError:
-        return
-    assert len(list(kernelgate.load(folder / "fuzzed.h5"))) == 1
+def test_an_import_replaces_only_an_import(smallest, vectors, tmp_path):
+    source, target = tmp_path / "in.bin", tmp_path / "out.h5"
+    source.write_bytes(smallest)
+    for content in vectors(KEPT[0]).read_bytes(), b"somebody's notes":
+        target.write_bytes(content)
+        with pytest.raises(GateError, match="would overwrite"):
+            import_act_bin(source, target)
+        assert target.read_bytes() == content
+    target.unlink()
+    assert [import_act_bin(source, target) for _ in range(2)] == [0, 0]
+
+
+def test_a_layer_too_large_for_its_bounds_is_refused(smallest, tmp_path, monkeypatch):
+    monkeypatch.setattr(act_bin, "_MOST_WEIGHTS", 128 * 128 - 1)
+    (tmp_path / "in.bin").write_bytes(smallest)
+    with pytest.raises(GateError, match="case 0 has over 16,383 weights"):
+        import_act_bin(tmp_path / "in.bin", tmp_path / "out.h5")
+
+
+def test_any_bytes_are_imported_or_refused(smallest, tmp_path):
+    outcomes = set()
+
+    @given(
+        place=st.integers(0, 24) | st.integers(4120, len(smallest)),
+        junk=st.binary(min_size=1, max_size=4),
+        times=st.sampled_from([1, 128]),
+    )
+    def attempt(place, junk, times):
+        junk *= times
+        (tmp_path / "in.bin").write_bytes(smallest[:place] + junk + smallest[place + len(junk) :])
+        try:
+            import_act_bin(tmp_path / "in.bin", tmp_path / "out.h5")
+        except GateError:
+            outcomes.add("refused")
+        else:
+            outcomes.add(len(list(kernelgate.load(tmp_path / "out.h5"))))
+
+    attempt()
+    assert outcomes == {"refused", 1}

@@ -1,6 +1,7 @@
 """`gate gen --gguf` and `--safetensors`, on files made here."""
 
 import json
+import math
 import os
 import resource
 import struct
@@ -17,6 +18,7 @@ from sources import LFS_POINTER, assert_no_variant_fails, cases_of
 import kernelgate
 from kernelgate import GateError, ggml
 from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.gen.formats.gguf import row_bytes
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
 from kernelgate.gen.sources.gguf_header import tensors_of
@@ -345,8 +347,10 @@ def test_any_damage_to_a_header_is_refused_or_stays_inside_the_file(varied_gguf,
             with path.open("r+b") as stream:
                 stream.write(whole[:place] + junk + whole[place + len(junk) :])
             try:
-                known = [t for t in tensors_of(path) if not t.type_name.startswith("type")]
-                assert all(t.offset <= len(whole) for t in known)
+                for t in tensors_of(path):
+                    if t.type_name in TYPES.__members__:
+                        size = row_bytes(t.type_name, math.prod(t.shape))
+                        assert t.offset + size <= len(whole)
             except GateError:
                 refused += 1
     assert refused > 1000
@@ -369,3 +373,8 @@ def test_absurd_counts_before_a_gigabyte_of_zeros_are_refused(tmp_path, header, 
     os.truncate(tmp_path / "a.gguf", 1 << 30)
     with pytest.raises(GateError, match=cause):
         tensors_of(tmp_path / "a.gguf")
+
+
+def test_an_absurd_count_of_shards_is_refused(tmp_path):
+    with pytest.raises(GateError, match="one of 999,999 files"):
+        from_safetensors.read(tmp_path / "a-00001-of-999999.safetensors")

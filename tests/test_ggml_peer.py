@@ -25,6 +25,8 @@ def peer():
             patch.syspath_prepend(PEER.parent)
             return runpy.run_path(str(PEER))
     except GateError as error:
+        if "no libggml-cpu.so in" not in str(error):
+            raise
         pytest.skip(f"needs libggml: {error}")
 
 

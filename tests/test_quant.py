@@ -1,9 +1,11 @@
 """The block codecs: their bit maps, the packed rule, and what the vectors catch."""
 
+from contextlib import suppress
+
+import gguf
 import numpy as np
 import pytest
 from conftest import cases
-from gguf import quants
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,7 +26,11 @@ def packed_by(name, case):
 
 
 def test_every_type_that_gguf_decodes_has_cases():
-    decoded = {qtype.name for qtype in quants._type_traits} | {"F32", "F16", "Q8_K"}
+    decoded = {"Q8_K"}
+    for qtype, (_, size) in gguf.GGML_QUANT_SIZES.items():
+        with suppress(NotImplementedError):
+            gguf.dequantize(np.zeros((1, size), np.uint8), qtype)
+            decoded.add(qtype.name)
     assert {draft.params["qtype"].upper() for draft in dequantize.drafts()} == decoded
 
 

@@ -7,7 +7,7 @@ of `_arrays`. It knows only the codebook mcg, and profile e4m3.
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +18,7 @@ from kernelgate.dtypes import BF16, F16, F32, U8, U32, bits_of
 from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.fileformat import MAX_STORED_BYTES
-from kernelgate.files import replacing
+from kernelgate.files import check_vector_target, replacing
 from kernelgate.judge import worst_finding
 from kernelgate.reader import VectorFile
 from kernelgate.rules import Bounded
@@ -27,14 +27,18 @@ from kernelgate.tiled import Shape, Tiled, corner, repeats
 from kernelgate.writer import write_vectors
 
 from ..build import build_case
+from ..define.geometry import checked, require
 from ..define.operation import Arrays, Draft
 from ..ops.act.act import OPERATION
 from ..ops.act.rotate_quant import BLOCK
+from ..ops.act.trellis_decode import LayerGeometry
+from .source import reading
 
 _MAGIC = 0xE5C7A003
 _FILE_HEAD, _CASE_HEAD = struct.Struct("<II"), struct.Struct("<4i")
 _PROFILE = "e4m3"
 _LONGEST_PERIOD = 64  # in rows, or in blocks of columns
+_MOST_WEIGHTS = 1 << 30  # that do not repeat. The bounds take some 20 bytes of memory for each
 
 Sizes = tuple[int, int, int, int]  # bits, M, IC, OC
 
@@ -102,65 +106,58 @@ def _write_case(stream: BinaryIO, case: Case) -> None:
 
 def import_act_bin(source: Path, target: Path) -> int:
     """Return the exit status: 1 if a stored y disagrees with the reference."""
+    check_vector_target(target, "import", [source])
+    with reading(source), source.open("rb") as stream:
+        index = _index(stream)
     disagreements = []
 
-    def cases(stream: BinaryIO, index: Sequence[tuple[int, Sizes]]) -> Iterator[Case]:
-        with progress(str(target), len(index)) as step:
-            for number, (offset, sizes) in enumerate(index):
+    def cases(step: Callable[[], None]) -> Iterator[Case]:
+        for number, (offset, sizes) in enumerate(index):
+            with reading(source), source.open("rb") as stream:
                 stream.seek(offset)
                 inputs = {name: _read(stream, *form) for name, form in _arrays(*sizes).items()}
                 y = inputs.pop("y")
-                case = _case(source, number, sizes, inputs)
-                finding = worst_finding(
-                    case.rules[_PROFILE], case.outputs, {"y": Tiled(y, y.shape)}
-                )
-                if not finding.passed:
-                    disagreements.append(f"{case.id}: the stored y disagrees: {finding}")
-                yield case
-                step()
+                case = _case(number, sizes, inputs)
+            finding = worst_finding(case.rules[_PROFILE], case.outputs, {"y": Tiled(y, y.shape)})
+            if not finding.passed:
+                disagreements.append(f"{case.id}: the stored y disagrees: {finding}")
+            yield case
+            step()
 
-    try:
-        with source.open("rb") as stream:
-            index = _index(source, stream)
-            write_vectors(target, cases(stream, index), {"imported from": source.name})
-    except OSError as error:
-        raise GateError(f"{source}: cannot read it: {error.strerror or error}") from error
+    with progress(str(target), len(index)) as step:
+        write_vectors(target, cases(step), {"imported from": source.name})
     summary = f"{len(disagreements)} with a stored y that disagrees with the reference"
     say(*disagreements, f"{target}: {count(len(index), 'case')}, {summary}")
     return 1 if disagreements else 0
 
 
-def _index(source: Path, stream: BinaryIO) -> list[tuple[int, Sizes]]:
+def _index(stream: BinaryIO) -> list[tuple[int, Sizes]]:
     """Where each case's arrays start. Every size is checked before anything is allocated."""
     length = stream.seek(0, 2)
 
     def head(offset: int, form: struct.Struct, what: str) -> tuple[int, ...]:
-        if offset + form.size > length:
-            raise GateError(f"{source}: truncated: it ends at byte {length:,}, in {what}")
+        require(offset + form.size <= length, f"truncated: it ends at byte {length:,}, in {what}")
         stream.seek(offset)
         return form.unpack(stream.read(form.size))
 
     magic, cases = head(0, _FILE_HEAD, "its header")
-    if magic != _MAGIC:
-        raise GateError(f"{source}: wrong magic number 0x{magic:08X}, want 0x{_MAGIC:08X}")
-    if not 0 < cases <= length // _CASE_HEAD.size + 1:
-        raise GateError(f"{source}: an absurd case count: {cases:,} in {length:,} bytes")
+    require(magic == _MAGIC, f"wrong magic number 0x{magic:08X}, want 0x{_MAGIC:08X}")
+    most = length // _CASE_HEAD.size + 1
+    require(0 < cases <= most, f"an absurd case count: {cases:,} in {length:,} bytes")
     index, offset = [], _FILE_HEAD.size
     for number in range(cases):
         bits, m, ic, oc = head(offset, _CASE_HEAD, f"the header of case {number} of {cases:,}")
         what = f"case {number} (bits {bits}, M {m}, IC {ic}, OC {oc})"
-        forms = _arrays(bits, m, ic, oc).values()
-        nbytes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
-        if not 1 <= bits <= 8 or min(m, ic, oc) < 1 or ic % BLOCK or oc % BLOCK:
-            rule = f"bits are 1 to 8, M is positive, and IC and OC are multiples of {BLOCK}"
-            raise GateError(f"{source}: {what} has an absurd size: {rule}")
-        if max(nbytes) > MAX_STORED_BYTES:
-            raise GateError(f"{source}: {what} has an absurd size: {max(nbytes):,} bytes an array")
+        nbytes = [math.prod(shape) * t.itemsize for t, shape in _arrays(bits, m, ic, oc).values()]
+        try:
+            checked(LayerGeometry, m=m, ic=ic, oc=oc, bits=bits)
+            require(max(nbytes) <= MAX_STORED_BYTES, f"{max(nbytes):,} bytes an array")
+        except GateError as error:
+            raise GateError(f"{what} has an absurd size: {error}") from error
         index.append((offset + _CASE_HEAD.size, (bits, m, ic, oc)))
-        if (offset := offset + _CASE_HEAD.size + sum(nbytes)) > length:
-            raise GateError(f"{source}: truncated: {what} ends at byte {offset:,} of {length:,}")
-    if offset < length:
-        raise GateError(f"{source}: {count(length - offset, 'byte')} after its last case")
+        offset += _CASE_HEAD.size + sum(nbytes)
+        require(offset <= length, f"truncated: {what} ends at byte {offset:,} of {length:,}")
+    require(offset == length, f"{count(length - offset, 'byte')} after its last case")
     return index
 
 
@@ -168,12 +165,12 @@ def _read(stream: BinaryIO, dtype: np.dtype, shape: Shape) -> np.ndarray:
     return np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
-def _case(source: Path, number: int, sizes: Sizes, inputs: Arrays) -> Case:
+def _case(number: int, sizes: Sizes, inputs: Arrays) -> Case:
     bits, m, ic, oc = sizes
     for name in "s_in", "rin", "rout", "s_out":
-        if not np.isfinite(inputs[name]).all():
-            raise GateError(f"{source}: case {number} has NaN or infinity in {name}")
-    tiles = _arrays(bits, *_tile(inputs))
+        require(np.isfinite(inputs[name]).all(), f"case {number} has NaN or infinity in {name}")
+    tiles = _arrays(bits, *(tile := _tile(inputs)))
+    require(ic * tile[2] <= _MOST_WEIGHTS, f"case {number} has over {_MOST_WEIGHTS:,} weights")
     draft = Draft(
         f"act/mcg-{bits}bit/imported/{number}-m{m}-{ic}x{oc}",
         "A case of an existing harness.",
@@ -185,7 +182,7 @@ def _case(source: Path, number: int, sizes: Sizes, inputs: Arrays) -> Case:
     try:
         return build_case(OPERATION, draft, seed=0)
     except (GateError, AssertionError, MemoryError) as error:
-        raise GateError(f"{source}: case {number} can be given no bounds: {error}") from error
+        raise GateError(f"case {number} can be given no bounds: {error}") from error
 
 
 def _tile(inputs: Arrays) -> tuple[int, int, int]:
