@@ -1,13 +1,16 @@
 """`gate gen --hf-config`: known answers, and agreement with the installed transformers."""
 
 import copy
+import inspect
 import json
 import re
 import sys
+from random import Random
 
 import numpy as np
 import pytest
 from sources import LFS_POINTER
+from varied_configs import varied_config
 
 import kernelgate
 from kernelgate import GateError
@@ -25,6 +28,7 @@ TINY = {
     "model_type": "mixtral", "hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1,
     "vocab_size": 300, "max_position_embeddings": 500, "torch_dtype": "float16",
 }  # fmt: skip
+MODEL_TYPES = [name for name in ARCHITECTURES if name != "kimi_k2"]  # not in transformers
 # In the old spellings. transformers writes the new ones.
 CONFIGS = {
     "llama-3.1": {
@@ -121,6 +125,30 @@ def test_deepseek_and_glm():
     assert params("glm-4.5", "rope") == {"full-attention": {"theta": 1e6, "rotary_dim": 64}}
 
 
+@pytest.mark.parametrize("scaling", [LLAMA3, {"rope_type": "yarn", "factor": 4.0}])
+def test_an_original_context_at_the_top_level_wins(scaling):
+    found, _ = reading(TINY | {"rope_scaling": scaling, rope_scaling.CONTEXT: 300})
+    assert found["rope", "full-attention"].scaling[rope_scaling.CONTEXT] == 300
+
+
+def test_the_old_spelling_does_not_hide_the_new():
+    new = {"rope_scaling": {}, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
+    g = reading(TINY | new)[0]["rope", "full-attention"]
+    assert (g.theta, g.scaling) == (5e5, LLAMA3)
+    linear = {"rope_type": "linear", "factor": 8.0}
+    thetas = {"full_attention": {"rope_theta": 2e6}, "sliding_attention": {"rope_theta": 2e4}}
+    gemma = {"model_type": "gemma3_text", "rope_scaling": linear, "rope_parameters": thetas}
+    turns = [(g.theta, g.scaling) for (op, _), g in reading(gemma)[0].items() if op == "rope"]
+    assert turns == [(2e6, linear), (2e4, None)]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+def test_a_partial_rotary_factor_that_the_model_ignores_is_named(model_type):
+    found, left_out = reading({"model_type": model_type, "partial_rotary_factor": 0.5})
+    assert found["rope", "full-attention"].turned == 128
+    assert f"partial_rotary_factor: {model_type} turns whole heads" in left_out
+
+
 @pytest.mark.parametrize(
     ("changes", "named", "lost"),
     [
@@ -128,6 +156,8 @@ def test_deepseek_and_glm():
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'", {"rope"}),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor", {"rope"}),
         ({"rope_parameters": {"mrope_section": [4, 6, 6]}}, "mrope_section", set()),
+        ({"rope_scaling": LLAMA3, "partial_rotary_factor": 0.5}, "partial_rotary", {"rope"}),
+        ({"rope_scaling": LLAMA3 | {"type": "yarn"}}, "type 'yarn'", set()),
         ({"max_position_embeddings": 10485760}, "positions past 1,048,575", set()),
         ({"model_type": "gemma2"}, "attn_logit_softcapping", {"router"}),
         ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "'greedy'", {"router"}),
@@ -167,7 +197,7 @@ def test_a_windows_config_gives_the_same_vectors_and_they_pass(gate, tmp_path):
         (b'{"model_type": "llama", "hidden_size": 4.5}', "hidden_size: '4.5'"),
         (b'{"model_type": "llama", "hidden_size": {}}', "hidden_size: "),
         (b'{"model_type": "llama", "vocab_size": null}', "vocab_size is null"),
-        (b'{"model_type": "llama", "rope_scaling": "yarn"}', "must be JSON objects"),
+        (b'{"model_type": "llama", "rope_scaling": "yarn"}', "rope_scaling is no JSON object"),
     ],
 )
 def test_a_bad_config_is_named(tmp_path, content, cause):
@@ -182,56 +212,82 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def built(torch, values):
-    """transformers' text config, and the modules of a model that has no memory behind it."""
-    from transformers import CONFIG_MAPPING, AutoModel
+def text_config_of(values):
+    from transformers import CONFIG_MAPPING
 
-    if values["model_type"] not in CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {values['model_type']}")
     whole = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
-    saved, config = json.loads(whole.to_json_string(use_diff=False)), whole.get_text_config()
+    return whole.get_text_config(), json.loads(whole.to_json_string(use_diff=False))
+
+
+@pytest.mark.parametrize("name", [*MODEL_TYPES, *CONFIGS])
+def test_transformers_agrees(torch, name):
+    from transformers import AutoModel
+
+    values = CONFIGS.get(name, {"model_type": name})
+    if name in ("glm4_moe", "glm4v_moe_text"):  # their defaults would turn 21 of 42 elements
+        values["head_dim"] = 128
+    config, saved = text_config_of(values)
     if "gemma" not in values["model_type"]:
         config.num_hidden_layers = 6  # enough for every kind of layer
     with torch.device("meta"):
         model = AutoModel.from_config(config)
+    found, _ = reading(values)
+    assert reading(saved)[0] == found  # in the new spellings, with every default written out
+    assert ("rope", "sliding-attention" if "gemma4" in name else "full-attention") in found
+    assert_agrees(torch, found, model)
 
+
+@pytest.mark.parametrize("count", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_transformers_agrees_on_any_config_that_it_can_run(torch, model_type, count):
+    from transformers import AutoModel
+
+    runnable = 0
+    for seed in range(20 * count):
+        values = varied_config(model_type, Random(f"{model_type} {count} {seed}"))
+        try:
+            model = AutoModel.from_config(text_config_of(values)[0], dtype=torch.float32)
+            model(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)
+        except Exception:
+            continue
+        try:
+            found, left_out = reading(values)
+            if "k is more than" in left_out:  # transformers would choose masked experts
+                continue
+            assert ("rope", "full-attention") in found or "proportional" in left_out, left_out
+            assert_agrees(torch, found, model)
+        except (AssertionError, GateError) as error:
+            raise AssertionError(f"{json.dumps(values)} is misread: {error}") from error
+        if (runnable := runnable + 1) == count:
+            return
+    pytest.fail(f"transformers ran only {runnable} configs")
+
+
+def assert_agrees(torch, found, model):
     def modules(pattern):
         return [m for m in model.modules() if re.search(pattern, type(m).__name__)]
 
-    return saved, config, modules
-
-
-@pytest.mark.parametrize("name", [*ARCHITECTURES, *CONFIGS])
-def test_transformers_agrees(torch, name):
-    values = CONFIGS.get(name, {"model_type": name})
-    if name in ("glm4_moe", "glm4v_moe_text"):  # their defaults would turn 21 of 42 elements
-        values["head_dim"] = 128
-    saved, config, modules = built(torch, values)
-    found, _ = reading(values)
-    assert reading(saved)[0] == found  # in the new spellings, with every default written out
-
+    config = model.config
     norms = modules("RMSNorm$")
     weighted = [m for m in norms if hasattr(m, "weight")]
     ours = {(g.n, g.eps) for (family, label), g in found.items() if family == "rmsnorm"}
     theirs = {(len(m.weight), getattr(m, "eps", None) or m.variance_epsilon) for m in weighted}
-    if name == "gemma4_text":
-        theirs.remove((512, 1e-6))  # its global heads, which are named as left out
-    assert ours >= theirs and len(ours - theirs) <= (len(norms) > len(weighted))
+    assert ours >= theirs and len(ours - theirs) <= (len(norms) > len(weighted)), (ours, theirs)
     norm = type(weighted[0])(4)
     torch.nn.init.zeros_(norm.weight)
     assert round(norm(torch.ones(4))[0].item()) == found["rmsnorm", "hidden"].weight_offset
 
-    attention = modules("Attention$")[0]
+    attentions = modules("Attention$")
     scale = found["softmax", "attention"].scale or 1
-    assert scale == pytest.approx(attention.scaling, rel=1e-10)
+    assert scale == pytest.approx(attentions[0].scaling, rel=1e-10)
     assert found["softmax", "attention"].rows == config.num_attention_heads
     assert found["softmax", "vocabulary"].n == config.vocab_size
 
     rotary = type(modules("RotaryEmbedding$")[0])(config)
-    turns = {label: g for (family, label), g in found.items() if family == "rope"}
-    assert turns
-    for label, g in turns.items():
-        prefix = f"{label.replace('-', '_')}_" if hasattr(rotary, "layer_types") else ""
+    for label, g in ((label, g) for (family, label), g in found.items() if family == "rope"):
+        layer, prefix, attention = label.replace("-", "_"), "", attentions[0]
+        if hasattr(rotary, "layer_types"):
+            prefix, attention = f"{layer}_", attentions[config.layer_types.index(layer)]
         frequency = rope.frequencies(g.theta, g.turned, g.head_dim)
         if g.scaling:
             frequency = rope.rescale(frequency, g.theta, g.scaling)
@@ -240,19 +296,24 @@ def test_transformers_agrees(torch, name):
         assert rope.gain(g.scaling or {}) == pytest.approx(gain, rel=1e-10)
         assert g.mode == pairing(torch, attention, config)
         assert g.context >= config.max_position_embeddings
-        if not hasattr(config, "kv_lora_rank"):
-            assert attention.k_proj.out_features == g.kv_heads * g.head_dim
+        if hasattr(attention, "kv_lora_rank"):
+            assert (g.kv_heads, g.head_dim) == (1, attention.qk_rope_head_dim)
+        else:
+            assert g.head_dim == attention.head_dim
+            assert g.kv_heads * g.head_dim == attention.k_proj.out_features
 
     gates = modules("Router$")
     assert bool(gates) == (("router", "experts") in found)
     if gates:
+        config.hidden_size = len(gates[0].weight)  # so that the identity gives the logits
         assert_routes_alike(torch, type(gates[0])(config), found["router", "experts"])
 
 
 def pairing(torch, attention, config):
     code = sys.modules[type(attention).__module__]
     if hasattr(code, "apply_rotary_pos_emb_interleave"):
-        return "interleaved" if getattr(config, "rope_interleave", True) else "half"
+        may_choose = "rope_interleave" in inspect.getsource(type(attention))
+        return "half" if may_choose and not config.rope_interleave else "interleaved"
     if not hasattr(code, "rotate_half"):  # Llama 4 multiplies neighbours as complex numbers
         return "interleaved"
     rotate = getattr(code, "rotate_half_llm", code.rotate_half)  # the other is the vision tower's
@@ -264,7 +325,7 @@ def assert_routes_alike(torch, gate, g):
     with torch.no_grad():
         gate.weight.copy_(torch.eye(*gate.weight.shape))
         bias = getattr(gate, "e_score_correction_bias", None)
-        assert g.bias == (bias is not None)
+        assert (g.experts, g.bias) == (len(gate.weight), bias is not None)
         if g.bias:
             bias = bias.uniform_(-0.1, 0.1, generator=random).numpy()
         x = torch.randn(9, gate.weight.shape[1], generator=random)

@@ -18,6 +18,7 @@ from ..ops.rmsnorm_cases import NormGeometry
 from ..ops.rope import scaling as rope_scaling
 from ..ops.rope.cases import LAST_POSITION
 from ..ops.rope.geometry import RopeGeometry
+from ..ops.rope.scaling import CONTEXT
 from ..ops.router.cases import RouterGeometry
 from ..ops.softmax_cases import SoftmaxGeometry
 from .architectures import ARCHITECTURES, Architecture
@@ -29,14 +30,13 @@ TIMED_TOKENS = (1, 512)
 LONGEST_ATTENTION = 1 << 18
 
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_SPELLINGS = {
-    "num_experts": ("num_experts", "num_local_experts", "n_routed_experts"),
-    "dtype": ("dtype", "torch_dtype"),
-    "rope_scaling": ("rope_scaling", "rope_parameters"),
-}
+_DTYPE_KEYS = "dtype", "torch_dtype"
+_SHARE = "partial_rotary_factor"
+_FULL, _SLIDING = _LAYERS = "full_attention", "sliding_attention"
 _BEYOND = {
     "attn_logit_softcapping": "the tanh before attention's softmax",
     "final_logit_softcapping": "the tanh before the vocabulary's softmax",
+    "per_layer_config": "layers with sizes of their own, but for Gemma 4's global heads",
     "rope_interleaved": "a pairing that transformers ignores; the vectors follow transformers",
 }
 
@@ -60,13 +60,14 @@ class Config:
 
     def get(self, key: str, kind: click.ParamType[Any] | None = COUNT) -> Any:
         """A null stays None, as in transformers; only a missing key takes the default."""
-        spellings = [name for name in _SPELLINGS.get(key, [key]) if name in self.values]
-        name = next((name for name in spellings if self.values[name] is not None), key)
-        value = self.values.get(name) if spellings else self.architecture.defaults.get(key)
+        name = next(
+            (n for n in self.architecture.spellings.get(key, [key]) if n in self.values), ""
+        )
+        value = self.values[name] if name else self.architecture.defaults.get(key)
         if value is None:
             return None
-        self.read[name] = json.dumps(value) + ("" if spellings else " (default)")
-        return converted(name, value, kind) if kind else value
+        self.read[name or key] = json.dumps(value) + ("" if name else " (default)")
+        return converted(name or key, value, kind) if kind else value
 
     def need(self, key: str, kind: click.ParamType[Any] = COUNT) -> Any:
         value = self.get(key, kind)
@@ -88,13 +89,17 @@ class Part:
 def text_config(whole: Mapping[str, Any]) -> Config:
     nested = whole.get("text_config") or whole
     require(isinstance(nested, Mapping), "text_config is no JSON object")
-    named = nested.get("model_type") or whole.get("model_type")
+    named = whole.get("model_type")
+    if f"{named}_text" not in ARCHITECTURES:  # such a type fixes that of its text model
+        named = nested.get("model_type") or named
     require(named, "it has no model_type, so it is no config.json of transformers")
     known = [name for name in (str(named), f"{named}_text") if name in ARCHITECTURES]
     advice = f"use --shape; the known types are {', '.join(ARCHITECTURES)}"
     require(known, f"nothing to test: model_type {named!r} is unknown, so {advice}")
-    dtype = {key: whole[key] for key in _SPELLINGS["dtype"] if whole.get(key)}
-    config = Config(known[0], {**nested, **{k: nested.get(k) or v for k, v in dtype.items()}})
+    values = {**nested, **{key: nested.get(key) or whole.get(key) for key in _DTYPE_KEYS}}
+    config = Config(known[0], values)
+    if nested is whole and named in ("qwen2_vl", "qwen2_5_vl") and values.pop(CONTEXT, None):
+        config.left_out.append(f"{CONTEXT}: transformers reads it only in a text_config")
     towers = [key for key in ("vision_config", "audio_config") if whole.get(key)]
     config.left_out.extend(f"{key}: only the text model is read" for key in towers)
     return config
@@ -102,19 +107,46 @@ def text_config(whole: Mapping[str, Any]) -> Config:
 
 def _dtypes(c: Config) -> list[str | None]:
     """The model's type, and float32, in which ggml keeps activations. None stands for all."""
-    dtype = _DTYPES.get(str(c.get("dtype", None)))
+    dtype = _DTYPES.get(str(c.get("dtype", None) or c.get("torch_dtype", None)))
     return list(dict.fromkeys([dtype, "f32"])) if dtype else [None]
 
 
-def _head_dim(c: Config) -> int:
-    return c.get("head_dim") or c.need("hidden_size") // c.need("num_attention_heads")
+def _heads(c: Config, layer: str = _SLIDING) -> tuple[int, int]:
+    """The number of k's heads, and the width of each head that RoPE is given."""
+    if c.has("qk_rope_head_dim"):  # latent attention turns a slice of each q, and one shared k
+        return 1, c.need("qk_rope_head_dim")
+    if layer == _FULL and c.has("global_head_dim"):
+        c = replace(c, values={**c.values, **_global_layer(c)})
+    heads = c.need("num_attention_heads")
+    return c.get("num_key_value_heads") or heads, c.get("head_dim") or c.need(
+        "hidden_size"
+    ) // heads
+
+
+def _global_layer(c: Config) -> dict[str, Any]:
+    """What Gemma 4's layers of full attention override. transformers saves it layer by layer."""
+    if "per_layer_config" in c.values:
+        own = next(iter(_object(c.values, "per_layer_config")), "")
+        return _object(_object(c.values, "per_layer_config"), own)
+    own_count = c.get("attention_k_eq_v", click.BOOL) and c.get("num_global_key_value_heads")
+    return {"head_dim": c.need("global_head_dim")} | (
+        {"num_key_value_heads": own_count} if own_count else {}
+    )
+
+
+def _object(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    found = values.get(key) or {}
+    require(isinstance(found, Mapping), f"{key} is no JSON object")
+    return dict(found)
 
 
 def _norms(c: Config) -> Iterator[Part]:
     eps = c.need("rms_norm_eps", click.FloatRange(0))
     norms = {"hidden": (c.need("hidden_size"), eps)}
     if c.architecture.head_norm or (c.has("use_qk_norm") and c.get("use_qk_norm", click.BOOL)):
-        norms["head"] = _head_dim(c), eps
+        norms["head"] = _heads(c)[1], eps
+    if c.has("global_head_dim"):
+        norms["global-head"] = _heads(c, _FULL)[1], eps
     for label in "q", "kv":
         if c.has("kv_lora_rank") and (rank := c.get(f"{label}_lora_rank")):
             norms[f"{label}-latent"] = rank, 1e-6  # transformers does not pass these rms_norm_eps
@@ -126,23 +158,29 @@ def _norms(c: Config) -> Iterator[Part]:
 
 
 def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
-    """By kind of layer, in the new spelling: theta and the turned share lie beside the scaling."""
-    given = c.get("rope_scaling", None) or c.architecture.defaults.get("rope_scaling", {})
-    require(isinstance(given, Mapping), "rope_scaling and rope_parameters must be JSON objects")
-    thetas = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
-    by_layer = given if thetas.keys() & given.keys() else {"full_attention": given}
-    found = {}
-    for layer, theta in thetas.items():
-        if layer in by_layer or c.has(theta):
-            own = by_layer.get(layer) or {}
-            require(isinstance(own, Mapping), f"{layer} is no JSON object")
-            found[layer] = {
-                **own,
-                "rope_theta": own.get("rope_theta") or c.need(theta, click.FLOAT),
-                "partial_rotary_factor": own.get("partial_rotary_factor")
-                or c.get("partial_rotary_factor", click.FLOAT)
-                or 1,
-            }
+    """By kind of layer, merged as transformers merges the old spelling and the new."""
+    old, new = (
+        _object({key: c.get(key, None)}, key) for key in ("rope_scaling", "rope_parameters")
+    )
+    given = old or new or dict(c.architecture.defaults.get("rope_parameters", {}))
+    has_local_theta = c.has("rope_local_base_freq")
+    found = {layer: _object(given, layer) for layer in _LAYERS if layer in given}
+    if has_local_theta:  # in Gemma 3 the old spelling amends the new
+        found = {layer: _object(new, layer) for layer in _LAYERS}
+        found[_FULL] = (found[_FULL] if new else {"rope_type": "default"}) | old
+        c.left_out.extend(
+            f"{key}: it is under no kind of layer" for key in sorted(new.keys() - found)
+        )
+    elif not found and CONTEXT in c.values:
+        given[CONTEXT] = c.get(CONTEXT)
+    for layer, own in found.items():
+        if not own.pop("truncate", True):
+            c.left_out.append(f"truncate: transformers ignores it under {layer}")
+    found = found or {_FULL: given}
+    for layer, own in found.items():
+        theta = "rope_local_base_freq" if has_local_theta and layer == _SLIDING else "rope_theta"
+        own["rope_theta"] = own.get("rope_theta") or c.need(theta, click.FLOAT)
+        own[_SHARE] = own.get(_SHARE) or c.get(_SHARE, click.FLOAT) or 1
     return found
 
 
@@ -155,16 +193,7 @@ def _context(c: Config, parameters: Mapping[str, Any]) -> int:
         return context
     if scaling.get("rope_type") != "yarn":
         return context
-    return max(context, int(scaling["factor"] * scaling[rope_scaling.CONTEXT]))
-
-
-def _turned_heads(c: Config, layer: str) -> tuple[int, int]:
-    """The number of k's heads, and the width of each head that RoPE is given."""
-    if c.has("qk_rope_head_dim"):  # latent attention turns a slice of each q, and one shared k
-        return 1, c.need("qk_rope_head_dim")
-    is_wider = layer == "full_attention" and c.has("global_head_dim")
-    width = c.need("global_head_dim") if is_wider else _head_dim(c)
-    return c.get("num_key_value_heads") or c.need("num_attention_heads"), width
+    return max(context, int(scaling["factor"] * scaling[CONTEXT]))
 
 
 def _rotations(c: Config) -> Iterator[Part]:
@@ -173,24 +202,33 @@ def _rotations(c: Config) -> Iterator[Part]:
         interleaved = c.get("rope_interleave", click.BOOL)
     for layer, parameters in _rope_parameters(c).items():
         theta, share = (
-            converted(key, parameters.pop(key), click.FLOAT)
-            for key in ("rope_theta", "partial_rotary_factor")
+            converted(key, parameters.pop(key), click.FLOAT) for key in ("rope_theta", _SHARE)
         )
         try:
             scaling = rope_scaling.explicit(parameters, c.need("max_position_embeddings"))
+            require(share == 1 or c.has(_SHARE) or not scaling, f"{_SHARE} breaks its scaling")
         except GateError as error:
             c.left_out.append(f"rope of {layer}: {error}")
             continue
+        if share != 1 and not c.has(_SHARE):
+            c.left_out.append(f"{_SHARE}: {c.model_type} turns whole heads")
+            share = 1
+        if parameters.get("type", kind := rope_scaling.kind_of(parameters)) not in (kind, "mrope"):
+            c.left_out.append(f"type {parameters['type']!r}: transformers takes rope_type {kind!r}")
         unread = parameters.keys() - rope_scaling.KEYS - {"max_position_embeddings"}
         c.left_out.extend(f"{key}: the rope vectors are made without it" for key in sorted(unread))
         if (context := _context(c, parameters)) > LAST_POSITION + 1:
             c.left_out.append(f"positions past {LAST_POSITION:,}: float32 angles cannot hold them")
-        kv_heads, head_dim = _turned_heads(c, layer)
+        kv_heads, head_dim = _heads(c, layer)
+        # GLM-4V's tables follow head_dim, although its attention does not.
+        whole = converted(
+            "head_dim", (c.has(_SHARE) and c.values.get("head_dim")) or head_dim, COUNT
+        )
         for dtype in _dtypes(c):
             values = {
                 "batch": 1, "tokens": TOKENS, "heads": c.need("num_attention_heads"),
                 "head_dim": head_dim, "kv_heads": kv_heads, "dtype": dtype, "theta": theta,
-                "context": min(context, LAST_POSITION + 1), "rotary_dim": int(head_dim * share),
+                "context": min(context, LAST_POSITION + 1), "rotary_dim": int(whole * share),
                 "mode": "interleaved" if interleaved else "half", "scaling": scaling,
             }  # fmt: skip
             yield Part("rope", layer.replace("_", "-"), RopeGeometry, values, "tokens")
@@ -202,12 +240,14 @@ def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
     if c.has("query_pre_attn_scalar"):
         return 1 / math.sqrt(c.need("query_pre_attn_scalar", click.FloatRange(1)))
     if not c.has("qk_rope_head_dim"):
-        return 1 / math.sqrt(max(_head_dim(c), 1))
+        return 1 / math.sqrt(max(_heads(c)[1], 1))
     factor, weight = (
         converted(key, parameters.get(key) or 0, click.FLOAT)
         for key in ("factor", "mscale_all_dim")
     )
-    gain = rope_scaling.mscale(factor, weight)
+    gain = (
+        1 if rope_scaling.kind_of(parameters) == "default" else rope_scaling.mscale(factor, weight)
+    )
     return gain * gain / math.sqrt(c.need("qk_nope_head_dim") + c.need("qk_rope_head_dim"))
 
 
@@ -215,7 +255,7 @@ def _softmaxes(c: Config) -> Iterator[Part]:
     """Both are float32 in transformers and in ggml, whatever the model's type."""
     values = {"rows": 2, "n": c.need("vocab_size"), "dtype": "f32"}
     yield Part("softmax", "vocabulary", SoftmaxGeometry, values)
-    parameters = _rope_parameters(c)["full_attention"]
+    parameters = _rope_parameters(c).get(_FULL, {})
     if (context := _context(c, parameters)) > LONGEST_ATTENTION:
         c.left_out.append(f"attention's softmax over more than {LONGEST_ATTENTION:,} keys")
     values = {

@@ -33,6 +33,10 @@ def mscale(factor: float, weight: float = 1) -> float:
     return round(0.1 * weight * math.log(max(factor, 1)) + 1, 12)
 
 
+def kind_of(given: Mapping[str, Any]) -> str:
+    return given.get("rope_type", given.get("type", "default"))
+
+
 def explicit(given: Mapping[str, Any], context: int) -> dict[str, Any] | None:
     """None if nothing is scaled. `context` is the model's max_position_embeddings."""
 
@@ -41,7 +45,7 @@ def explicit(given: Mapping[str, Any], context: int) -> dict[str, Any] | None:
         require(found is not None, f"{rope_type} scaling lacks {key}")
         return converted(key, found, kind)
 
-    rope_type = given.get("rope_type", given.get("type", "default"))
+    rope_type = kind_of(given)
     if rope_type in ("default", "mrope"):
         return None
     if rope_type == "linear":
@@ -64,8 +68,8 @@ def explicit(given: Mapping[str, Any], context: int) -> dict[str, Any] | None:
         return common | {
             "factor": factor,
             "attention_factor": value("attention_factor", gain, click.FloatRange(1 / 8, 8)),
-            "beta_fast": value("beta_fast", 32),
-            "beta_slow": value("beta_slow", 1),
-            "truncate": value("truncate", True, click.BOOL),
+            "beta_fast": value("beta_fast") if given.get("beta_fast") else 32.0,
+            "beta_slow": value("beta_slow") if given.get("beta_slow") else 1.0,
+            "truncate": value("truncate", "truncate" not in given, click.BOOL),
         }
     raise GateError(f"scaling of type {rope_type!r} is none of linear, llama3 and yarn")
