@@ -36,7 +36,7 @@ _FULL, _SLIDING = _LAYERS = "full_attention", "sliding_attention"
 _BEYOND = {
     "attn_logit_softcapping": "the tanh before attention's softmax",
     "final_logit_softcapping": "the tanh before the vocabulary's softmax",
-    "per_layer_config": "layers with sizes of their own, but for Gemma 4's global heads",
+    "per_layer_config": "sizes of single layers, other than Gemma 4's global heads",
     "rope_interleaved": "a pairing that transformers ignores; the vectors follow transformers",
 }
 
@@ -60,9 +60,8 @@ class Config:
 
     def get(self, key: str, kind: click.ParamType[Any] | None = COUNT) -> Any:
         """A null stays None, as in transformers; only a missing key takes the default."""
-        name = next(
-            (n for n in self.architecture.spellings.get(key, [key]) if n in self.values), ""
-        )
+        spellings = self.architecture.spellings.get(key, [key])
+        name = next((name for name in spellings if name in self.values), None)
         value = self.values[name] if name else self.architecture.defaults.get(key)
         if value is None:
             return None
@@ -98,8 +97,9 @@ def text_config(whole: Mapping[str, Any]) -> Config:
     require(known, f"nothing to test: model_type {named!r} is unknown, so {advice}")
     values = {**nested, **{key: nested.get(key) or whole.get(key) for key in _DTYPE_KEYS}}
     config = Config(known[0], values)
-    if nested is whole and named in ("qwen2_vl", "qwen2_5_vl") and values.pop(CONTEXT, None):
-        config.left_out.append(f"{CONTEXT}: transformers reads it only in a text_config")
+    if nested is whole and named in ("qwen2_vl", "qwen2_5_vl"):
+        unread = [key for key in (CONTEXT, _SHARE) if values.pop(key, None)]
+        config.left_out.extend(f"{key}: transformers reads it in text_config" for key in unread)
     towers = [key for key in ("vision_config", "audio_config") if whole.get(key)]
     config.left_out.extend(f"{key}: only the text model is read" for key in towers)
     return config
@@ -118,26 +118,24 @@ def _heads(c: Config, layer: str = _SLIDING) -> tuple[int, int]:
     if layer == _FULL and c.has("global_head_dim"):
         c = replace(c, values={**c.values, **_global_layer(c)})
     heads = c.need("num_attention_heads")
-    return c.get("num_key_value_heads") or heads, c.get("head_dim") or c.need(
-        "hidden_size"
-    ) // heads
+    width = c.get("head_dim") or c.need("hidden_size") // heads
+    return c.get("num_key_value_heads") or heads, width
 
 
 def _global_layer(c: Config) -> dict[str, Any]:
-    """What Gemma 4's layers of full attention override. transformers saves it layer by layer."""
+    """What Gemma 4's layers of full attention override. Its last layer is one of them."""
     if "per_layer_config" in c.values:
-        own = next(iter(_object(c.values, "per_layer_config")), "")
-        return _object(_object(c.values, "per_layer_config"), own)
-    own_count = c.get("attention_k_eq_v", click.BOOL) and c.get("num_global_key_value_heads")
-    return {"head_dim": c.need("global_head_dim")} | (
-        {"num_key_value_heads": own_count} if own_count else {}
-    )
+        by_layer = _object("per_layer_config", c.values["per_layer_config"])
+        return _object("a layer's config", next(reversed(by_layer.values()), None))
+    own = {"head_dim": c.need("global_head_dim")}
+    if c.get("attention_k_eq_v", click.BOOL) and (count := c.get("num_global_key_value_heads")):
+        own["num_key_value_heads"] = count
+    return own
 
 
-def _object(values: Mapping[str, Any], key: str) -> dict[str, Any]:
-    found = values.get(key) or {}
-    require(isinstance(found, Mapping), f"{key} is no JSON object")
-    return dict(found)
+def _object(name: str, value: Any) -> dict[str, Any]:
+    require(isinstance(value or {}, Mapping), f"{name} is no JSON object")
+    return dict(value or {})
 
 
 def _norms(c: Config) -> Iterator[Part]:
@@ -159,18 +157,14 @@ def _norms(c: Config) -> Iterator[Part]:
 
 def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
     """By kind of layer, merged as transformers merges the old spelling and the new."""
-    old, new = (
-        _object({key: c.get(key, None)}, key) for key in ("rope_scaling", "rope_parameters")
-    )
+    old, new = (_object(key, c.get(key, None)) for key in ("rope_scaling", "rope_parameters"))
     given = old or new or dict(c.architecture.defaults.get("rope_parameters", {}))
     has_local_theta = c.has("rope_local_base_freq")
-    found = {layer: _object(given, layer) for layer in _LAYERS if layer in given}
+    found = {layer: _object(layer, given[layer]) for layer in _LAYERS if layer in given}
     if has_local_theta:  # in Gemma 3 the old spelling amends the new
-        found = {layer: _object(new, layer) for layer in _LAYERS}
+        found = {layer: _object(layer, new.get(layer)) for layer in _LAYERS}
         found[_FULL] = (found[_FULL] if new else {"rope_type": "default"}) | old
-        c.left_out.extend(
-            f"{key}: it is under no kind of layer" for key in sorted(new.keys() - found)
-        )
+        c.left_out.extend(f"{key}: it is under no kind of layer" for key in new if key not in found)
     elif not found and CONTEXT in c.values:
         given[CONTEXT] = c.get(CONTEXT)
     for layer, own in found.items():
@@ -221,14 +215,13 @@ def _rotations(c: Config) -> Iterator[Part]:
             c.left_out.append(f"positions past {LAST_POSITION:,}: float32 angles cannot hold them")
         kv_heads, head_dim = _heads(c, layer)
         # GLM-4V's tables follow head_dim, although its attention does not.
-        whole = converted(
-            "head_dim", (c.has(_SHARE) and c.values.get("head_dim")) or head_dim, COUNT
-        )
+        spanned = c.values.get("head_dim") if c.has(_SHARE) else None
+        rotary_dim = int(converted("head_dim", spanned or head_dim, COUNT) * share)
         for dtype in _dtypes(c):
             values = {
                 "batch": 1, "tokens": TOKENS, "heads": c.need("num_attention_heads"),
                 "head_dim": head_dim, "kv_heads": kv_heads, "dtype": dtype, "theta": theta,
-                "context": min(context, LAST_POSITION + 1), "rotary_dim": int(whole * share),
+                "context": min(context, LAST_POSITION + 1), "rotary_dim": rotary_dim,
                 "mode": "interleaved" if interleaved else "half", "scaling": scaling,
             }  # fmt: skip
             yield Part("rope", layer.replace("_", "-"), RopeGeometry, values, "tokens")
@@ -245,9 +238,7 @@ def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
         converted(key, parameters.get(key) or 0, click.FLOAT)
         for key in ("factor", "mscale_all_dim")
     )
-    gain = (
-        1 if rope_scaling.kind_of(parameters) == "default" else rope_scaling.mscale(factor, weight)
-    )
+    gain = rope_scaling.mscale(factor, weight * (rope_scaling.kind_of(parameters) != "default"))
     return gain * gain / math.sqrt(c.need("qk_nope_head_dim") + c.need("qk_rope_head_dim"))
 
 
