@@ -15,7 +15,7 @@ from varied_configs import varied_config
 import kernelgate
 from kernelgate import GateError
 from kernelgate.gen.ops.rope import rope
-from kernelgate.gen.ops.rope import scaling as rope_scaling
+from kernelgate.gen.ops.rope.cases import CONTEXT, explicit_scaling
 from kernelgate.gen.ops.router import router
 from kernelgate.gen.sources import from_config
 from kernelgate.gen.sources.architectures import ARCHITECTURES
@@ -127,8 +127,8 @@ def test_deepseek_and_glm():
 
 @pytest.mark.parametrize("scaling", [LLAMA3, {"rope_type": "yarn", "factor": 4.0}])
 def test_an_original_context_at_the_top_level_wins(scaling):
-    found, _ = reading(TINY | {"rope_scaling": scaling, rope_scaling.CONTEXT: 300})
-    assert found["rope", "full-attention"].scaling[rope_scaling.CONTEXT] == 300
+    found, _ = reading(TINY | {"rope_scaling": scaling, CONTEXT: 300})
+    assert found["rope", "full-attention"].scaling[CONTEXT] == 300
 
 
 def test_the_old_spelling_does_not_hide_the_new():
@@ -341,6 +341,6 @@ def assert_routes_alike(torch, gate, g):
 
 
 def test_a_complete_scaling_is_left_as_it_is():
-    yarn = rope_scaling.explicit({"type": "yarn", "factor": 2.5, "truncate": False}, 4096)
-    assert yarn["truncate"] is False and yarn[rope_scaling.CONTEXT] == 4096
-    assert rope_scaling.explicit(yarn, 1) == yarn
+    yarn = explicit_scaling({"type": "yarn", "factor": 2.5, "truncate": False}, 4096)
+    assert yarn["truncate"] is False and yarn[CONTEXT] == 4096
+    assert explicit_scaling(yarn, 1) == yarn

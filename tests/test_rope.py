@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from kernelgate.dtypes import cast
 from kernelgate.gen.build import build_case
+from kernelgate.gen.define import popular
 from kernelgate.gen.ops.rope import rope, rope_apply
 from kernelgate.gen.ops.rope.cases import (
     DTYPES,
@@ -84,6 +85,25 @@ def test_pair_i_may_be_off_by_2i_plus_4_units_but_pair_0_by_none(pair, units, pa
     (case,) = cases("rope/f32/to-131071/*")
     outputs = rope.reference(**case.inputs, **case.params, frequencies=nudged)
     assert bool(case.judge(**{n: cast(v, np.float32) for n, v in outputs.items()})) == passes
+
+
+def test_every_popular_head_geometry_has_a_case_in_each_type():
+    found = {
+        (draft.id.split("/")[1], draft.repeated["q"][2], *draft.repeated["k"][2:])
+        for draft in rope.OPERATION.drafts()
+        if "/popular/" in draft.id and draft.params.keys() == {"theta"}
+    }
+    assert found == {(t, *heads) for t in ("f32", "f16", "bf16") for heads in popular.HEADS}
+
+
+@pytest.mark.parametrize("op", ["rope", "rope_apply"])
+def test_every_path_meets_large_small_and_nan_values(op):
+    paths = cases(f"{op}/*/paths/*")
+    assert len(paths) == len(DTYPES) * len(LAYOUTS) * len(MODES)
+    for case in paths:
+        peaks = np.abs(case.inputs["q"].astype(float)).max(axis=-1)
+        assert np.isnan(peaks).any() and (peaks == 0).any() and (peaks > 2**14).any()
+        assert ((peaks > 0) & (peaks <= 2**-14)).any()
 
 
 def test_the_gate_fails_rope_in_the_wrong_mode(gate, vectors, impl):

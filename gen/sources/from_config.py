@@ -15,10 +15,8 @@ from kernelgate.terminal import say
 from ..define.geometry import COUNT, checked, converted, require
 from ..define.operation import Draft
 from ..ops.rmsnorm_cases import NormGeometry
-from ..ops.rope import scaling as rope_scaling
-from ..ops.rope.cases import LAST_POSITION
-from ..ops.rope.geometry import RopeGeometry
-from ..ops.rope.scaling import CONTEXT
+from ..ops.rope import cases as rope
+from ..ops.rope.cases import CONTEXT, LAST_POSITION, RopeGeometry
 from ..ops.router.cases import RouterGeometry
 from ..ops.softmax_cases import SoftmaxGeometry
 from .architectures import ARCHITECTURES, Architecture
@@ -182,7 +180,7 @@ def _context(c: Config, parameters: Mapping[str, Any]) -> int:
     """Qwen's users add YaRN to a config and leave max_position_embeddings as it is."""
     context = c.need("max_position_embeddings")
     try:
-        scaling = rope_scaling.explicit(parameters, context) or {}
+        scaling = rope.explicit_scaling(parameters, context) or {}
     except GateError:  # _rotations names the cause
         return context
     if scaling.get("rope_type") != "yarn":
@@ -199,7 +197,7 @@ def _rotations(c: Config) -> Iterator[Part]:
             converted(key, parameters.pop(key), click.FLOAT) for key in ("rope_theta", _SHARE)
         )
         try:
-            scaling = rope_scaling.explicit(parameters, c.need("max_position_embeddings"))
+            scaling = rope.explicit_scaling(parameters, c.need("max_position_embeddings"))
             require(share == 1 or c.has(_SHARE) or not scaling, f"{_SHARE} breaks its scaling")
         except GateError as error:
             c.left_out.append(f"rope of {layer}: {error}")
@@ -207,9 +205,9 @@ def _rotations(c: Config) -> Iterator[Part]:
         if share != 1 and not c.has(_SHARE):
             c.left_out.append(f"{_SHARE}: {c.model_type} turns whole heads")
             share = 1
-        if parameters.get("type", kind := rope_scaling.kind_of(parameters)) not in (kind, "mrope"):
+        if parameters.get("type", kind := rope.rope_type_of(parameters)) not in (kind, "mrope"):
             c.left_out.append(f"type {parameters['type']!r}: transformers takes rope_type {kind!r}")
-        unread = parameters.keys() - rope_scaling.KEYS - {"max_position_embeddings"}
+        unread = parameters.keys() - rope.SCALING_KEYS - {"max_position_embeddings"}
         c.left_out.extend(f"{key}: the rope vectors are made without it" for key in sorted(unread))
         if (context := _context(c, parameters)) > LAST_POSITION + 1:
             c.left_out.append(f"positions past {LAST_POSITION:,}: float32 angles cannot hold them")
@@ -238,7 +236,7 @@ def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
         converted(key, parameters.get(key) or 0, click.FLOAT)
         for key in ("factor", "mscale_all_dim")
     )
-    gain = rope_scaling.mscale(factor, weight * (rope_scaling.kind_of(parameters) != "default"))
+    gain = rope.mscale(factor, weight * (rope.rope_type_of(parameters) != "default"))
     return gain * gain / math.sqrt(c.need("qk_nope_head_dim") + c.need("qk_rope_head_dim"))
 
 

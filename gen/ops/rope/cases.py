@@ -1,20 +1,26 @@
 """The cases of rope and rope_apply, which share their shapes and their kinds of values."""
 
+import json
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from itertools import product
-from typing import Any
+from itertools import cycle, product
+from typing import Annotated, Any
 
+import click
 import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32, I32, cast, label
+from kernelgate.errors import GateError
 from kernelgate.tiled import Shape
 
+from ...define import popular
 from ...define.draws import Draws
+from ...define.geometry import COUNT, Count, FloatType, converted, require
 from ...define.operation import Arrays, Draft
-from .scaling import CONTEXT
 
+CONTEXT = "original_max_position_embeddings"
 LAST_POSITION = 2**20 - 1
 DTYPES = (BF16, F16, F32)
 MODES = ("half", "interleaved")
@@ -56,6 +62,7 @@ class Layer:
     positions: Positions = scattered
     tiled: bool = False  # only a few tokens and heads are stored
     timed: bool = False
+    shares_draws: bool = False  # with other such layers, so that equal tiles are stored once
 
     def shape(self, heads: int, tokens: int) -> Shape:
         sizes = {"B": self.batch, "S": tokens, "N": heads, "D": self.width}
@@ -115,7 +122,7 @@ def _draft(
     return Draft(
         f"{op}/{label(layer.dtype)}/{layer.name}/{'-'.join([sizes, *options.values()])}",
         layer.hazard,
-        inputs,
+        lambda draw: inputs(draw.shared(op) if layer.shares_draws else draw),
         {**params, **options},
         repeated=whole | {"positions": (layer.batch, tokens)} if layer.tiled else {},
         flops=3 * layer.batch * tokens * sum(layer.heads) * layer.width if layer.timed else None,
@@ -153,6 +160,14 @@ VALUE_KINDS = (
     ("nan-heads", "NaN stays in its head.", partial(_with_odd_heads, value=np.nan), [BF16]),
     ("zero-heads", "Zeros are written too.", partial(_with_odd_heads, value=0), [F16]),
 )
+
+
+def _every_kind(draw: Draws, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """The tokens of each sequence take the type's kinds of values in turn."""
+    kinds = [Draws.normal, *(values for _, _, values, dtypes in VALUE_KINDS if dtype in dtypes)]
+    kinds += [partial(_with_odd_heads, value=value) for value in (np.nan, 0)]
+    each = (kinds[t % len(kinds)](draw, f"{name} {t}", shape)[:, 1] for t in range(shape[1]))
+    return np.stack(list(each), axis=1)
 
 
 def _required() -> Iterator[Layer]:
@@ -196,6 +211,26 @@ def _shared() -> Iterator[Layer]:
     yield replace(model, tokens=2048, layout="BNSD", mode="interleaved", timed=False)
     hazard = "More tokens than grid.y holds."
     yield Layer("long", hazard, F16, tokens=65543, heads=(2, 1), width=32, tiled=True)
+
+    hazard = "Token by token, every kind of values; for rope, at early and late positions."
+    spread = listed(4000, LAST_POSITION, 1, 65537, 257, 0, 32769, 2049, 131071)
+    mixed = Layer("paths", hazard, batch=2, tokens=7, width=64, positions=spread, shares_draws=True)
+    for dtype, layout, mode in product(DTYPES, LAYOUTS, MODES):
+        values = partial(_every_kind, dtype=dtype)
+        yield replace(mixed, dtype=dtype, layout=layout, mode=mode, values=values)
+
+    hazard = "One token, or one sequence, more than a block, a wave or a grid holds."
+    for rows, dtype in zip(popular.MANY_ROWS[1::2], cycle(DTYPES)):
+        width = min(64, 2**22 // (rows - 1))
+        yield Layer("many-tokens", hazard, dtype, 1, rows, (1, 1), width, tiled=True)
+    yield Layer("many-sequences", hazard, BF16, 2**16 + 1, 1, (1, 1), 32, tiled=True)
+
+
+def _popular(dtype: np.dtype, heads: int, kv_heads: int, width: int) -> Layer:
+    hazard = "A model's heads often have a kernel of their own."
+    return Layer(
+        "popular", hazard, dtype, 1, 3, (heads, kv_heads), width, tiled=True, shares_draws=True
+    )
 
 
 def _llama3(factor: float) -> dict[str, Any]:
@@ -301,15 +336,170 @@ def _decoding() -> Iterator[Layer]:
 def rope_drafts() -> Iterator[Draft]:
     for layers in _required, _shared, _long_contexts, _partial_rotations, _scalings, _decoding:
         yield from map(rope_draft, layers())
+    for dtype in DTYPES:
+        yield from (rope_draft(_popular(dtype, *heads)) for heads in popular.HEADS)
+        for *heads, turned in (96, 8, 128, 64), (16, 2, 256, 64):  # GLM-4.5 and Qwen3-Next
+            layer, angles = _popular(dtype, *heads), {"theta": 1e6, "rotary_dim": turned}
+            yield rope_draft(replace(layer, name=f"popular/rotary-{turned}", angles=angles))
 
 
 def rope_apply_drafts() -> Iterator[Draft]:
     for layer in _required():
         yield rope_apply_draft(layer, partial(_first_angles, theta=layer.angles["theta"]))
     yield from map(rope_apply_draft, _shared())
+    one_of_each_width = {heads[2]: heads for heads in reversed(popular.HEADS)}.values()
     for dtype in DTYPES:
+        for heads in popular.HEADS if dtype == BF16 else one_of_each_width:
+            yield rope_apply_draft(_popular(dtype, *heads))
         hazard = "Tables may carry a gain: neither follows from the other."
         layer = Layer("scaled-tables", hazard, dtype)
         yield rope_apply_draft(layer, lambda *request: 1.35 * _any_angles(*request))
         layer = Layer("slow-pairs", "Where cos is 1, only one rounding is left.", dtype, tokens=9)
         yield rope_apply_draft(layer, partial(_first_angles, theta=1e8))
+
+
+# The keys that `explicit_scaling` reads or can do without.
+SCALING_KEYS = {
+    "rope_type", "type", "factor", CONTEXT, "low_freq_factor", "high_freq_factor", "beta_fast",
+    "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim",
+}  # fmt: skip
+
+_POSITIVE = click.FloatRange(2.0**-10, 2.0**20)
+
+
+def _json_object(text: str) -> Mapping[str, Any]:
+    scaling = json.loads(text)
+    if not isinstance(scaling, Mapping):
+        raise ValueError("it is no JSON object")
+    return scaling
+
+
+def mscale(factor: float, weight: float = 1) -> float:
+    """YaRN's gain. It is rounded, because the last bit of a logarithm depends on the machine."""
+    return round(0.1 * weight * math.log(max(factor, 1)) + 1, 12)
+
+
+def rope_type_of(given: Mapping[str, Any]) -> str:
+    return given.get("rope_type", given.get("type", "default"))
+
+
+def explicit_scaling(given: Mapping[str, Any], context: int) -> dict[str, Any] | None:
+    """A Hugging Face `rope_scaling`, completed as transformers does; None if nothing is scaled.
+
+    `context` is the model's max_position_embeddings.
+    """
+
+    def value(key: str, default: Any = None, kind: click.ParamType[Any] = _POSITIVE) -> Any:
+        found = default if given.get(key) is None else given[key]
+        require(found is not None, f"{rope_type} scaling lacks {key}")
+        return converted(key, found, kind)
+
+    rope_type = rope_type_of(given)
+    if rope_type in ("default", "mrope"):
+        return None
+    if rope_type == "linear":
+        return {"rope_type": rope_type, "factor": value("factor")}
+    original = value(CONTEXT, context, COUNT)
+    common = {"rope_type": rope_type, CONTEXT: original}
+    if rope_type == "llama3":
+        low, high = value("low_freq_factor"), value("high_freq_factor")
+        require(low < high, "llama3 scaling needs low_freq_factor under high_freq_factor")
+        return common | {
+            "factor": value("factor"),
+            "low_freq_factor": low,
+            "high_freq_factor": high,
+        }
+    if rope_type == "yarn":
+        factor = value("factor", context / original if "factor" in given else None)
+        gain = mscale(factor)
+        if given.get("mscale") and given.get("mscale_all_dim"):
+            gain = mscale(factor, value("mscale")) / mscale(factor, value("mscale_all_dim"))
+        return common | {
+            "factor": factor,
+            "attention_factor": value("attention_factor", gain, click.FloatRange(1 / 8, 8)),
+            "beta_fast": value("beta_fast") if given.get("beta_fast") else 32.0,
+            "beta_slow": value("beta_slow") if given.get("beta_slow") else 1.0,
+            "truncate": value("truncate", "truncate" not in given, click.BOOL),
+        }
+    raise GateError(f"scaling of type {rope_type!r} is none of linear, llama3 and yarn")
+
+
+_HEAD = click.IntRange(2, 4096)
+
+
+@dataclass(frozen=True)
+class RopeGeometry:
+    batch: Count
+    tokens: Count
+    heads: Count
+    head_dim: Annotated[int, _HEAD]
+    _: KW_ONLY
+    kv_heads: Annotated[int | None, COUNT] = None
+    dtype: FloatType = None
+    theta: Annotated[float, click.FloatRange(2, 1e12)] = 1e4
+    context: Annotated[int, click.IntRange(1, LAST_POSITION + 1)] = 131072
+    rotary_dim: Annotated[int | None, _HEAD] = None
+    mode: Annotated[str, click.Choice(MODES)] = "half"
+    layout: Annotated[str, click.Choice(LAYOUTS, case_sensitive=False)] = "BSND"
+    scaling: Annotated[Mapping[str, Any] | None, click.types.convert_type(_json_object)] = None
+
+    def __post_init__(self) -> None:
+        require(self.head_dim % 2 == self.turned % 2 == 0, "head_dim and rotary_dim must be even")
+        require(self.turned <= self.head_dim, "rotary_dim is more than head_dim")
+        if self.scaling:
+            unknown = sorted(self.scaling.keys() - SCALING_KEYS)
+            require(not unknown, f"scaling has no key {', '.join(unknown)}")
+            require(self.scaling.keys() & {"rope_type", "type"}, "scaling lacks rope_type")
+            explicit_scaling(self.scaling, self.context)
+
+    @property
+    def turned(self) -> int:
+        return self.rotary_dim or self.head_dim
+
+
+def _layers(g: RopeGeometry) -> Iterator[Layer]:
+    """For each type, an ordinary layer and then the kinds of values."""
+    angles: dict[str, Any] = {"theta": g.theta}
+    if g.turned < g.head_dim:
+        angles["rotary_dim"] = g.turned
+    if scaling := explicit_scaling(g.scaling or {}, g.context):
+        angles["scaling"] = scaling
+    amplified = (scaling or {}).get("attention_factor", 1) > 1
+    heads = g.heads, g.kv_heads or g.heads
+    for dtype in DTYPES:
+        if g.dtype not in (None, label(dtype)):
+            continue
+        layer = Layer(
+            "model", "Ordinary values, anywhere in the context.", dtype, g.batch, g.tokens, heads,
+            g.head_dim, g.mode, g.layout, angles=angles,
+            positions=partial(scattered, last=g.context - 1),
+            tiled=g.batch * g.tokens * sum(heads) * g.head_dim > 1 << 14,
+        )  # fmt: skip
+        yield replace(layer, timed=True)
+        for name, hazard, values, dtypes in VALUE_KINDS:
+            if dtype in dtypes and not (name == "near-f16-limit" and amplified):
+                yield replace(layer, name=name, hazard=hazard, values=values)
+
+
+def rope_at_shape(g: RopeGeometry) -> Iterator[Draft]:
+    end = range(g.context - 1, g.context - 34, -1)
+    for layer in _layers(g):
+        yield rope_draft(layer)
+        if not layer.timed:
+            continue
+        for name, hazard, positions in (
+            ("first-tokens", "The first positions have the tightest bounds.", range(1, 34)),
+            ("last-tokens", "The end of the context magnifies any error of an angle.", end),
+            ("position-edges", "Positions that 16-bit types cannot hold.", EDGES[::-1]),
+            ("packed", "Positions restart and repeat.", PACKED),
+        ):
+            if inside := [position for position in positions if 0 <= position < g.context]:
+                at = listed(*inside)
+                yield rope_draft(
+                    replace(layer, name=name, hazard=hazard, positions=at, timed=False)
+                )
+
+
+def rope_apply_at_shape(g: RopeGeometry) -> Iterator[Draft]:
+    """rope_apply turns whole heads, so it is given the part of each that turns."""
+    return (rope_apply_draft(replace(layer, width=g.turned)) for layer in _layers(g))

@@ -21,10 +21,8 @@ from ...define.bounds import U32
 from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16, truncated
 from . import rope_apply
-from .cases import rope_drafts
-from .geometry import rope_at_shape
+from .cases import CONTEXT, rope_at_shape, rope_drafts
 from .rope_apply import Pair, Table, expect_rotation, rotate
-from .scaling import CONTEXT
 
 Scaling = Mapping[str, Any]
 

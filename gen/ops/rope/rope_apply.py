@@ -27,8 +27,7 @@ from ...define.operation import (
     varied,
 )
 from ...define.roundings import truncated, without_f16_subnormals
-from .cases import rope_apply_drafts
-from .geometry import rope_apply_at_shape
+from .cases import rope_apply_at_shape, rope_apply_drafts
 
 AXES = {"B": "sequences", "S": "tokens", "N": "heads", "D": "columns"}
 
