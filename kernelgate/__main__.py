@@ -13,6 +13,7 @@ from importlib import import_module
 import click
 
 from kernelgate import GateError, __version__
+from kernelgate.errors import Stopped
 from kernelgate.terminal import discard_output, printable
 
 # By name: the two sides become subpackages only when they are installed.
@@ -34,21 +35,24 @@ def gate() -> None:
     """
 
 
-def _exit_anyway(unraisable: "sys.UnraisableHookArgs") -> None:
+def _stop(signal_number: int, _frame: object = None) -> None:
+    raise Stopped(128 + signal_number)
+
+
+def _stop_anyway(unraisable: "sys.UnraisableHookArgs") -> None:
     """Python drops an exit that a signal raises inside a finalizer, and h5py runs many of those."""
-    if isinstance(stop := unraisable.exc_value, SystemExit):
-        signal.signal(signal.SIGALRM, lambda *_: sys.exit(stop.code))
+    if isinstance(stop := unraisable.exc_value, Stopped):
+        signal.signal(signal.SIGALRM, lambda *_: _stop(stop.args[0] - 128))
         signal.setitimer(signal.ITIMER_REAL, 0.01)
     else:
         sys.__unraisablehook__(unraisable)
 
 
 def main() -> None:
-    # As exceptions, these signals run the clean-up of workers and partial files.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
-    sys.unraisablehook = _exit_anyway
+            signal.signal(number, _stop)
+    sys.unraisablehook = _stop_anyway
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, no text may end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

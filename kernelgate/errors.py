@@ -5,6 +5,10 @@ class GateError(Exception):
     """The gate could not do its job. The command prints the message and exits with 2."""
 
 
+class Stopped(SystemExit):
+    """A signal ends the command. As an exception, it cleans up workers and partial files."""
+
+
 class Unsupported(Exception):
     """Raised by a kernel to skip a case; the message is the reason."""
 

@@ -220,6 +220,7 @@ def header(target: Path | None) -> None:
 @json_option
 @device_option
 @timeout_option
+@ops_option
 def bench(impls: tuple[str, ...], **options: Any) -> None:
     """Check kernels, then time them on the model-sized cases, or on those that -k selects."""
     from .bench.bench import run_bench

@@ -1,7 +1,7 @@
 """`--save-failures`: a failing case as one .npz file, for a notebook or a debugger."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,14 @@ import numpy as np
 
 from kernelgate.case import Case
 from kernelgate.dtypes import BF16, E4M3, F32, label
-from kernelgate.files import check_target, replacing
+from kernelgate.files import replacing
 from kernelgate.tiled import Tiled
 
-from .programs.folders import relative_path
 from .protocol import Outputs
 from .results import Result
 
 
-def save_failure(
-    folder: Path, inputs: Iterable[Path], case: Case, result: Result, got: Outputs
-) -> Path:
+def save_failure(path: Path, case: Case, result: Result, got: Outputs) -> None:
     arrays = {
         **case.inputs,
         **{f"{name}.got": tiled.whole() for name, tiled in got.items()},
@@ -33,11 +30,8 @@ def save_failure(
         name: array.astype(F32) if array.dtype in (BF16, E4M3) else array
         for name, array in arrays.items()
     }
-    path = folder / f"{relative_path(f'{case.id}.{result.kernel}')}.npz"
-    check_target(path, inputs)
     with replacing(path) as partial, partial.open("wb") as stream:
         np.savez(stream, case=json.dumps(about), **stored)
-    return path
 
 
 def _rule_tensors(case: Case, profile: str) -> Iterator[tuple[str, np.ndarray]]:

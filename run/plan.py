@@ -29,6 +29,7 @@ class Task:
     kernel: KernelInfo
     profile: str
     skip: str | None = None  # why the kernel cannot take the case
+    copy: int = 1  # which of the selected cases with this id it is
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,8 @@ def names(options: Options) -> str:
 def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:
     kernels = loaded.kernels
     in_files = {op: one for vectors, _ in selection for op, one in vectors.signatures.items()}
-    notes = [*loaded.notes]
     if not options.is_bundled and (others := [one for one in kernels if one.op not in in_files]):
         check_operations(options, others)
-        listed = ", ".join(f"{kernel.name} ({kernel.op})" for kernel in others)
-        notes.append(f"left out, with no selected case of its operation: {listed}")
     chosen = _chosen_profiles(options, in_files)
     signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
     profiles = {
@@ -103,6 +101,10 @@ def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:
             f"{kernel.op}: {name}, profile {profile}, {count(cases, 'case')}"
             + f" ({more} more only in other profiles)" * (more > 0)
         )
+    notes = [*loaded.notes]
+    idle = [f"{one.name} ({one.op})" for index, one in enumerate(kernels) if not planned[index]]
+    if idle and not (options.is_bundled or options.delivered):
+        notes.append(f"left out, with no selected case to run: {', '.join(idle)}")
     if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
         notes.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")
     if options.strict:
@@ -118,12 +120,14 @@ def _tasks(
 ) -> Iterator[Task]:
     """`profiles` has the one that each kernel promises, by its place."""
     tensors = tensor_inputs(dict.fromkeys(vectors for vectors, _ in selection))
+    copies: Counter[str] = Counter()
     for vectors, entry in selection:
+        copies[entry.id] += 1
         signature = vectors.signatures[entry.op]
         for index, profile in profiles.items():
             if (kernel := kernels[index]).op == entry.op and profile in entry.profiles:
                 skip = skip_reason(options, kernel, signature, entry, tensors[entry.op])
-                yield Task(vectors, entry, index, kernel, profile, skip)
+                yield Task(vectors, entry, index, kernel, profile, skip, copies[entry.id])
 
 
 def _without_kernel(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+_SHORT_NAME = 4  # letters, up to which one changed letter makes another word, as in gemm and gemv
 _LONG_NAME = 10  # letters, from which on two slips are still a near miss
 
 
@@ -19,6 +20,8 @@ def _is_near(a: str, b: str) -> bool:
     shorter = min(len(a), len(b))
     if shorter < 3 or (a != b and a[1:] == b[1:]):  # x and y, or geglu and reglu, are two names
         return a == b
+    if len(a) == len(b) <= _SHORT_NAME and sorted(a) != sorted(b):
+        return False
     return _within(a, b, 2 if shorter >= _LONG_NAME else 1)
 
 

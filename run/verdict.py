@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kernelgate.case import Case
+from kernelgate.files import check_target
 from kernelgate.tiled import corner
 
 from .failures import save_failure
@@ -15,6 +16,7 @@ from .known_failures import reason_for
 from .options import Options
 from .plan import Task
 from .pool.runners import Runner
+from .programs.folders import relative_path
 from .protocol import Outcome, Outputs
 from .results import Result
 
@@ -74,10 +76,11 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
     finished = _result_of(task, result, case, outcome)
     result = replace(finished.result, seconds=answered.seconds + time.perf_counter() - start)
     if options.save_failures and result.failed:
-        saved = save_failure(
-            options.save_failures, options.inputs(), case, result, _culprit(case, result, outcome)
-        )
-        result = replace(result, saved=str(saved))
+        name = f"{case.id}.{result.kernel}" + f".{task.copy}" * (task.copy > 1)
+        path = options.save_failures / f"{relative_path(name)}.npz"
+        check_target(path, replace(options, delivered=None).inputs())  # an export has no .npz
+        save_failure(path, case, result, _culprit(case, result, outcome))
+        result = replace(result, saved=str(path))
     return replace(finished, result=result)
 
 

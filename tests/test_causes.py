@@ -1,15 +1,17 @@
 """A failure's pattern, what failing cases share, and one report for each cause."""
 
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import GATE
+from conftest import GATE, cases
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.pattern import describe
 from kernelgate.run.only_when import Trait, only_when
+from kernelgate.writer import write_vectors
 
 WANT = np.random.default_rng(0).normal(size=(48, 256)).astype(np.float32)
 ROWS, WIDTH, TYPE = Trait("y has", "rows"), Trait("y has", "columns"), Trait("x has type")
@@ -144,3 +146,26 @@ def test_a_long_run_announces_its_first_failure_and_reports_it_when_stopped(impl
         rest = run.stdout.read()
     assert rest.startswith("FAIL  cast_e4m3/tails/1x255")
     assert "passed" not in rest
+
+
+@pytest.mark.parametrize(
+    ("gain", "words"),
+    [("1", "it would pass in profile 'half'"), ("len(x)", "profile 'half' admits only")],
+)
+def test_another_profile_is_named_only_if_it_mends_every_case(gate, impl, tmp_path, gain, words):
+    def right_only_in_half(case):
+        doubled = [replace(rule, want=2 * rule.want) for rule in case.rules["f32"]]
+        return replace(case, rules={**case.rules, "f32": doubled})
+
+    two = cases("softmax/f32/basic/1x32", "softmax/f32/tails/5x100")
+    write_vectors(tmp_path / "two.h5", map(right_only_in_half, two), {})
+    mine = impl(f"""
+        @kernelgate.kernel("softmax")
+        def mine(x):
+            powers = np.exp(x.astype("f8"))
+            return (powers / powers.sum(1, keepdims=True) * {gain}).astype(x.dtype)
+    """)
+    ran = gate("run", "two.h5", "--impl", mine)
+    assert ran.verdicts == ["fail", "fail"] and ran.out.count("rerun: ") == 1, ran.out
+    assert words in ran.out
+    assert ("would pass" in ran.out) == (gain == "1")

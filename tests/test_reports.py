@@ -20,6 +20,7 @@ from kernelgate import GateError
 from kernelgate.error_map import error_map
 from kernelgate.reader import VectorFile
 from kernelgate.roles import Role
+from kernelgate.run.commands import parse_run
 from kernelgate.run.report.document import read_document
 from kernelgate.run.report.junit import junit
 from kernelgate.run.report.merge import merge
@@ -101,7 +102,8 @@ def test_shards_may_be_spread_over_gpus_or_repeated_on_each(documents):
     fleet = merge(on("A", documents) + on("B", documents) + on("B", documents, host="other"))
     columns, rows = fleet.table()
     assert (fleet.exit_status, columns) == (0, ["A", "B"])
-    assert [len(cell) for cell in rows["cast_e4m3"]] == [2, 4]
+    casts = len(cases(*SOME[1:]))
+    assert [len(cell) for cell in rows["cast_e4m3"]] == [casts, 2 * casts]
 
 
 @pytest.mark.parametrize(
@@ -173,8 +175,8 @@ def test_a_result_may_be_saved_again(shards, tmp_path, encoding):
 
 def test_bad_arguments(gate, vectors, shards, tmp_path):
     for shard in "0/4", "5/4", "1", "1/0", "a/b":
-        ran = gate("run", vectors(*SOME), "--shard", shard)
-        assert ran.status == 2 and "from 1 to N" in ran.err
+        with pytest.raises(GateError, match="from 1 to N"):
+            parse_run(["some.h5", "--shard", shard])
     assert gate("run", vectors(*SOME), "--impl", "cpu", "--shard", "1/999").refused("has only")
     assert gate("report", "--html", *shards).refused("would overwrite")
     (tmp_path / "list.json").write_text("[]")

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kernelgate import __version__
+from kernelgate.catalog import load_catalog
 from kernelgate.errors import GateError
 from kernelgate.terminal import progress, say
 
@@ -89,6 +90,8 @@ def run_bench(contenders: Sequence[Options]) -> int:
     """The contenders differ only in `impl`. Ratios are to the first."""
     start, options = time.perf_counter(), contenders[0]
     _write_json(contenders, complete=False, cases=[])
+    if options.ops:  # a broken file is refused before any launch
+        load_catalog(options.ops)
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
         selection = _worth_timing(options, stack.enter_context(selected(options)))

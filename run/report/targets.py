@@ -1,6 +1,7 @@
 """The files that --json, --junit and --html name. Whatever goes wrong, none keeps an old pass."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,8 @@ def write_reports(
     for form, (path, text) in reports.items():
         try:
             # A forgotten name, as in `gate run --json vectors/*.h5` or `gate report --html *.json`.
-            if path.suffix in {".h5", ".py", ".json"} - {f".{form}"}:
+            suffixes = {path.suffix, Path(os.path.realpath(path)).suffix}
+            if suffixes & ({".h5", ".py", ".json"} - {f".{form}"}):
                 raise GateError(f"{path}: --{form} would overwrite it; name a file of its own")
             if twins := [other for other in written if is_same_file(path, written[other])]:
                 raise GateError(f"{path}: --{form} would overwrite what --{twins[0]} writes")

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kernelgate.decorator import DECLARED, Kernel
-from kernelgate.errors import GateError
+from kernelgate.errors import GateError, Stopped
 
 from ..job import Job
 from ..options import BUNDLED
@@ -34,6 +34,8 @@ class Functions:
                 _check_library(kernel, load.needs_gpu)
         except GateError as error:
             raise GateError(f"{impl}: {error}") from error
+        except Stopped:
+            raise
         except (Exception, SystemExit) as error:
             headline, *notes = explain(error)
             failure = GateError(f"{impl}: cannot load it: {headline}")

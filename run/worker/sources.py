@@ -10,17 +10,20 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 
 IMPL_FILE = "the --impl file"  # its key among the digests, as each host may name it otherwise
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-class _UncachedLoader(machinery.SourceFileLoader):
-    """Python's cache of bytecode misses an edit of the same length within the same second."""
+class _WaryLoader(machinery.SourceFileLoader):
+    """Python trusts its cached bytecode after an edit of the same length within the same second."""
 
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+    def get_data(self, path: str) -> bytes:
+        edited = Path(self.path).stat().st_ctime_ns
+        if path.endswith(".pyc") and Path(path).stat().st_mtime_ns <= edited:
+            raise FileNotFoundError(path)  # Python then compiles the source, and caches that
+        return super().get_data(path)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -31,17 +34,16 @@ def import_file(path: Path) -> ModuleType:
         if not (Path(place).is_dir() and _is_beside(Path(place), folder)):
             raise ImportError
         extensions = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
-        return machinery.FileFinder(place, extensions, (_UncachedLoader, [".py"]))
+        return machinery.FileFinder(place, extensions, (_WaryLoader, [".py"]))
 
     sys.path.insert(0, str(folder))
     sys.path_hooks.insert(0, find_neighbours)
     sys.path_importer_cache.pop(str(folder), None)
     name = f"{path.stem}_kernels" if path.stem in sys.modules else path.stem
-    loader = _UncachedLoader(name, str(path.absolute()))
-    spec = importlib.util.spec_from_file_location(name, path.absolute(), loader=loader)
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
     assert spec
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    exec(compile(path.read_bytes(), str(path.absolute()), "exec"), vars(module))  # with no cache
     return module
 
 
