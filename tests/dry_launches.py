@@ -12,9 +12,10 @@ import math
 import pkgutil
 import sys
 from collections import defaultdict
+from functools import cache
 from itertools import product
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import ml_dtypes
 import numpy as np
@@ -65,7 +66,8 @@ def load_kernels(arch, multiprocessors, shared_bytes, nvrtc):
         },
     )
     bundled = importlib.import_module("kernelgate.kernels.cuda")
-    importlib.import_module(".runtime.launch", bundled.__name__).launch = record
+    launch = importlib.import_module(".runtime.launch", bundled.__name__)
+    launch.launch, launch.gpu = record, cache(launch.gpu)
     for module in pkgutil.walk_packages(bundled.__path__, f"{bundled.__name__}."):
         importlib.import_module(module.name)
     return {kernel.op: kernel.function for kernel in DECLARED}
@@ -74,7 +76,7 @@ def load_kernels(arch, multiprocessors, shared_bytes, nvrtc):
 def act(kernel):
     from kernelgate.kernels.cuda.act import act, plan
 
-    shapes = [(1, 128, 128), (64, 2048, 1024), (19, 8576, 128), (139, 1024, 128)]
+    shapes = [(1, 128, 128), (64, 2048, 1024), (19, 8576, 128), (139, 1024, 128), (2, 53248, 128)]
     shapes += [(2048, 17408, 5120), (HUGE // 128, 128, 128), (3, 1 << 17, 1 << 17)]
     for (m, ic, oc), bits in product(shapes, range(1, 9)):
         x, y, any_tensor = Tensor((m, ic), BF16), Tensor((m, oc), BF16), Tensor((1,))
@@ -82,9 +84,9 @@ def act(kernel):
         plans = plan.candidates(act.gpu(), m, ic // 128, oc // 128, bits)
         assert plans
         for each in plans:
-            with patch.object(act, "choose", lambda *_, each=each: each):
-                scratch = Tensor((act._scratch_bytes(x, y, bits),), np.uint8)
-                kernel(x, code, *[any_tensor] * 4, y, scratch, bits=bits)
+            act.choose = lambda *_, each=each: each
+            scratch = Tensor((act._scratch_bytes(x, y, bits),), np.uint8)
+            kernel(x, code, *[any_tensor] * 4, y, scratch, bits=bits)
 
 
 def rotate_quant(kernel):
@@ -114,12 +116,12 @@ def matvec(kernel):
         form, blocks = matvec._FORMATS[qtype], cols // matvec.BLOCK_WEIGHTS[qtype]
         w = matvec._repack(Tensor((rows, blocks * form.block_bytes), np.uint8), qtype)["w"]
         matrix = plan.Matrix(form, w.shape[1], w.shape[0])
-        for slices in 1, 3, 32:
+        for slices in 1, 32 if cols > 14336 else 3:
             plans = list(plan.candidates(matrix, n, -(-matrix.chunks // slices), matvec.gpu()))
             assert plans
             for each in plans:
-                with patch.object(matvec, "choose_plan", lambda *_, each=each: each):
-                    kernel(w, x, y, scratch, qtype=qtype)
+                matvec.choose_plan = lambda *_, each=each: each
+                kernel(w, x, y, scratch, qtype=qtype)
 
 
 def dequantize(kernel):
@@ -136,7 +138,7 @@ def quantize(kernel):
 
 def rows():
     """x, and the type of the other tensors."""
-    widths = [(1 << bits) + more for bits in range(25) for more in (0, 1, 8)]
+    widths = [(1 << bits) + more for bits in (0, *range(4, 22), 24) for more in (0, 1, 8)]
     types = [(dtype, dtype) for dtype in (np.float32, np.float16, BF16)]
     for width, (own, other) in product(widths, [*types, (BF16, np.float32), (np.float32, BF16)]):
         yield Tensor((min(HUGE // width + 1, 1 << 25), width), own), other

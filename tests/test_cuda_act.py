@@ -19,7 +19,7 @@ def test_every_plan_passes(m, ic, oc, monkeypatch):
     from kernelgate.kernels.cuda.act.plan import candidates
     from kernelgate.kernels.cuda.runtime.launch import gpu
 
-    case = build_case(operations()["act"], draft("plans", "Every plan.", 2, m, ic, oc), 0)
+    case = build_case(operations()["act"], draft("tails", 2, m, ic, oc), 0)
     inputs = {
         name: cupy.asarray(array.view(np.uint16) if name == "x" else array)
         for name, array in case.inputs.items()

@@ -1,6 +1,7 @@
 """Without a GPU: every .cu file compiles for every architecture, and every plan fits it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,19 +17,13 @@ from kernelgate.kernels.cuda.runtime.source import OPTIONS, ROOT, source
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the extra nvrtc")
 SOURCES = sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.cu"))
 REGISTERS_OF_A_QUARTER = 16384  # a block's warps are dealt out to four register files
-# Between them, 75, 90 and 120 take nearly every branch, so the others share the listed instances.
-SHARES = {
-    80: slice(0, None, 4),
-    86: slice(1, None, 4),
-    89: slice(-1, None, -4),
-    100: slice(-2, None, -4),
-}
 
 
 def dry_run(gpu, nvrtc_version="13.0"):
     script = Path(__file__).with_name("dry_launches.py")
     words = [sys.executable, script, *map(str, astuple(gpu)), nvrtc_version]
-    return subprocess.run(words, capture_output=True, text=True)
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # NumPy starts sooner
+    return subprocess.run(words, env=env, capture_output=True, text=True)
 
 
 @cache
@@ -98,7 +93,9 @@ def test_every_plan_is_within_the_limits(arch):
 def test_the_listed_instances_compile_and_fit(file, arch):
     names = re.findall(r"^// compile-check: (.+)$", source(file), re.MULTILINE)
     assert names, f"{file} lists no instance in a '// compile-check:' line"
-    assert_fit(GPUS[arch], file, names[SHARES.get(arch, slice(None))] or names)
+    # To be quick, all but Hopper take one each, in turn. The slow test leaves none out.
+    turn = list(GPUS).index(arch) % len(names)
+    assert_fit(GPUS[arch], file, names if arch == 90 else [names[turn]])
 
 
 @pytest.mark.slow
