@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from kernelgate.gen.audit.trials import outputs_of
+from kernelgate.gen.build import build_case
 from kernelgate.gen.define import popular
 from kernelgate.gen.define.operation import call
 from kernelgate.gen.ops.router import router
-from kernelgate.gen.ops.router.cases import REQUIRED_KINDS
+from kernelgate.gen.ops.router.cases import REQUIRED_KINDS, RouterGeometry, at_shape
 from kernelgate.kernels.cpu.router import router as cpu_router
 
 PEER = Path(__file__).parent.parent / "peers" / "torch_router.py"
+SCORINGS = st.sampled_from(["softmax", "sigmoid"])
 BIASES = st.floats(-2, 2, width=32, allow_subnormal=False) | st.just(-np.inf)
 
 
@@ -164,7 +166,7 @@ def test_ordered_admits_one_answer_where_ties_are_exact(logits, top_groups):
     arrays(np.float32, (3, 12), elements=st.floats(-120, 120, width=32)),
     st.none() | arrays(np.float32, 12, elements=BIASES),
     st.integers(1, 4),
-    st.sampled_from(["softmax", "sigmoid"]),
+    SCORINGS,
     st.booleans(),
     st.sampled_from([(1, 1), (3, 1), (4, 2), (6, 5)]),
 )
@@ -174,6 +176,19 @@ def test_float32_passes_on_any_input(logits, bias, k, scoring, renormalize, grou
     ids, weights = np.empty((3, k), np.int32), np.empty((3, k), np.float32)
     cpu_router(logits, ids, weights, k=k, **options)
     assert (finding := judge(rule_for(logits, k, **options), ids, weights)).passed, finding
+
+
+@settings(max_examples=15)
+@given(st.data(), st.integers(1, 9), st.integers(1, 5), st.integers(2, 5), st.booleans())
+def test_float32_passes_at_any_shape(data, tokens, groups, size, bias):
+    top = data.draw(st.integers(1, groups))
+    k, scoring = data.draw(st.integers(1, top * size)), data.draw(SCORINGS)
+    options = {"scoring": scoring, "bias": bias, "groups": groups, "top_groups": top}
+    for draft in at_shape(RouterGeometry(tokens, groups * size, k=k, dtype="f32", **options)):
+        case = build_case(router.OPERATION, draft, 0)
+        ids, weights = np.empty((tokens, k), np.int32), np.empty((tokens, k), np.float32)
+        cpu_router(**case.inputs, ids=ids, weights=weights, **case.params)
+        case.check(ids=ids, weights=weights)
 
 
 @pytest.mark.parametrize("kind", REQUIRED_KINDS)
