@@ -22,13 +22,13 @@ def placeholder(stream: BinaryIO) -> str | None:
 
 def vector_files(paths: Iterable[Path]) -> list[Path]:
     """Each file once; a folder stands for the .h5 files in it."""
-    found: dict[Path, Path] = {}
+    found: dict[str, Path] = {}
     for path in paths:
         # Hidden files are copies' side files, such as macOS's ._act.h5.
         files = sorted(path.glob("[!.]*.h5")) if path.is_dir() else [path]
         if not files:
             raise GateError(f"{path}: no .h5 files in this folder; `gate gen` makes them")
-        found |= {file.resolve(): file for file in files}
+        found |= {os.path.realpath(file): file for file in files}
     return list(found.values())
 
 

@@ -15,7 +15,10 @@ from conftest import GATE
 
 import kernelgate
 from kernelgate import GateError, terminal
+from kernelgate.run.console import failure_lines
 from kernelgate.run.known_failures import read_known_failures
+from kernelgate.run.options import Options
+from kernelgate.run.results import Result
 
 HEAD = """
 import ctypes, os, sys, time
@@ -309,3 +312,16 @@ def test_a_bad_known_failures_file_names_the_cause(tmp_path, data, words):
         path.write_bytes(data)
     with pytest.raises(GateError, match=f"known.txt.*{words}"):
         read_known_failures(path)
+
+
+def test_a_broken_file_of_operations_is_refused_before_any_launch(gate, faulty, three, tmp_path):
+    (tmp_path / "ops.py").write_text("import sys; sys.exit(0)")
+    ran = gate("run", three, "--impl", faulty("open('launched', 'w')", "True"), "--ops", "ops.py")
+    assert ran.status == 2 and "ops.py" in ran.err
+    assert not (tmp_path / "launched").exists()
+
+
+def test_the_rerun_line_names_the_files_of_operations():
+    result = Result("a/b", "a", "fail", "a.h5", "k.py", "k", "f32", "CPU", "", ["wrong"])
+    *_, line = failure_lines(Options([], "k.py", ops=[Path("my ops.py")]), result)
+    assert line.endswith("gate run a.h5 --impl k.py -k a/b --ops 'my ops.py'")
