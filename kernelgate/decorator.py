@@ -18,11 +18,12 @@ class Promises:
     strided: bool | tuple[str, ...] = False
     unaligned: bool | tuple[str, ...] = False
     in_place: tuple[tuple[str, str], ...] = ()  # each output, with the input that it may overwrite
+    only_in_place: tuple[tuple[str, str], ...] = ()  # with the input that it does overwrite
 
     @property
     def tensors(self) -> set[str]:
         """Every name that these promises mention."""
-        groups = (self.strided, self.unaligned, *self.in_place)
+        groups = (self.strided, self.unaligned, *self.in_place, *self.only_in_place)
         return {name for group in groups if isinstance(group, tuple) for name in group}
 
 
@@ -51,13 +52,15 @@ def kernel(
     strided: bool | Collection[str] = False,
     unaligned: bool | Collection[str] = False,
     in_place: Mapping[str, str] | None = None,
+    only_in_place: Mapping[str, str] | None = None,
     prepare: Callable[..., Mapping[str, Any]] | None = None,
     scratch: Callable[..., int] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare a function as an implementation of `op`. The function itself is left as it is.
 
     Inputs and parameters bind by name. Return the output (a dict for several), or name it as an
-    argument to get a guarded buffer to fill.
+    argument to get a guarded buffer to fill. Update state in place, or return its new value in the
+    dict.
 
     arrays: the library whose arrays it takes and gives: "numpy", "torch", "cupy" or "jax".
     profile: the arithmetic that it promises; by default the operation's first.
@@ -67,6 +70,8 @@ def kernel(
         and every input with a batch axis.
     unaligned: these tensors may start at any element. Others start on a 16-byte boundary.
     in_place: outputs that may be the same buffer as an input, as in {"y": "x"}.
+    only_in_place: outputs that the function always leaves in the buffer of an input. It need not
+        name or return them. Cases in which the two differ in type or shape are skipped.
     prepare: called once a case, outside the timing, with the weights and parameters that it names.
         It returns a dict of arguments that replace or join them.
     scratch: called with the arguments that it names, and returns a size in bytes. The function's
@@ -74,10 +79,12 @@ def kernel(
     """
     if not isinstance(op, str):
         raise TypeError('name the operation, as in @kernelgate.kernel("act")')
-    if not isinstance(in_place or {}, Mapping):
-        raise TypeError('in_place pairs outputs with inputs, as in in_place={"y": "x"}')
+    for name, pairs in ("in_place", in_place), ("only_in_place", only_in_place):
+        if not isinstance(pairs or {}, Mapping):
+            raise TypeError(f'{name} pairs outputs with inputs, as in {name}={{"y": "x"}}')
     module = sys._getframe(1).f_globals.get("__name__", "")
-    layouts = _names(strided), _names(unaligned), tuple((in_place or {}).items())
+    may, must = (tuple((pairs or {}).items()) for pairs in (in_place, only_in_place))
+    layouts = _names(strided), _names(unaligned), may, must
     promises = Promises(profile, batch_invariant, deterministic, *layouts)
 
     def declare(function: Function) -> Function:

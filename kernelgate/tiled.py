@@ -52,6 +52,8 @@ def corner(shape: Shape) -> tuple[slice, ...]:
 def repeat_into(array: Any, tile: Any) -> None:
     """Fill an array of any library with repeats of a tile, doubling what is there."""
     array[corner(tile.shape)] = tile
+    if tile.shape == array.shape:
+        return
     for axis in reversed(range(tile.ndim)):
         before, filled, size = corner(tile.shape[:axis]), tile.shape[axis], array.shape[axis]
         while filled < size:

@@ -16,6 +16,7 @@ from kernelgate.dtypes import TYPES, label
 from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import replacing
+from kernelgate.marks import Candidate, choose_marks, is_telling
 from kernelgate.rules import Rule
 
 
@@ -28,7 +29,7 @@ def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) 
         fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
     ):
         tensors = _Tensors(file.create_group("tensors"))
-        operations, entries = {}, {}
+        operations, entries, candidates = {}, {}, []
         for case in cases:
             if case.id in entries:
                 raise GateError(f"{path}: two cases are called {case.id}")
@@ -40,6 +41,9 @@ def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) 
                 check_values(entry, case.tiles)
             except ValueError as error:
                 raise GateError(f"{path}: {error}") from error
+            candidates.append(Candidate(entry, case.signature, is_telling(case)))
+        for case_id, marks in choose_marks(candidates).items():
+            entries[case_id]["marks"] = marks
         manifest = {
             "format_version": fileformat.VERSION,
             "generator": f"kernelgate {__version__}",
@@ -86,6 +90,7 @@ def _record(case: Case, tensors: _Tensors) -> dict[str, Any]:
         "notes": case.notes,
         "flops": case.flops,
         "moved": case.moved,
+        "marks": [],
         "params": case.params,
         "inputs": {
             name: {"tensor": tensors.add(tiled.tile), "shape": tiled.shape}

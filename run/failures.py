@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.dtypes import BF16, E4M3, F32, label
+from kernelgate.dtypes import F32, label, type_of
 from kernelgate.files import replacing
 from kernelgate.tiled import Tiled
 
@@ -27,7 +27,7 @@ def save_failure(path: Path, case: Case, result: Result, got: Outputs) -> None:
     about = {"id": case.id, "params": case.params, "dtypes": dtypes, "lines": result.lines}
     # NumPy's files have neither bf16 nor fp8, and float32 holds both exactly.
     stored: dict[str, Any] = {
-        name: array.astype(F32) if array.dtype in (BF16, E4M3) else array
+        name: array if type_of(array.dtype).is_standard else array.astype(F32)
         for name, array in arrays.items()
     }
     with replacing(path) as partial, partial.open("wb") as stream:

@@ -22,6 +22,7 @@ from .report.document import Findings
 from .report.write import write_results
 from .results import Result, faults_at_exit
 from .shards import sharded
+from .unmet import unmet_lines
 from .verdict import Finished
 
 _NOTICE_SECONDS = 2
@@ -67,6 +68,8 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
     for fault in faults_at_exit(endings, results[-1]):
         results.append(fault)
         say(*failure_lines(options, fault))
+    if not options.delivered:
+        say(*unmet_lines(results, options.stress))
     say(*summary_lines(options, results, len(plan.tasks), time.perf_counter() - start))
     findings.complete = has_all
 

@@ -1,11 +1,14 @@
 """A case as a worker gets it: tensors and their roles, but no expected value."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the worker is started before NumPy is imported
+    from kernelgate.batch import Batch
     from kernelgate.case import Case
+    from kernelgate.roles import Role
     from kernelgate.tiled import Layout, Tiled
 
 
@@ -16,15 +19,45 @@ class Job:
     params: Mapping[str, Any]
     defaults: Mapping[str, Any]  # of the options, for a function that names one without a default
     outputs: Mapping[str, "Layout"]
-    batch: Mapping[str, int]
+    roles: Mapping[str, "Role"]
     stress: bool = False
     locate: bool = False  # after a crash at a vague NextLaunch: take its parts one at a time
     id: str = ""  # the case's
     op: str = ""
+    optional: Collection[str] = ()  # the outputs that a kernel may leave out
+    marks: Collection[str] = ()  # the costly guards that it gets even without `stress`
+    moved: int | None = None  # the bytes that a call must move, if not all of its tensors
+
+    @cached_property
+    def batch(self) -> "Batch":
+        from kernelgate.batch import Batch
+
+        inputs = {name: tiled.layout for name, tiled in self.inputs.items()}
+        return Batch({**inputs, **self.outputs}, self.roles, self.outputs)
+
+    def unjudged(self, given: Collection[str]) -> dict[str, str]:
+        """The optional outputs that are not among these, each with the words for the summary."""
+        words = "an optional output is not judged unless the kernel gives it"
+        return {name: words for name in self.optional if name not in given}
+
+    def is_resident(self, name: str) -> bool:
+        """Whether an input is there before the batch arrives: a weight, or an index of one."""
+        role = self.roles[name]
+        return role.batch is None and role.kind in ("weight", "index")
 
 
 def job_for(case: "Case", kernel: int = 0) -> Job:
     defaults = dict.fromkeys(case.signature.outputs) | dict(case.signature.options)
     return Job(
-        kernel, case.tiles, case.params, defaults, case.outputs, case.batch, id=case.id, op=case.op
+        kernel,
+        case.tiles,
+        case.params,
+        defaults,
+        case.outputs,
+        case.roles,
+        id=case.id,
+        op=case.op,
+        optional=[name for name in case.signature.optional_outputs if name in case.outputs],
+        marks=case.marks,
+        moved=case.moved,
     )

@@ -86,7 +86,7 @@ class Options:
             return {}
         if self.device == "cpu":
             hidden = {_CUDA: "", _HIP: "-1", "ONEAPI_DEVICE_SELECTOR": "*:cpu"}
-            return hidden | {"JAX_PLATFORMS": "cpu"}
+            return hidden | {"JAX_PLATFORMS": "cpu", "KERNELGATE_ON_CPU": "1"}  # nothing hides MPS
         _visible_device(_ROCR, self.device)
         names = [_CUDA, _XPU, *[_HIP] * (_HIP in os.environ)]
         return {name: _visible_device(name, self.device) for name in names}

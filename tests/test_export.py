@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from conftest import GATE, cases
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from programs import c_example
+from stateful import copy_case
 
 from kernelgate.dtypes import F32
 from kernelgate.run.job import job_for
@@ -80,7 +81,7 @@ def test_outputs_are_judged_once_unless_they_are_written_again(gate, basic, outp
 def test_outputs_in_both_formats_are_a_fault(outputs):
     (outputs / FIRST / "outputs.safetensors").touch()
     with pytest.raises(Fault, match=r"both y\.bin and outputs"):
-        folders.read_outputs(outputs / FIRST, cases(FIRST)[0].outputs)
+        folders.read_outputs(outputs / FIRST, job_for(cases(FIRST)[0]))
 
 
 def test_a_row_alone_must_keep_its_bits_if_that_is_promised(gate, basic, outputs):
@@ -147,15 +148,17 @@ def test_a_manifest_has_defaults_and_flat_parameters(tmp_path):
     ]
 
 
-@given(st.data())
-def test_a_damaged_safetensors_file_is_a_fault_or_has_the_right_form(tmp_path_factory, data):
+@given(st.floats(0, 1, exclude_max=True), st.binary(max_size=2))
+@example(0.99, b"x")
+def test_a_damaged_safetensors_file_is_a_fault_or_has_the_right_form(tmp_path_factory, at, bytes_):
     whole = safetensors.numpy.save({"y": np.ones((2, 3), F32)})
-    place = data.draw(st.integers(0, len(whole) - 1))
-    damaged = whole[:place] + data.draw(st.binary(max_size=2)) + whole[place + 1 :]
+    place = int(at * len(whole))
+    damaged = whole[:place] + bytes_ + whole[place + 1 :]
     (folder := tmp_path_factory.getbasetemp() / "damaged").mkdir(exist_ok=True)
     (folder / "outputs.safetensors").write_bytes(damaged)
     try:
-        read = folders.read_outputs(folder, {"y": Layout(F32, (2, 3), (2, 3))})
+        read = folders.read_outputs(folder, job_for(copy_case(np.ones((2, 3), F32))))
     except Fault:
+        assert len(damaged) != len(whole) or place < len(whole) - 24  # any values are readable
         return
     assert read["y"].tile.tobytes() == damaged[-24:]

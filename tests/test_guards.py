@@ -15,7 +15,8 @@ from numpy.lib.stride_tricks import as_strided
 import kernelgate
 from kernelgate.decorator import DECLARED
 from kernelgate.dtypes import DTYPES
-from kernelgate.run.job import Job
+from kernelgate.roles import Role
+from kernelgate.run.job import job_for
 from kernelgate.run.worker.arrays import Unavailable, open_library
 from kernelgate.run.worker.arrays import numpy as host
 from kernelgate.run.worker.buffers import Buffer, Fault, Placement
@@ -62,8 +63,10 @@ def beyond(array, index):
 
 def run(function, case=CASE, *, stress=False, batch=None, **declared):
     kernelgate.kernel("rmsnorm", **declared)(function)
-    batch = case.batch if batch is None else batch
-    job = Job(0, case.tiles, case.params, {"residual": None}, case.outputs, batch, stress=stress)
+    job = replace(job_for(case), stress=stress)
+    if batch is not None:
+        kinds = {name: "weight" if name == "weight" else "activation" for name in case.roles}
+        job = replace(job, roles={n: Role(kind, batch=batch.get(n)) for n, kind in kinds.items()})
     return execute(DECLARED.pop(), job)
 
 
@@ -100,7 +103,11 @@ def test_stress_on_the_host_names_the_guards_that_it_loses():
 def test_without_a_batch_axis_its_guards_are_lost():
     outcome = run(right, stress=True, batch={}, batch_invariant=True)
     assert complaint(outcome) is None
-    assert {"batch-invariance", "huge-batches"} <= outcome.guards_not_run.keys()
+    assert {
+        "batch-invariance",
+        "past-65535-rows",
+        "past-2^31-elements",
+    } <= outcome.guards_not_run.keys()
 
 
 def test_a_device_without_unmapped_pages_still_repeats(monkeypatch):
@@ -283,7 +290,7 @@ def test_a_fault_that_needs_the_scratch_of_another_width_fails():
         scratch[0] = len(x) % 256
 
     said = complaint(run(kernel, scratch=lambda: 1, batch_invariant=True))
-    assert "in batches of many widths" in said
+    assert "in a batch of 9 " in said
 
 
 def test_a_write_past_the_end_at_another_width():
@@ -387,14 +394,15 @@ def test_a_batch_axis_need_not_be_the_first():
     assert outcome.lines[1].startswith("from row 8,000 on")
 
 
-@pytest.mark.parametrize("arch", ["75", "120"])
+@pytest.mark.parametrize("arch", [75, 120])
 def test_the_guards_own_kernels_and_the_planted_ones_compile(arch):
-    from test_cuda_compiles import compile_errors
+    from test_cuda_compiles import compiled
 
     own = files("kernelgate.run.worker.arrays").joinpath("cupy.cu").read_text()
-    assert compile_errors(own, [], arch) is None
+    compiled(own, [], arch)
+    compiled((IMPLS / "planted_roles.cu").read_text(), ["scan<64>", "lookup<30>"], arch)
     instances = ["whole_rows<Fault::none>", "split_rows<Fault::none>"]
-    assert compile_errors((IMPLS / "planted.cu").read_text(), instances, arch) is None
+    compiled((IMPLS / "planted.cu").read_text(), instances, arch)
 
 
 @given(size=st.sampled_from([5, 1 << 14, 1 << 15]), place=st.floats(0, 1, exclude_max=True))

@@ -4,6 +4,9 @@ import re
 
 import pytest
 from guarded import IMPLS, told, write_case
+from stateful import append_case, lookup_case, scan_case
+
+from kernelgate.writer import write_vectors
 
 pytestmark = pytest.mark.gpu
 
@@ -73,22 +76,22 @@ PLANTED = {
         "parks_in_y": WRONG + ".*in place, with y in the buffer of x",
     }),
     "repeat-100": (1001, ["--stress"], {}, {"rarely_no_barrier": WRONG + ".*on launch 41"}),
-    "late-inputs": (1001, ["--stress"], {}, {
+    "late-inputs": (1001, [], {}, {
         "default_stream": LATE,
         "own_stream": LATE,
         "never_joins": LATE,
         "clears_on_default_stream": LATE,
     }),
-    "graph-replay": (1001, ["--stress"], {}, {
+    "graph-replay": (1001, [], {}, {
         "counts_epochs": GRAPH,
         "stages_x_outside_graph": GRAPH,
     }),
-    "many-rows": (301, ["--stress"], {}, {
+    "many-rows": (301, [], {}, {
         "rows_in_grid_y": "^error: .*in a batch of 66,008",
         "grid_stops_at_65535": WRONG + r".*from row 65,\d+ on",
         "shares_slots_past_8192": "^fail: .*in a batch of 66,008",
     }),
-    "past-2^31-elements": (1001, ["--stress"], {}, {
+    "past-2^31-elements": (1001, [], {}, {
         "unsigned_byte_offset": WRONG + ".*in a batch of 2,149,",
         "int_index": "^(crash|fail): .*in a batch of 2,149,",
     }),
@@ -128,10 +131,8 @@ def run(gate, impl, tmp_path):
 def test_planted_faults_are_caught(run, guard):
     *setting, faults = PLANTED[guard]
     records = run(faults, *setting)
-    if lost := next(
-        (r["guards_not_run"][guard] for r in records.values() if guard in r["guards_not_run"]), None
-    ):
-        pytest.skip(lost)
+    if any("free memory" in r["guards_not_run"].get(guard, "") for r in records.values()):
+        pytest.skip("the GPU has too little free memory")
     reports = {fault: told(record) for fault, record in records.items()}
     assert not {f: report for f, report in reports.items() if not re.search(faults[f], report)}
 
@@ -140,7 +141,8 @@ def test_the_same_kernels_pass_every_guard_without_a_fault(run):
     for record in run(["right", "right_split_rows"], 301, ["--stress"], EVERY_PROMISE).values():
         assert record["verdict"] == "pass", told(record)
         assert set(record["guards"]) >= EVERY_GUARD
-        assert "past-2^31-elements" in {*record["guards"], *record["guards_not_run"]}
+        lost = record["guards_not_run"].get("past-2^31-elements", "")
+        assert "past-2^31-elements" in record["guards"] or "free memory" in lost
 
 
 def test_kernels_that_wait_allocate_or_fork_a_stream_pass(run):
@@ -155,3 +157,33 @@ def test_kernels_that_wait_allocate_or_fork_a_stream_pass(run):
 def test_atomics_pass_where_they_are_admitted(run):
     (record,) = run(["sums_with_atomics"], 301, ["--stress"], {"deterministic": False}).values()
     assert record["verdict"] == "pass", told(record)
+
+
+FAR = "past 2\\^31 elements"
+WITH_ROLES = {
+    "scan": "^pass",
+    "append": "^pass",
+    "lookup": "^pass",
+    "torch_append": "^pass",
+    "torch_lookup": "^pass",
+    "scan_on_default_stream": "^fail: .*inputs arrive late",
+    "scan_with_offsets_of_the_capture": "^fail: .*captured graph",
+    "append_with_slots_of_the_capture": "^fail: .*captured graph",
+    "lookup_with_table_of_the_capture": "^fail: .*captured graph",
+    "append_with_byte_offsets": "^fail: wrote into a place of cache.*" + FAR,
+    "lookup_with_byte_offsets": "^fail: .*" + FAR,
+    "lookup_with_int_offsets": "^(crash|fail): .*" + FAR,
+}
+
+
+def test_faults_with_state_offsets_and_pools_are_caught_in_a_default_run(gate, tmp_path):
+    pytest.importorskip("torch")
+    cases = scan_case(n=256), append_case(n=2048), lookup_case(n=256)
+    write_vectors(tmp_path / "roles.h5", cases, {})
+    ran = gate("run", "roles.h5", "--impl", IMPLS / "planted_roles.py")
+    reports = {record["kernel"]: told(record) for record in ran.cases}
+    assert reports.keys() == WITH_ROLES.keys(), ran.out + ran.err
+    assert not {k: report for k, report in reports.items() if not re.search(WITH_ROLES[k], report)}
+    costly = {"late-inputs", "graph-replay", "past-2^31-elements", "pool-past-2^31-elements"}
+    for record in ran.cases:
+        assert record["verdict"] != "pass" or costly <= set(record["guards"]), record

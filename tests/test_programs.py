@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conftest import cases
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from programs import CC, EXAMPLES, c_example, compiled
 
@@ -252,12 +252,14 @@ WORDS = st.sampled_from([b"kernelgate: ", b"op ", b"ready", b" 1", b"device ", b
 
 
 @given(st.lists(WORDS | st.binary(max_size=8), max_size=20))
+@example([b"ready 1\n"])
 def test_any_greeting_is_understood_or_refused(tmp_path_factory, pieces):
     folder = tmp_path_factory.getbasetemp()
     (folder / "greeting").write_bytes(b"kernelgate: op a\nkernelgate: " + b"".join(pieces))
     try:
         program = Program(Load("it", program=["cat", str(folder / "greeting")], folder=folder))
     except GateError:
+        assert pieces != [b"ready 1\n"]
         return
     program.finish()
     assert program.load().kernels[0].op == "a"
@@ -333,7 +335,7 @@ TOKENS = ["x", "y", "f32", "u8", "0", "7", "-1", str(1 << 40), str(1 << 64), "..
 LINES = st.builds(
     lambda kind, words, times: [" ".join([kind, *words])] * times,
     st.sampled_from(
-        ["input", "output", "output z f32", "param", "op", "case", "poison", "?" * 5000]
+        ["input", "output", "state x f32", "optional z i8", "output z f32", "param", "op", "case", "poison", "?" * 5000]
     ),
     st.lists(st.sampled_from(TOKENS), max_size=10),
     st.sampled_from([1, 1, 40]),
@@ -341,6 +343,7 @@ LINES = st.builds(
 
 
 @given(LINES, st.integers(0, len(MANIFEST)), st.integers(0, 1))
+@example([], 0, 0)
 def test_the_header_survives_any_manifest(sanitized, lines, place, replaced):
     manifest = ["kernelgate 1", *MANIFEST[:place], *lines, *MANIFEST[place + replaced :]]
     (sanitized.parent / "case.txt").write_text("\n".join(manifest))
@@ -351,6 +354,7 @@ def test_the_header_survives_any_manifest(sanitized, lines, place, replaced):
     )
     _, word, *_ = done.stdout.splitlines()[-1].split()
     assert (word, done.returncode) in [(b"done", 0), (b"skip", 0), (b"abort", 1)], done.stderr
+    assert lines or replaced or word != b"abort"
 
 
 def test_the_header_is_also_cpp():

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from kernelgate.errors import GateError
+from kernelgate.marks import HUGE
 from kernelgate.terminal import say
 
 from ..options import Options
@@ -52,19 +53,31 @@ class Pool:
             yield from (run_task(self.runners[0], options, task, known) for task in tasks)
             return
         shares: list[deque[Task]] = [deque(tasks), *(deque() for _ in self.runners[1:])]
-        running: dict[Future[Answered], int] = {}
+        running: dict[Future[Answered], tuple[int, Task]] = {}
+        waiting: deque[tuple[int, Task]] = deque()  # huge batches run one at a time
+
+        def is_huge(task: Task) -> bool:
+            return options.stress or not HUGE.isdisjoint(task.entry.marks)
+
+        def start(place: int, task: Task) -> None:
+            case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
+            running[threads.submit(launch, self.runners[place], options, task, case)] = place, task
 
         def start_next(place: int) -> None:
-            if task := _take(shares[place], max(shares, key=len)):
-                case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
-                running[threads.submit(launch, self.runners[place], options, task, case)] = place
+            task = _take(shares[place], max(shares, key=len))
+            if task and is_huge(task):
+                waiting.append((place, task))
+            elif task:
+                start(place, task)
+            if waiting and not any(is_huge(other) for _, other in running.values()):
+                start(*waiting.popleft())
 
         for place in range(len(self.runners)):
             start_next(place)
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 answered = future.result()
-                start_next(running.pop(future))
+                start_next(running.pop(future)[0])
                 yield judge(options, answered, known)
 
     def finish(self) -> list[Ending]:

@@ -10,9 +10,9 @@ from ..options import Options
 from ..protocol import Ending, KernelInfo, Loaded, NextLaunch, Outcome, Outputs
 from ..worker.arrays import Unavailable
 from ..worker.buffers import Fault
-from ..worker.guards.batches import check_same_bits, rebatched_job, select_rows
+from ..worker.guards.batches import check_same_bits
 from . import folders
-from .export import other_batches
+from .export import exported_batches
 from .judged import mark_judged
 
 _UNSEEN = dict.fromkeys(
@@ -43,12 +43,13 @@ class Delivered:
         outputs, guards, not_run, launch = [], [], dict(_UNSEEN), NextLaunch()
         try:
             outputs.append(self._read(folder, job))
+            not_run |= job.unjudged(outputs[0])
             if self._promises.batch_invariant:
-                for name, rows in other_batches(job).items():
+                for name, other in exported_batches(job).items():
                     guards = ["batch-invariance"]
                     launch = NextLaunch(f"in {name}, a batch that `gate export --promise` adds")
-                    got = self._read(folder / name, rebatched_job(job, rows, len(rows)))
-                    check_same_bits(job, select_rows(job, outputs[0], rows, len(rows)), got)
+                    got = self._read(folder / name, other.job)
+                    check_same_bits(job, other.outputs(outputs[0]), got)
         except Unavailable as error:
             not_run["batch-invariance"] = str(error)
         except Fault as fault:
@@ -56,5 +57,5 @@ class Delivered:
         return Outcome(outputs=outputs, guards=guards, guards_not_run=not_run)
 
     def _read(self, folder: Path, job: Job) -> Outputs:
-        mark_judged(folder, job.outputs, must=not self._options.again)
-        return folders.read_outputs(folder, job.outputs)
+        mark_judged(folder, job, must=not self._options.again)
+        return folders.read_outputs(folder, job, may_lack=job.optional)

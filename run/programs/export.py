@@ -4,11 +4,11 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
-import safetensors.numpy
+import safetensors
 
-from kernelgate.dtypes import U8
 from kernelgate.errors import GateError
 from kernelgate.fileformat import digest
 from kernelgate.terminal import count, progress, say
@@ -19,23 +19,26 @@ from ..options import Options
 from ..plan import selected
 from ..worker.arrays import Unavailable
 from ..worker.buffers import NAN_POISON
-from ..worker.guards.batches import batch_size, rebatched_job
+from ..worker.guards.batches import other_batches
+from ..worker.regroup import Regrouping, batch_of
 from . import folders
 
 
-def other_batches(job: Job) -> dict[str, list[int]]:
-    """The rows of each batch that tests batch invariance, by the name of its folder."""
-    size, period = batch_size(job)
-    alone = [[0], [period - 1]] if size > 1 else []
-    batches = [*alone, [row % period for row in (period - 1, 0, 1)]]
-    return {f"rows-{'-'.join(map(str, rows))}": rows for rows in batches}
+def exported_batches(job: Job) -> dict[str, Regrouping]:
+    """The few batches that test batch invariance in an export, by the name of their folder."""
+    batch = batch_of(job)
+    alone = [(0, 1), (batch.period - 1, 1)] if batch.size > 1 else []
+    return {
+        f"rows-{'-'.join(map(str, islice(cycle(other.members), other.size)))}": other
+        for other in other_batches(job, [*alone, (batch.period - 1, 3)])
+    }
 
 
 def _with_other_batches(job: Job, is_promised: bool) -> Iterator[tuple[Path, Job]]:
     yield (path := folders.relative_path(job.id)), job
     with suppress(Unavailable):
-        for name, rows in other_batches(job).items() if is_promised else ():
-            yield path / name, rebatched_job(job, rows, len(rows))
+        for name, other in exported_batches(job).items() if is_promised else ():
+            yield path / name, other.job
 
 
 def export_folders(options: Options, target: Path, *, as_safetensors: bool) -> None:
@@ -53,7 +56,7 @@ def export_folders(options: Options, target: Path, *, as_safetensors: bool) -> N
                     folders.write_manifest(folder, job, NAN_POISON)
                     if as_safetensors:
                         tensors = {name: tiled.whole() for name, tiled in job.inputs.items()}
-                        safetensors.numpy.save_file(tensors, folder / folders.SAFETENSORS_INPUTS)
+                        folders.write_safetensors(folder / folders.SAFETENSORS_INPUTS, tensors)
                     else:
                         for name, tiled in job.inputs.items():
                             _write_raw(folders.tensor_path(folder, name), tiled, written)
@@ -77,5 +80,5 @@ def _write_raw(path: Path, tiled: Tiled, written: dict[object, Path]) -> None:
     try:
         os.link(written[key], path)
     except (KeyError, OSError):
-        path.write_bytes(tiled.whole().view(U8).data)
+        path.write_bytes(folders.raw_bytes(tiled.whole()))
         written[key] = path

@@ -1,15 +1,16 @@
 """A case as a folder, for programs and exports: a manifest and tensors. See docs/programs.md."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
-from kernelgate.dtypes import DTYPES, label
+from kernelgate.dtypes import TYPES, U8, label, type_of
+from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.judge import misfit
 from kernelgate.terminal import count, printable
@@ -21,7 +22,7 @@ from ..worker.buffers import Fault
 
 VERSION = 1
 SAFETENSORS_INPUTS, SAFETENSORS_OUTPUTS = "inputs.safetensors", "outputs.safetensors"
-_SAFETENSORS_LABELS = {name.upper(): name for name in DTYPES} | {"F8_E4M3": "e4m3"}
+_SAFETENSORS_LABELS = {one.safetensors: name for name, one in TYPES.items()}
 _SAFETENSORS_HEADER_BYTES = 1 << 20
 
 
@@ -31,20 +32,24 @@ def relative_path(case_id: str) -> Path:
     return Path(*(re.sub(r"^\.|^$", "%2E", part) for part in parts))
 
 
-def tensor_path(folder: Path, name: str) -> Path:
+def tensor_path(folder: Path, name: str, *, is_new_state: bool = False) -> Path:
+    """State comes back in a file of its own, as an exported input may be another case's too."""
     if not re.fullmatch(r"\w+", name, re.ASCII):
         raise GateError(f"refused: a tensor is called {name!r}")
-    return folder / f"{name}.bin"
+    return folder / f"{name}{'.new' * is_new_state}.bin"
 
 
 def write_manifest(folder: Path, job: Job, poison: int, kernel: str = "") -> None:
     lines = [f"kernelgate {VERSION}", f"case {job.id}", f"op {job.op}"]
     lines += [f"kernel {kernel}"] * bool(kernel)
     lines += _param_lines({**job.defaults, **job.params})
-    inputs = (("input", name, tiled.tile.dtype, tiled.shape) for name, tiled in job.inputs.items())
-    outputs = (("output", name, form.dtype, form.shape) for name, form in job.outputs.items())
-    for kind, name, dtype, shape in *inputs, *outputs:
-        lines.append(f"{kind} {name} {label(dtype)} {' '.join(map(str, shape))}")
+    kinds = dict.fromkeys(job.inputs, "input") | {
+        name: "state" if name in job.inputs else "optional" if name in job.optional else "output"
+        for name in job.outputs
+    }
+    for name, layout in job.batch.tensors.items():
+        sizes = " ".join(map(str, layout.shape))
+        lines.append(f"{kinds[name]} {name} {label(layout.dtype)} {sizes}")
     lines.append(f"poison {poison}")
     (folder / "case.txt").write_text("".join(f"{printable(line)}\n" for line in lines), "utf-8")
 
@@ -57,28 +62,45 @@ def _param_lines(params: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"param {prefix}{name} {int(value) if isinstance(value, bool) else value}"
 
 
-def output_paths(folder: Path, names: Iterable[str]) -> list[Path]:
+def output_paths(folder: Path, case: Job | Entry) -> list[Path]:
     """Every file that `read_outputs` may read."""
-    return [folder / SAFETENSORS_OUTPUTS, *(tensor_path(folder, name) for name in names)]
+    return [folder / SAFETENSORS_OUTPUTS, *_raw_paths(folder, case).values()]
 
 
-def read_outputs(folder: Path, layouts: Mapping[str, Layout]) -> Outputs:
+def _raw_paths(folder: Path, case: Job | Entry) -> dict[str, Path]:
+    return {n: tensor_path(folder, n, is_new_state=n in case.inputs) for n in case.outputs}
+
+
+def read_outputs(folder: Path, job: Job, may_lack: Collection[str] = ()) -> Outputs:
     """Raises Fault unless each output is there, with exactly its size."""
-    packed = folder / SAFETENSORS_OUTPUTS
-    raw = {name: tensor_path(folder, name) for name in layouts}
+    packed, raw, layouts = folder / SAFETENSORS_OUTPUTS, _raw_paths(folder, job), job.outputs
     try:
         if not packed.exists():
-            data = {name: _read_raw(raw[name], layout) for name, layout in layouts.items()}
+            names = [name for name in raw if name not in may_lack or raw[name].exists()]
+            data = {name: _read_raw(raw[name], layouts[name]) for name in names}
         elif both := [path.name for path in raw.values() if path.exists()]:
             raise Fault(f"there is both {both[0]} and {packed.name}; remove the older")
         else:
-            data = _read_safetensors(packed, layouts)
+            data = _read_safetensors(packed, layouts, may_lack)
     except OSError as error:
         raise Fault(f"cannot read its outputs: {error.strerror}") from error
     return {
         name: Tiled(np.frombuffer(data[name], layout.dtype).reshape(layout.shape), layout.shape)
         for name, layout in layouts.items()
+        if name in data
     }
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(U8).data
+
+
+def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    dense = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    safetensors.numpy.save_file(
+        {n: a.view(U8) if type_of(a.dtype).safetensors == "U8" else a for n, a in dense.items()},
+        path,
+    )
 
 
 def _read_raw(path: Path, layout: Layout) -> bytes:
@@ -90,7 +112,9 @@ def _read_raw(path: Path, layout: Layout) -> bytes:
     return path.read_bytes()
 
 
-def _read_safetensors(path: Path, layouts: Mapping[str, Layout]) -> dict[str, bytes]:
+def _read_safetensors(
+    path: Path, layouts: Mapping[str, Layout], may_lack: Collection[str]
+) -> dict[str, bytes]:
     # Room for outputs of any type, so that a wrong one can be named.
     most_bytes = _SAFETENSORS_HEADER_BYTES + 8 * sum(form.nbytes for form in layouts.values())
     if not path.is_file() or path.stat().st_size > most_bytes:
@@ -99,10 +123,13 @@ def _read_safetensors(path: Path, layouts: Mapping[str, Layout]) -> dict[str, by
         tensors = dict(safetensors.deserialize(path.read_bytes()))
     except safetensors.SafetensorError as error:
         raise Fault(f"{path.name} is damaged: {error}") from error
+    layouts = {n: layout for n, layout in layouts.items() if n in tensors or n not in may_lack}
     for name, layout in layouts.items():
         if name not in tensors:
             raise Fault(f"{path.name} has no {name}; it has {sorted(tensors)}")
         dtype, shape = tensors[name]["dtype"], tuple(tensors[name]["shape"])
-        if problem := misfit(name, _SAFETENSORS_LABELS.get(dtype, dtype), shape, layout):
+        wanted = type_of(layout.dtype)
+        own = wanted.label if dtype == wanted.safetensors else _SAFETENSORS_LABELS.get(dtype, dtype)
+        if problem := misfit(name, own, shape, layout):
             raise Fault(problem)
     return {name: tensors[name]["data"] for name in layouts}

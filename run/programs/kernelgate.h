@@ -26,7 +26,7 @@
 enum {
   KG_BAND = 4096, /* bytes of canaries on each side of a tensor's data */
   KG_MOST_AXES = 8,
-  KG_MOST_TENSORS = 16,
+  KG_MOST_TENSORS = 32,
   KG_MOST_PARAMS = 32,
   KG_NAME = 64, /* as in the formats of kg_parse_line */
   KG_LINE = 4096
@@ -34,13 +34,14 @@ enum {
 
 typedef struct {
   char name[KG_NAME];
-  char dtype[KG_NAME]; /* f32, f16, bf16, e4m3, i32, u32 or u8 */
+  char dtype[KG_NAME]; /* such as f32, bf16, e4m3 or i32: see kg_element_bytes */
   int rank;
   size_t shape[KG_MOST_AXES];
   size_t bytes;
   void *data; /* row-major, on a 256-byte boundary; an output starts out poisoned */
 
-  int is_output;
+  int is_input, is_output; /* state is both: the kernel updates its data in place */
+  int is_optional;
   void *allocation;
 } kg_tensor;
 
@@ -59,7 +60,7 @@ typedef struct {
 typedef struct {
   const char *op;
   const char *(*run)(const kg_case *);
-  const char *options; /* the optional inputs and parameters that it takes, with spaces between */
+  const char *options; /* the optional inputs, parameters and outputs that it takes, spaced */
 } kg_kernel;
 
 /* ---- For kernels ---- */
@@ -102,7 +103,7 @@ static inline void kg_abort_missing(const kg_case *c, const char *kind, const ch
   kg_abort("no %s is called '%s'; the case has%s", kind, name, names);
 }
 
-/* An input or an output. */
+/* An input, an output or a state. */
 static inline const kg_tensor *kg_get(const kg_case *c, const char *name) {
   if (!kg_find(c, name)) kg_abort_missing(c, "tensor", name);
   return kg_find(c, name);
@@ -170,10 +171,20 @@ static inline void kg_store(const kg_tensor *t, size_t i, float value) {
 
 /* ---- The protocol ---- */
 
+static inline int kg_has_word(const char *words, const char *word) {
+  for (size_t length; words && *words; words += length + !!words[length]) {
+    length = strcspn(words, " ");
+    if (length == strlen(word) && !strncmp(words, word, length)) return 1;
+  }
+  return 0;
+}
+
 static inline size_t kg_element_bytes(const kg_tensor *t) {
+  if (kg_is(t, "f64") || kg_is(t, "i64")) return 8;
   if (kg_is(t, "f32") || kg_is(t, "i32") || kg_is(t, "u32")) return 4;
   if (kg_is(t, "f16") || kg_is(t, "bf16")) return 2;
-  if (!kg_is(t, "e4m3") && !kg_is(t, "u8")) kg_abort("%s has an unknown type", t->name);
+  if (!kg_has_word("e5m2 e4m3 e8m0 e2m1 i8 u8 bool", t->dtype))
+    kg_abort("%s has an unknown type", t->name);
   return 1;
 }
 
@@ -181,8 +192,8 @@ static inline void kg_parse_shape(kg_tensor *t, char *sizes) {
   t->bytes = kg_element_bytes(t);
   for (char *word = strtok(sizes, " "); word; word = strtok(NULL, " ")) {
     unsigned long long size = strtoull(word, NULL, 10);
-    if (word[strspn(word, "0123456789")] || !size || size > SIZE_MAX / 2 / t->bytes ||
-        t->rank == KG_MOST_AXES)
+    if (word[strspn(word, "0123456789")] || t->rank == KG_MOST_AXES ||
+        size > SIZE_MAX / 2 / (t->bytes ? t->bytes : 1))
       kg_abort("%s has an absurd shape", t->name);
     t->bytes *= t->shape[t->rank++] = (size_t)size;
   }
@@ -191,11 +202,15 @@ static inline void kg_parse_shape(kg_tensor *t, char *sizes) {
 
 /* Lines of an unknown kind are left for later versions. */
 static inline void kg_parse_line(kg_case *c, char *line) {
-  int is_output = !strncmp(line, "output ", 7), end = 0;
-  if (is_output || !strncmp(line, "input ", 6)) {
+  int is_state = !strncmp(line, "state ", 6), is_optional = !strncmp(line, "optional ", 9), end = 0;
+  int is_input = is_state || !strncmp(line, "input ", 6);
+  int is_output = is_state || is_optional || !strncmp(line, "output ", 7);
+  if (is_input || is_output) {
     if (c->tensor_count == KG_MOST_TENSORS) kg_abort("the case has too many tensors");
     kg_tensor *t = &c->tensors[c->tensor_count++];
+    t->is_input = is_input;
     t->is_output = is_output;
+    t->is_optional = is_optional;
     sscanf(line, "%*s %63[A-Za-z0-9_] %63s%n", t->name, t->dtype, &end);
     if (!end) kg_abort("cannot read the line '%s'", line);
     kg_parse_shape(t, line + end);
@@ -244,7 +259,22 @@ static inline void kg_read_manifest(kg_case *c) {
 }
 
 /* Round an input it is NaN, so that a stray read spoils the result. */
-static inline int kg_canary(const kg_tensor *t) { return t->is_output ? 0xA5 : 0xFF; }
+static inline int kg_canary(const kg_tensor *t) { return t->is_input ? 0xFF : 0xA5; }
+
+static inline const char *kg_output_path(const kg_case *c, const kg_tensor *t) {
+  return kg_path(c, t->name, t->is_input ? "new.bin" : "bin");
+}
+
+/* Forgets the optional outputs that the kernel does not name, and every earlier run's answer. */
+static inline void kg_clear_outputs(kg_case *c, const char *options) {
+  int kept = 0;
+  for (int i = 0; i < c->tensor_count; i++) {
+    const kg_tensor t = c->tensors[i];
+    if (t.is_output) remove(kg_output_path(c, &t));
+    if (!t.is_optional || kg_has_word(options, t.name)) c->tensors[kept++] = t;
+  }
+  c->tensor_count = kept;
+}
 
 static inline void kg_set_up(const kg_case *c, kg_tensor *t) {
   const char *path = kg_path(c, t->name, "bin");
@@ -254,9 +284,8 @@ static inline void kg_set_up(const kg_case *c, kg_tensor *t) {
   memset(data - KG_BAND, kg_canary(t), KG_BAND);
   memset(data + t->bytes, kg_canary(t), KG_BAND);
   t->data = data;
-  if (t->is_output) {
+  if (!t->is_input) {
     memset(data, c->poison, t->bytes);
-    remove(path); /* an earlier run's answer must not stand in for this one's */
     return;
   }
   FILE *file = kg_open(path, "rb");
@@ -287,7 +316,7 @@ static inline const char *kg_damage(const kg_case *c, const kg_tensor *t) {
 }
 
 static inline void kg_write(const kg_case *c, const kg_tensor *t) {
-  const char *path = kg_path(c, t->name, "bin");
+  const char *path = kg_output_path(c, t);
   FILE *file = kg_open(path, "wb");
   if (fwrite(t->data, 1, t->bytes, file) != t->bytes || fclose(file))
     kg_abort("cannot write %s", path);
@@ -300,19 +329,19 @@ static inline int kg_count_for(const char *op, const kg_kernel *kernels, int cou
 }
 
 /* An exported case has room for one kernel's outputs, and leaves the choice to the environment. */
-static inline const char *kg_run(const kg_case *c, const kg_kernel *kernels, int count) {
+static inline const kg_kernel *kg_choose(const kg_case *c, const kg_kernel *kernels, int count) {
   int found = kg_count_for(c->op, kernels, count), chosen = found == 1 ? 1 : c->kernel;
   const char *asked = getenv("KG_KERNEL");
   if (!chosen && asked) chosen = (int)strtol(asked, NULL, 10);
   for (int i = 0; i < count; i++)
     if (!strcmp(kernels[i].op, c->op) && kg_count_for(c->op, kernels, i + 1) == chosen)
-      return kernels[i].run(c);
+      return &kernels[i];
   if (found) kg_abort("it has %d kernels for %s: set KG_KERNEL to one's number", found, c->op);
-  return "the program has no kernel for it";
+  return NULL;
 }
 
-static inline void kg_answer(const kg_case *c, const kg_kernel *kernels, int count) {
-  const char *skip = kg_run(c, kernels, count);
+static inline void kg_answer(const kg_case *c, const kg_kernel *kernel) {
+  const char *skip = kernel ? kernel->run(c) : "the program has no kernel for it";
   if (skip) {
     kg_say("skip", skip);
     return;
@@ -348,8 +377,10 @@ static inline int kg_serve(const kg_kernel *kernels, int count) {
     memset(&c, 0, sizeof c);
     strcpy(c.folder, line);
     kg_read_manifest(&c);
+    const kg_kernel *kernel = kg_choose(&c, kernels, count);
+    kg_clear_outputs(&c, kernel ? kernel->options : NULL);
     for (int i = 0; i < c.tensor_count; i++) kg_set_up(&c, &c.tensors[i]);
-    kg_answer(&c, kernels, count);
+    kg_answer(&c, kernel);
     for (int i = 0; i < c.tensor_count; i++) free(c.tensors[i].allocation);
   }
   return EXIT_SUCCESS;

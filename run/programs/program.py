@@ -23,7 +23,7 @@ from kernelgate.tiled import Layout, Tiled
 from ..job import Job
 from ..processes import die_with_parent, exit_words
 from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
-from ..worker.buffers import Fault
+from ..worker.buffers import NAN_POISON, Fault
 from ..worker.execute import Announce, Crash, execute
 from ..worker.sources import program_digests
 from . import folders
@@ -81,8 +81,10 @@ class Program:
 
     def run(self, request: Request, announce: Announce) -> Outcome:
         assert isinstance(request, Job), "programs are not timed"
-        self._job = request
-        return execute(self._kernel, request, announce)
+        unnamed = set(request.optional) - self._offers[request.kernel].options
+        outputs = {name: layout for name, layout in request.outputs.items() if name not in unnamed}
+        self._job = replace(request, outputs=outputs)
+        return execute(self._kernel, self._job, announce)
 
     def finish(self) -> Ending:
         """The end of its input tells it to exit. A sanitizer then reports, and sets its status."""
@@ -129,11 +131,12 @@ class Program:
         inputs = {name: Tiled(arrays[name], arrays[name].shape) for name in self._job.inputs}
         outputs = {name: arrays[name] for name in self._job.outputs}
         layouts = {name: Layout(a.dtype, a.shape, a.shape) for name, a in outputs.items()}
-        poison = int(next(iter(outputs.values())).view(U8).flat[0])
-        self._hand_over(replace(self._job, inputs=inputs, outputs=layouts), poison)
+        poisoned = [array for name, array in outputs.items() if name not in inputs and array.size]
+        poison = int(poisoned[0].view(U8).flat[0]) if poisoned else NAN_POISON
+        self._hand_over(job := replace(self._job, inputs=inputs, outputs=layouts), poison)
         match word_and_text := next(self._lines()):
             case "done", _:
-                for name, tiled in folders.read_outputs(self._folder, layouts).items():
+                for name, tiled in folders.read_outputs(self._folder, job).items():
                     outputs[name][:] = tiled.tile
             case "skip", reason:
                 raise Unsupported(reason)
@@ -149,7 +152,7 @@ class Program:
             self._folder.mkdir()
             folders.write_manifest(self._folder, job, poison, self._offers[job.kernel].name)
             for name, tiled in job.inputs.items():
-                folders.tensor_path(self._folder, name).write_bytes(tiled.tile.view(U8).data)
+                folders.tensor_path(self._folder, name).write_bytes(folders.raw_bytes(tiled.tile))
         except OSError as error:
             cause = f"cannot write a case: {error.strerror}; TMPDIR chooses the place"
             raise GateError(f"{self._folder}: {cause}") from error

@@ -27,7 +27,7 @@ NAN_POISON = 0xFF  # NaN in every float type
 FINITE_POISON = 0x7B  # large but finite in every float type, because fmaxf hides NaN
 ALIGNMENT = 16  # what a kernel may assume of a tensor
 FULL_ALIGNMENT = 256  # what allocators give
-_CANARY = 0xA5  # round an output; not NaN, which a stray read of an input's band would copy there
+CANARY = 0xA5  # round an output; not NaN, which a stray read of an input's band would copy there
 _BAND_BYTES = 4096
 _ONE_COPY_BYTES = 1 << 17  # up to here, copying it all is quicker than work on the device
 
@@ -47,25 +47,41 @@ class Placement:
     alignment: int = ALIGNMENT
 
 
-def _in_bytes(shape: Shape, dtype: np.dtype) -> Shape:
+def in_bytes(shape: Shape, dtype: np.dtype) -> Shape:
     return (*shape[:-1], shape[-1] * dtype.itemsize)
 
 
 def fetch(library: Library, data: Any, layout: Layout) -> Tiled:
     """Copy a tensor's bytes to the host: only the first tile, if the rest repeats it."""
+    if not layout.nbytes:
+        return Tiled(np.empty(layout.shape, layout.dtype), layout.shape)
     if layout.tile != layout.shape:
-        tile = _in_bytes(layout.tile, layout.dtype)
+        tile = in_bytes(layout.tile, layout.dtype)
         data = data[corner(tile)] if library.repeats(data, tile) else data
     return Tiled(library.download(data).view(layout.dtype), layout.shape)
+
+
+def footprint(layout: Layout) -> int:
+    """The bytes of a buffer in the usual placement, with its canaries."""
+    return round_up(layout.nbytes, FULL_ALIGNMENT) + 2 * _BAND_BYTES
 
 
 class Buffer:
     content: Tiled  # of an input
 
-    def __init__(self, library: Library, name: str, layout: Layout, placement: Placement) -> None:
-        self._library, self._name, self._layout = library, name, layout
-        self._shape = self._padded = _in_bytes(layout.shape, layout.dtype)
-        if placement.gap and len(self._shape) > 1:
+    def __init__(
+        self,
+        library: Library,
+        name: str,
+        layout: Layout,
+        placement: Placement,
+        canary: int,
+        memory: Any = None,
+    ) -> None:
+        """memory: `footprint` bytes to lie in, if it is not to allocate its own."""
+        self._library, self._name, self._layout, self._canary = library, name, layout, canary
+        self._shape = self._padded = in_bytes(layout.shape, layout.dtype)
+        if placement.gap and len(self._shape) > 1 and layout.nbytes:
             first, *inner, row = self._shape
             self._padded = (first, *(size + 1 for size in inner), row + placement.gap)
         size = math.prod(self._padded)
@@ -74,34 +90,39 @@ class Buffer:
         length = _BAND_BYTES + round_up(span, FULL_ALIGNMENT)
         start = length - span + placement.offset
         self._inside = slice(start, start + size)
-        self._memory = (
-            self._borrow_pages(length) if placement.fenced else library.empty(length + _BAND_BYTES)
-        )
+        if placement.fenced:
+            memory = self._borrow_pages(length)
+        self._memory = library.empty(length + _BAND_BYTES) if memory is None else memory
         self.bytes = self._memory[self._inside]  # flat, gaps included
         self._in_one_copy = size <= _ONE_COPY_BYTES or layout.tile == layout.shape
-        self._canary = _CANARY
 
     @classmethod
     def blank(cls, library: Library, name: str, layout: Layout, placement: Placement) -> Self:
-        buffer = cls(library, name, layout, placement)
-        library.fill(buffer._memory, _CANARY)
+        buffer = cls(library, name, layout, placement, CANARY)
+        library.fill(buffer._memory, CANARY)
         return buffer
 
     @classmethod
     def holding(cls, library: Library, name: str, content: Tiled, placement: Placement) -> Self:
         """An input. Its canaries are NaN, so that a stray read spoils the result."""
-        layout = Layout(content.tile.dtype, content.shape, content.tile.shape)
-        buffer = cls(library, name, layout, placement)
-        buffer.content, buffer._canary = content, NAN_POISON
-        tile = np.ascontiguousarray(content.tile).view(U8)
+        buffer = cls(library, name, content.layout, placement, NAN_POISON)
         if buffer._in_one_copy:
-            image = np.full(len(buffer._memory), NAN_POISON, U8)
-            repeat_into(buffer._data(image), tile)
+            buffer.hold(content, image := np.full(len(buffer._memory), NAN_POISON, U8))
             library.upload(buffer._memory, image)
         else:
             library.fill(buffer._memory, NAN_POISON)
-            buffer._repeat(tile)
+            buffer.hold(content)
         return buffer
+
+    def hold(self, content: Tiled, image: np.ndarray | None = None) -> None:
+        """Put a tensor into the buffer, or into a host image of its memory, to be uploaded."""
+        self.content = content
+        if content.nbytes:
+            tile = np.ascontiguousarray(content.tile).view(U8)
+            if image is None:
+                self._repeat(tile)
+            else:
+                repeat_into(self._data(image), tile)
 
     def _borrow_pages(self, length: int) -> Any:
         idle = _idle_pages[self._library]

@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelgate.decorator import Kernel
 from kernelgate.dtypes import U8
+from kernelgate.errors import Unsupported
 from kernelgate.judge import misfit
 from kernelgate.tiled import Layout
 
@@ -55,10 +56,29 @@ def bound(function: Callable[..., Any], arguments: Mapping[str, Any], job: Job) 
     return partial(function, **taken)
 
 
-def returned(kernel: Kernel, job: Job) -> list[str]:
-    """The outputs that the kernel does not take as arguments."""
+def overwritten(kernel: Kernel, job: Job) -> dict[str, str]:
+    """The outputs that always take the place of an input, each with that input. State does."""
+    pairs = {name: name for name in job.outputs if name in job.inputs}
+    for output, name in kernel.promises.only_in_place:
+        if output in job.outputs:
+            layout, tiled = job.outputs[output], job.inputs.get(name)
+            if tiled is None or (tiled.tile.dtype, tiled.shape) != (layout.dtype, layout.shape):
+                raise Unsupported(f"the kernel works in place, but {output} does not fit in {name}")
+            pairs[output] = name
+    return pairs
+
+
+def filled(kernel: Kernel, job: Job) -> list[str]:
+    """The outputs that the kernel takes as arguments, in buffers of their own."""
     taken = job.outputs if kernel.external else parameters(kernel.function)
-    return [name for name in job.outputs if name not in taken]
+    elsewhere = overwritten(kernel, job)
+    return [name for name in job.outputs if name in taken and name not in elsewhere]
+
+
+def returned(kernel: Kernel, job: Job) -> list[str]:
+    """The outputs that the kernel must return."""
+    others = {*filled(kernel, job), *overwritten(kernel, job), *job.optional}
+    return [name for name in job.outputs if name not in others]
 
 
 def scratch_buffer(library: Library, size: int, placement: Placement) -> Buffer:
@@ -66,14 +86,14 @@ def scratch_buffer(library: Library, size: int, placement: Placement) -> Buffer:
     return Buffer.blank(library, SCRATCH, Layout(U8, (size,), (size,)), placement)
 
 
-class Weights:
-    """A job's inputs that have no batch axis, uploaded and prepared once."""
+class Resident:
+    """A job's weights, uploaded and prepared once."""
 
     def __init__(self, kernel: Kernel, library: Library, job: Job) -> None:
         self.buffers = {
             name: Buffer.holding(library, name, tiled, Placement())
             for name, tiled in job.inputs.items()
-            if name not in job.batch
+            if job.is_resident(name)
         }
         self.arguments = copy.deepcopy(dict(job.params))
         self.arguments |= {name: buffer.array for name, buffer in self.buffers.items()}
@@ -93,10 +113,11 @@ class Weights:
 
 
 class Launch:
-    """The batch inputs, outputs and scratch of a job, ready for any number of calls.
+    """The batch inputs, state, outputs and scratch of a job, ready for any number of calls.
 
     placements: of the tensors that lie otherwise than usual. A weight named there is copied.
-    in_place: the outputs that share a buffer with an input.
+    in_place: further outputs that share a buffer with an input.
+    buffers: all of them, if they exist already. `caller` must then be given the scratch.
     """
 
     def __init__(
@@ -104,41 +125,55 @@ class Launch:
         kernel: Kernel,
         library: Library,
         job: Job,
-        weights: Weights,
+        resident: Resident,
         placements: Mapping[str, Placement] = {},
         in_place: Mapping[str, str] = {},
+        buffers: Mapping[str, Buffer] = {},
     ) -> None:
-        self._kernel, self._library, self._job, self._weights = kernel, library, job, weights
-        placed = defaultdict(Placement, placements)
-        contents = {name: tiled for name, tiled in job.inputs.items() if name in job.batch} | {
+        self._kernel, self._library, self._job, self._resident = kernel, library, job, resident
+        placed, shared = (
+            defaultdict(Placement, placements),
+            {**overwritten(kernel, job), **in_place},
+        )
+        contents = {n: tiled for n, tiled in job.inputs.items() if n not in resident.buffers} | {
             name: buffer.content
-            for name, buffer in weights.buffers.items()
-            if name in placements and name not in weights.prepared
+            for name, buffer in resident.buffers.items()
+            if name in shared.values() or (name in placements and name not in resident.prepared)
         }
-        self.inputs = {n: Buffer.holding(library, n, c, placed[n]) for n, c in contents.items()}
+        self.inputs = {
+            name: buffers.get(name) or Buffer.holding(library, name, content, placed[name])
+            for name, content in contents.items()
+        }
         self.returned = returned(kernel, job)
         self.outputs = {
-            name: Buffer.blank(library, name, layout, placed[name])
-            for name, layout in job.outputs.items()
-            if name not in self.returned and name not in in_place
+            name: buffers.get(name) or Buffer.blank(library, name, job.outputs[name], placed[name])
+            for name in filled(kernel, job)
+            if name not in in_place
         }
         if library.IMMUTABLE and self.outputs:
             name = next(iter(self.outputs))
             raise Fault(f"{kernel.arrays} arrays cannot be filled: return {name}, do not take it")
         self._buffers = self.inputs | self.outputs
-        self._overwritten = {output: self.inputs.pop(name) for output, name in in_place.items()}
-        self._buffers |= self._overwritten
+        self.updated = {output: self.inputs.pop(name) for output, name in shared.items()}
+        self._buffers |= self.updated
+        self._is_spent = False
         self._scratch = None
-        if kernel.scratch:
-            size = int(bound(kernel.scratch, self._arguments(weights), job)())
-            self._scratch = scratch_buffer(library, size, placed[SCRATCH])
+        if kernel.scratch and not buffers:
+            self._scratch = scratch_buffer(library, self.scratch_bytes(), placed[SCRATCH])
             self._buffers[SCRATCH] = self._scratch
 
-    def _arguments(self, weights: Weights) -> dict[str, Any]:
-        return weights.arguments | {name: buffer.array for name, buffer in self._buffers.items()}
+    def _arguments(self, resident: Resident) -> dict[str, Any]:
+        return resident.arguments | {name: buffer.array for name, buffer in self._buffers.items()}
 
-    def caller(self, weights: Weights | None = None) -> Callable[[], Any]:
-        return bound(self._kernel.function, self._arguments(weights or self._weights), self._job)
+    def scratch_bytes(self) -> int:
+        assert self._kernel.scratch
+        return int(bound(self._kernel.scratch, self._arguments(self._resident), self._job)())
+
+    def caller(self, resident: Resident | None = None, scratch: Any = None) -> Callable[[], Any]:
+        arguments = self._arguments(resident or self._resident)
+        if scratch is not None:
+            arguments[SCRATCH] = scratch
+        return bound(self._kernel.function, arguments, self._job)
 
     def poison(self, byte: int, *, scratch: bool = True) -> None:
         for buffer in self.outputs.values():
@@ -146,14 +181,28 @@ class Launch:
         if scratch and self._scratch:
             self._scratch.poison(byte)
         # The library's free pool may still hold the last right answer.
-        freed = [self._library.empty(self._job.outputs[name].nbytes) for name in self.returned * 2]
+        names = [*self.returned, *self._unnamed_optional] * 2
+        freed = [self._library.empty(self._job.outputs[name].nbytes) for name in names]
         for block in freed:
             self._library.fill(block, byte)
         if self._library.IMMUTABLE:  # its blocks are on the host, and the pool is not
             freed = [self._library.typed(block, U8) for block in freed]
             self._library.synchronize()
 
+    @property
+    def _unnamed_optional(self) -> list[str]:
+        job = self._job
+        return [name for name in job.optional if name in job.outputs and name not in self._buffers]
+
+    def restore(self) -> None:
+        """Put back the state, and whatever else a call overwrites."""
+        for buffer in self.updated.values():
+            buffer.hold(buffer.content)
+
     def call(self) -> Any:
+        if self._is_spent:
+            self.restore()
+        self._is_spent = True
         self._library.synchronize()  # the kernel may use a stream of its own
         return self.caller()()
 
@@ -166,29 +215,48 @@ class Launch:
             name: fetch(self._library, data, self._job.outputs[name])
             for name, data in self._finish(result).items()
         }
-        return outputs | {name: b.read() for name, b in (self.outputs | self._overwritten).items()}
+        return {name: b.read() for name, b in (self.outputs | self.updated).items()} | outputs
 
     def collect_on_device(self, result: Any) -> dict[str, Any]:
         """The outputs' bytes, where they lie."""
-        outputs = self._finish(result)
-        for buffer in self.outputs.values():
+        outputs, buffers = self._finish(result), self.outputs | self.updated
+        for buffer in buffers.values():
             buffer.check_canaries()
-        return outputs | {name: buffer.data for name, buffer in self.outputs.items()}
+        return {name: buffer.data for name, buffer in buffers.items()} | outputs
 
     def check_inputs(self) -> None:
         for buffer in self.inputs.values():
             buffer.check_unchanged()
+
+    def given_back(self, result: Any) -> dict[str, Any]:
+        """The outputs among what a call returned. Raises Fault if one is missing."""
+        job = self._job
+        states = [name for name in job.outputs if name in job.inputs]
+        needed = [*self.returned, *(states if self._library.IMMUTABLE else ())]
+        if not isinstance(result, Mapping):
+            is_the_state = not needed and states == list(job.outputs) and self._fits(states, result)
+            names = states if is_the_state else needed
+            result = dict.fromkeys(names, result) if len(names) == 1 else {}
+        if not result.keys() >= set(needed):
+            raise Fault(f"must return a dict with {' and '.join(needed)}")
+        offered = [
+            name for name in (*states, *self._unnamed_optional) if result.get(name) is not None
+        ]
+        return {name: result[name] for name in (*needed, *offered)}
+
+    def _fits(self, names: list[str], array: Any) -> bool:
+        layout = self._job.outputs[names[0]]
+        form = self._library.form(array, layout.dtype)
+        return form is not None and not misfit(names[0], *form, layout)
 
     def _finish(self, result: Any) -> dict[str, Any]:
         """Wait for the call, and give the bytes of the outputs that it returned."""
         self._library.synchronize()
         if self._scratch:
             self._scratch.check_canaries()
-        if not isinstance(result, Mapping):
-            result = dict.fromkeys(self.returned, result) if len(self.returned) == 1 else {}
-        if not result.keys() >= set(self.returned):
-            raise Fault(f"must return a dict with {' and '.join(self.returned)}")
-        return {name: self._bytes_of(name, result[name]) for name in self.returned}
+        return {
+            name: self._bytes_of(name, array) for name, array in self.given_back(result).items()
+        }
 
     def _bytes_of(self, name: str, array: Any) -> Any:
         layout = self._job.outputs[name]
@@ -197,4 +265,4 @@ class Launch:
             raise Fault(f"returned {kind} as {name}, want a {self._kernel.arrays} array")
         if problem := misfit(name, *form, layout):
             raise Fault(problem)
-        return self._library.untyped(array)
+        return self._library.untyped(array) if layout.nbytes else self._library.empty(0)

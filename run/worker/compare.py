@@ -18,7 +18,7 @@ def aligned(a: Tiled, b: Tiled) -> tuple[np.ndarray, np.ndarray]:
     return (a.tile, b.tile) if a.tile.shape == b.tile.shape else (a.whole(), b.whole())
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     if a.nbytes <= _SMALL_BYTES:
         return a.tobytes() == b.tobytes()
     return np.array_equal(bits_of(a), bits_of(b))
@@ -36,7 +36,7 @@ def first_difference(
 ) -> str | None:
     """Words such as "y[0,3] went from 1.5 to 1.25", or None if there is no difference."""
     before, after = aligned(a, b)
-    if _same_bits(before, after):
+    if same_bits(before, after):
         return None
     unequal = differing(before, after)
     if ignored is not None:
@@ -50,5 +50,6 @@ def first_difference(
 
 
 def first_change(first: Outputs, later: Outputs, ignored: Mapping[str, np.ndarray]) -> str | None:
-    changes = (first_difference(n, first[n], later[n], ignored.get(n)) for n in first)
+    """An optional output that only one of them has is no change."""
+    changes = (first_difference(n, first[n], later[n], ignored.get(n)) for n in first if n in later)
     return next(filter(None, changes), None)

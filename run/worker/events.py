@@ -6,6 +6,14 @@ from typing import Any
 Action = Callable[[], object]
 
 
+def finished(calls: Action, synchronize: Action) -> Callable[[], None]:
+    def calls_and_wait() -> None:
+        calls()
+        synchronize()
+
+    return calls_and_wait
+
+
 def event_stopwatch(
     calls: Action,
     replay: Action | None,
@@ -16,12 +24,8 @@ def event_stopwatch(
 ) -> tuple[str, Callable[[], float]]:
     """A library's `stopwatch`. `replay` is of the calls' graph, if there is one."""
     start, end = event(), event()
-
-    def finished_calls() -> None:
-        calls()
-        synchronize()  # they may use another stream, which an event does not wait for
-
-    work = replay or finished_calls
+    # Plain calls may use another stream, which an event does not wait for.
+    work = replay or finished(calls, synchronize)
 
     def seconds() -> float:
         work()  # a replay keeps the GPU busy, so that the next one's latency is not timed

@@ -65,7 +65,8 @@ class Functions:
 
 def _check_library(kernel: Kernel, needs_gpu: bool) -> None:
     promises, library = kernel.promises, open_library(kernel.arrays)
-    needs_buffers = kernel.scratch or promises.strided or promises.unaligned or promises.in_place
+    in_place = promises.in_place or promises.only_in_place
+    needs_buffers = kernel.scratch or promises.strided or promises.unaligned or in_place
     if library.IMMUTABLE and needs_buffers:
         raise GateError(f"{kernel.arrays} arrays admit no scratch, strided, unaligned or in_place")
     if needs_gpu and kernel.arrays != "numpy" and library.device().startswith("CPU"):

@@ -26,13 +26,14 @@ from ..protocol import (
 from .arrays import Library, on_gpu, open_library
 from .arrays import numpy as host_library
 from .buffers import NAN_POISON
-from .call import Launch, Weights
+from .call import Launch, Resident
 from .execute import Announce, execute
 from .guards.streams import launch_on_busy_stream
 from .guards.trial import Trial
 
 _CACHE_FILLS = 3
 _MOST_COPIES = 64  # so weights under 1/64 of the cache stay in it
+_MOST_COPIED_BYTES = 4 << 30
 _SAMPLE_CALLS = 16  # to hide what starting a sample costs
 _SAMPLE_SECONDS = 0.01  # so does this much work; a slow kernel on the host stops there
 _EMPTY_LAUNCHES = 64
@@ -80,13 +81,15 @@ class _TimedCalls:
     def __init__(self, trial: Trial, capture: bool) -> None:
         kernel, library, job = trial.kernel, trial.library, trial.job
         cache_bytes = library.cache_bytes()
-        weight_bytes = sum(t.nbytes for name, t in job.inputs.items() if name not in job.batch)
-        needed = math.ceil(_CACHE_FILLS * cache_bytes / weight_bytes) if weight_bytes else 1
-        self.job = job
-        self._copies = [Weights(kernel, library, job) for _ in range(min(needed, _MOST_COPIES))]
-        self._moved = sum(tensor.nbytes for tensor in job.inputs.values())
-        self._moved += sum(layout.nbytes for layout in job.outputs.values())
-        self._in_cache = self._moved + (len(self._copies) - 1) * weight_bytes <= cache_bytes
+        weight_bytes = sum(t.nbytes for name, t in job.inputs.items() if job.is_resident(name))
+        tensors = [*(tiled.layout for tiled in job.inputs.values()), *job.outputs.values()]
+        self._moved = job.moved or sum(layout.nbytes for layout in tensors)
+        read = min(weight_bytes, self._moved)  # unused pages and experts do not fill the cache
+        needed = math.ceil(_CACHE_FILLS * cache_bytes / read) if read else 1
+        copies = min(needed, _MOST_COPIES, 1 + _MOST_COPIED_BYTES // (weight_bytes or 1))
+        self.job, self._library = job, library
+        self._copies = [Resident(kernel, library, job) for _ in range(copies)]
+        self._in_cache = self._moved + (copies - 1) * read <= cache_bytes
 
         self._launch = launch = Launch(kernel, library, job, self._copies[0])
         callers = [launch.caller(weights) for weights in self._copies]
@@ -109,13 +112,21 @@ class _TimedCalls:
         library.synchronize()
 
     def sample(self) -> Outcome:
+        if self._launch.updated:  # else its values would drift from sample to sample
+            self._launch.restore()
+            self._library.synchronize()
         self._samples.append(self._stopwatch() / self._calls)
         return Outcome()
 
     def end(self) -> Outcome:
         timing = Timing(self._method, self._samples, self._moved, len(self._copies), self._in_cache)
         remark = "right at first, but not in the timed calls"  # shown only if these outputs fail
-        outputs = self._launch.collect(self._returned[0])
+        launch = self._launch
+        if (
+            launch.updated
+        ):  # each timed call went on from the last one's state, so one more is judged
+            launch.poison(NAN_POISON)
+        outputs = launch.run() if launch.updated else launch.collect(self._returned[0])
         return Outcome(lines=[remark], outputs=[outputs], timing=timing)
 
 

@@ -1,4 +1,4 @@
-"""CuPy arrays on a CUDA GPU. CuPy has no fp8 arrays, so those are uint8."""
+"""CuPy arrays on a CUDA GPU. CuPy has no fp8 or fp4 arrays, so those are uint8."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import E4M3, U8, label
+from kernelgate.dtypes import U8, label, type_of
 from kernelgate.errors import GateError
 from kernelgate.tiled import Shape, corner
 
@@ -56,7 +56,8 @@ def fill(array: cupy.ndarray, byte: int) -> None:
 
 
 def upload(array: cupy.ndarray, host: np.ndarray) -> None:
-    array.set(host)
+    if host.size:
+        array.set(host)
 
 
 @cache
@@ -102,10 +103,12 @@ def download(array: cupy.ndarray) -> np.ndarray:
 
 
 def _stand_in(dtype: np.dtype) -> np.dtype:
-    return U8 if dtype == E4M3 else dtype
+    return U8 if type_of(dtype).travels_as_bytes else dtype
 
 
 def typed(data: cupy.ndarray, dtype: np.dtype) -> cupy.ndarray:
+    if not data.size:  # it has no strides to view by
+        return cupy.empty((*data.shape[:-1], data.shape[-1] // dtype.itemsize), _stand_in(dtype))
     return data.view(_stand_in(dtype))
 
 

@@ -14,6 +14,7 @@ from kernelgate.dtypes import label
 from kernelgate.errors import GateError
 from kernelgate.tiled import Shape
 
+from ..events import finished
 from . import numpy as host_library
 
 ON_GPU = False  # the buffers are not, and JAX shows no streams
@@ -37,7 +38,8 @@ def device() -> str:
 
 
 def typed(data: np.ndarray, dtype: np.dtype) -> jax.Array:
-    return jax.device_put(data.view(dtype), may_alias=False)
+    with jax.enable_x64(dtype.itemsize == 8):  # else JAX narrows it to 32 bits
+        return jax.device_put(data.view(dtype), may_alias=False)
 
 
 def untyped(array: jax.Array) -> np.ndarray:
@@ -57,8 +59,4 @@ def cache_bytes() -> int:
 
 
 def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
-    def finished_calls() -> None:
-        calls()
-        synchronize()
-
-    return host_library.stopwatch(finished_calls)
+    return host_library.stopwatch(finished(calls, synchronize))

@@ -1,5 +1,6 @@
-"""PyTorch tensors: on its GPU if it has one, else on the CPU."""
+"""PyTorch tensors: on its accelerator (CUDA, ROCm, XPU, MPS) if it has one, else on the CPU."""
 
+import os
 import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,24 +11,30 @@ import numpy as np
 import torch
 
 from kernelgate import tiled
-from kernelgate.dtypes import DTYPES
+from kernelgate.dtypes import DTYPES, label
 from kernelgate.tiled import Shape
 
-from ..events import event_stopwatch
+from ..events import event_stopwatch, finished
 from ..pages import GpuPages, host_pages
+from . import Unavailable
 from . import numpy as host_library
 
-ON_GPU = torch.cuda.is_available()
+# The device that PyTorch was built for, if this host has one, unless `--device cpu` hides it.
+_HAS_ONE = torch.accelerator.is_available() and os.environ.get("KERNELGATE_ON_CPU") != "1"
+_DEVICE = (_HAS_ONE and torch.accelerator.current_accelerator()) or torch.device("cpu")
+_ON_HOST = _DEVICE.type == "cpu"
+ON_GPU = _DEVICE.type == "cuda"  # only there does the runner use streams, graphs and mapped pages
 IMMUTABLE = False
-OutOfMemory = torch.cuda.OutOfMemoryError
-_DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-_LABELS = {getattr(torch, dtype.name): name for name, dtype in DTYPES.items()}
+OutOfMemory = torch.OutOfMemoryError
+_LABELS = {getattr(torch, d.name): name for name, d in DTYPES.items() if hasattr(torch, d.name)}
 
 repeat_into, repeats = tiled.repeat_into, tiled.repeats
 
 
 def device() -> str:
-    name = torch.cuda.get_device_name() if ON_GPU else f"CPU ({platform.machine()})"
+    name = f"CPU ({platform.machine()})" if _ON_HOST else _DEVICE.type.upper()
+    if _DEVICE.type in ("cuda", "xpu"):
+        name = torch.get_device_module(_DEVICE).get_device_name()
     return f"{name}, PyTorch {torch.__version__}"
 
 
@@ -36,6 +43,8 @@ def empty(nbytes: int) -> torch.Tensor:
 
 
 def fenced(nbytes: int) -> torch.Tensor:
+    if not (ON_GPU or _ON_HOST):
+        raise Unavailable(f"the runner cannot map pages on {_DEVICE.type}")
     return torch.as_tensor(GpuPages(nbytes) if ON_GPU else host_pages(nbytes))
 
 
@@ -51,8 +60,16 @@ def download(array: torch.Tensor) -> np.ndarray:
     return array.to("cpu", copy=True).contiguous().numpy()
 
 
+def _stand_in(dtype: np.dtype) -> torch.dtype:
+    """uint8 for a type that PyTorch lacks, such as e2m1 with one value a byte."""
+    return getattr(torch, dtype.name, torch.uint8)
+
+
 def typed(data: torch.Tensor, dtype: np.dtype) -> torch.Tensor:
-    return data.view(getattr(torch, dtype.name))
+    if not data.numel():  # it has no strides to view by
+        shape = (*data.shape[:-1], data.shape[-1] // dtype.itemsize)
+        return data.new_empty(shape, dtype=_stand_in(dtype))
+    return data.view(_stand_in(dtype))
 
 
 def untyped(array: torch.Tensor) -> torch.Tensor:
@@ -64,12 +81,13 @@ def untyped(array: torch.Tensor) -> torch.Tensor:
 def form(array: Any, want: np.dtype) -> tuple[str, Shape] | None:
     if not isinstance(array, torch.Tensor):
         return None
-    return _LABELS.get(array.dtype, str(array.dtype)), tuple(array.shape)
+    own = _LABELS.get(array.dtype, str(array.dtype))
+    return label(want) if array.dtype == _stand_in(want) else own, tuple(array.shape)
 
 
 def synchronize() -> None:
-    if ON_GPU:
-        torch.cuda.synchronize()
+    if not _ON_HOST:
+        torch.accelerator.synchronize()
 
 
 def cache_bytes() -> int:
@@ -114,7 +132,7 @@ def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
 
 def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
     if not ON_GPU:
-        return host_library.stopwatch(calls)
+        return host_library.stopwatch(finished(calls, synchronize))
     return event_stopwatch(
         calls,
         captured(calls) if capture else None,

@@ -1,12 +1,22 @@
 """The guards, which catch what no expected value can. docs/guards.md describes each."""
 
+from kernelgate import marks
+
 from ...protocol import Outcome
 from .batches import check_batch_invariance
-from .huge import check_huge_batches
+from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
 from .memory import check_memory_and_repeats
+from .pools import check_far_pools
 from .streams import check_streams
 from .trial import Trial
+
+_COSTLY = {
+    marks.STREAMS: check_streams,
+    marks.MANY_ROWS: check_many_rows,
+    marks.MANY_ELEMENTS: check_many_elements,
+    marks.FAR_POOL: check_far_pools,
+}
 
 
 def run_guarded(trial: Trial) -> Outcome:
@@ -14,7 +24,7 @@ def run_guarded(trial: Trial) -> Outcome:
     check_memory_and_repeats(trial)
     check_batch_invariance(trial)
     check_layouts(trial)
-    if trial.job.stress:
-        check_streams(trial)
-        check_huge_batches(trial)
+    for mark, check in _COSTLY.items():
+        if trial.job.stress or mark in trial.job.marks:
+            check(trial)
     return trial.outcome()

@@ -1,28 +1,30 @@
-"""The batch-invariance guard: a row's bits must not depend on the rows launched with it."""
+"""The batch-invariance guard: a row's bits must not depend on the rows launched with it.
 
-import math
-from collections.abc import Sequence
+In a ragged batch, the same holds of whole sequences.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from kernelgate.errors import Unsupported
-from kernelgate.tiled import Layout, Shape, Tiled
 
 from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
-from ..buffers import ALIGNMENT, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
-from ..call import SCRATCH, Launch, bound, returned, scratch_buffer
+from ..buffers import CANARY, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
+from ..call import Launch, filled, overwritten, returned, scratch_buffer
 from ..compare import first_change
-from ..pages import round_up
+from ..regroup import Regrouping, batch_of
+from ..shelf import Shelf
 from .trial import Trial
 
 _EVERY_WIDTH_TO = 17
 _AROUND_POWERS = [(1 << power) + step for power in range(5, 10) for step in (-1, 0, 1)]
-_MOST_ROWS_ALONE = 8
+_MOST_ALONE = 8
 _SMALL_BYTES = 1 << 18  # a case this small is also tried in batches wider than its own,
 _WIDER_BYTES = 1 << 24  # up to this size
+_ROUND_BYTES = 1 << 27
 _TOGETHER = NextLaunch("in batches of many widths, one after another", vague=True)
 
 
@@ -30,156 +32,126 @@ def check_batch_invariance(trial: Trial) -> None:
     if not trial.kernel.promises.batch_invariant:
         return
     with trial.guard("batch-invariance"):
-        job, batches = trial.job, _batches(trial.job)
-        fills_buffers = not (trial.kernel.external or returned(trial.kernel, job))
-        can_slice = fills_buffers and not any(job.batch.values())
-        try:
-            (_launch_slices if can_slice and not job.locate else _launch_apart)(trial, batches)
-        except Unsupported:
-            _launch_apart(trial, batches)
-        except Fault:
-            if trial.stage is _TOGETHER:
-                _launch_apart(trial, batches)  # says more, if it meets the fault too
-                trial.stage = _TOGETHER
-            raise
-        trial.weights.check_unchanged()
+        taken = [size for batches in _rounds(trial) for size in _launch_round(trial, batches)]
+        trial.resident.check_unchanged()
+        if set(taken) <= {trial.job.batch.size}:
+            raise Unavailable("the kernel takes no other batch size")
 
 
 def check_same_bits(job: Job, want: Outputs, got: Outputs) -> None:
     if change := first_change(want, got, {}):
-        size, _ = batch_size(job)
-        raise Fault(f"not batch-invariant: against the case's batch of {size}, {change}")
+        raise Fault(f"not batch-invariant: against the case's batch of {job.batch.size}, {change}")
 
 
-def batch_size(job: Job) -> tuple[int, int]:
-    """The rows in the job's batch, and after how many they repeat."""
-    if not job.batch.keys() >= job.outputs.keys():
-        raise Unavailable("the operation has no batch axis")
-    name, layout = next(iter(job.outputs.items()))
-    return layout.shape[job.batch[name]], layout.tile[job.batch[name]]
+def other_batches(job: Job, starts_and_sizes: Sequence[tuple[int, int]]) -> Iterator[Regrouping]:
+    """Each takes the job's members in turn, from its start on."""
+    batch = batch_of(job)
+    for start, size in starts_and_sizes:
+        distinct = min(size, batch.period, size if size == batch.size else _EVERY_WIDTH_TO)
+        other = Regrouping(job, [(start + i) % batch.period for i in range(distinct)], size)
+        if not other.adds_emptiness:
+            yield other
 
 
-def rebatched(trial: Trial, rows: Sequence[int], width: int) -> Launch:
-    return Launch(trial.kernel, trial.library, rebatched_job(trial.job, rows, width), trial.weights)
-
-
-def rebatched_job(job: Job, rows: Sequence[int], width: int) -> Job:
-    """These rows of the job, repeated to fill the width."""
-    outputs = {
-        name: Layout(
-            layout.dtype,
-            _resized(layout.shape, job.batch[name], width),
-            _resized(layout.tile, job.batch[name], len(rows)),
-        )
-        for name, layout in job.outputs.items()
-    }
-    inputs = {**job.inputs, **select_rows(job, job.inputs, rows, width)}
-    return replace(job, inputs=inputs, outputs=outputs)
-
-
-def _widths(job: Job) -> list[int]:
-    size, period = batch_size(job)
-    widest = size + 1
+def _starts_and_sizes(job: Job) -> list[tuple[int, int]]:
+    batch = batch_of(job)
+    widest: float = batch.size + 1
     if sum(tiled.nbytes for tiled in job.inputs.values()) <= _SMALL_BYTES:
-        batch_bytes = sum(job.inputs[name].nbytes for name in job.inputs if name in job.batch)
-        widest = max(widest, _WIDER_BYTES * size // batch_bytes)
+        growing = job.inputs.keys() & {*batch.axes, *batch.written_pools}
+        size = sum(job.inputs[name].nbytes for name in growing)
+        widest = max(widest, _WIDER_BYTES * batch.size / max(size, 1))
     wider = [width for width in _AROUND_POWERS if width <= widest]
-    several = {*range(2, _EVERY_WIDTH_TO + 1), *wider, size} - {1}
-    return [1] * min(period, _MOST_ROWS_ALONE) + sorted(several)
+    several = sorted({*range(2, _EVERY_WIDTH_TO + 1), *wider, batch.size} - {1})
+    alone = min(batch.period, _MOST_ALONE)
+    starts = [i * (batch.period - 1) // max(alone - 1, 1) for i in range(alone)]
+    return [(start, 1) for start in starts] + [(size * size // 2 + 1, size) for size in several]
 
 
-def _batches(job: Job) -> list[range]:
-    """The batches to try, as aligned slices of one long batch that repeats the job's rows."""
-    size, _ = batch_size(job)
-    tensors: dict[str, Tiled | Layout] = {**job.inputs, **job.outputs}
-    step = ALIGNMENT // math.gcd(ALIGNMENT, *(tensors[name].nbytes // size for name in job.batch))
-    batches, start = [], 0
-    for width in _widths(job):
-        batches.append(range(start, start + width))
-        start = round_up(start + width + 1, step)  # a spare row shows stray writes
-    return batches
+def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
+    """The batches that are launched before the device is waited for, which costs more than they do.
 
-
-def _rows(job: Job, batch: range) -> list[int]:
-    """One period of a slice's rows. It is odd, so that aligned slices start with different rows."""
-    _, period = batch_size(job)
-    return [index % (period | 1) % period for index in batch[: period | 1]]
-
-
-def _launch_apart(trial: Trial, batches: Sequence[range]) -> None:
-    """Each batch in buffers of its own."""
-    tried = set()
-    for batch in batches:
-        rows, width = _rows(trial.job, batch), len(batch)
-        with suppress(Unsupported):  # a kernel need not take every width
-            trial.begin(NextLaunch(f"in a batch of {width} that starts with row {rows[0]}"))
-            launch = rebatched(trial, rows, width)
-            launch.poison(NAN_POISON)
-            want = select_rows(trial.job, trial.outputs[0], rows, width)
-            check_same_bits(trial.job, want, launch.run())
-            launch.check_inputs()
-            tried.add(width)
-    if tried <= {batch_size(trial.job)[0]}:
-        raise Unavailable("the kernel takes no other batch size")
-
-
-def _launch_slices(trial: Trial, batches: Sequence[range]) -> None:
-    """All batches in the long one, which spares the device a round trip for each.
-
-    The long outputs start out right, but for the slices, and must end up right all through.
+    Returned outputs need a freshly dirtied pool, and to locate a crash each batch needs a wait.
     """
-    job, library, length = trial.job, trial.library, batches[-1].stop + 1
-    long = select_rows(job, {**job.inputs, **trial.outputs[0]}, _rows(job, range(length)), length)
-    buffers = {name: Buffer.holding(library, name, t, Placement()) for name, t in long.items()}
-    for name in job.outputs:
-        data = buffers[name].data
-        for batch in batches:
-            library.fill(data[batch.start : batch.stop], NAN_POISON)
-    arrays = {name: buffer.array for name, buffer in buffers.items()}
-    calls = [
-        trial.weights.arguments | {n: a[batch.start : batch.stop] for n, a in arrays.items()}
-        for batch in batches
-    ]
-    scratch = _share_scratch(trial, calls)
+    job, batches, size = trial.job, [], 0.0
+    for other in other_batches(job, _starts_and_sizes(job)):
+        batches.append(other)
+        size += max(other.size, job.batch.size * bool(job.batch.written_pools))
+        if (
+            job.locate
+            or returned(trial.kernel, job)
+            or size * job.batch.member_bytes > _ROUND_BYTES
+        ):
+            yield batches
+            batches, size = [], 0
+    if batches:
+        yield batches
 
-    trial.begin(_TOGETHER)
-    library.synchronize()
-    for batch, arguments in zip(batches, calls, strict=True):
-        trial.stage = NextLaunch(f"in a batch of {len(batch)}")
-        if not library.ON_GPU:  # on one, a crash may come to light only at a later call
+
+def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
+    """Gives the sizes that the kernel took."""
+    wants = [other.outputs(trial.outputs[0]) for other in batches]
+    shelves = _shelves(trial, batches, wants)
+    launches = [
+        trial.launch(job=other.job, buffers={n: shelf.buffers[i] for n, shelf in shelves.items()})
+        for i, other in enumerate(batches)
+    ]
+    scratch, parts = _shared_scratch(trial, launches)
+    whole_round = _TOGETHER if len(batches) > 1 else _words(batches[0])
+    trial.begin(whole_round)
+    results = {}
+    for launch in launches:
+        launch.poison(NAN_POISON)
+    trial.library.synchronize()
+    for i, launch in enumerate(launches):
+        trial.stage = _words(batches[i])
+        if not trial.library.ON_GPU:  # on one, a crash may come to light only at a later call
             trial.announce(trial.stage)
-        bound(trial.kernel.function, arguments, job)()
-    trial.stage = _TOGETHER
-    library.synchronize()
-    got = {name: buffers[name].read() for name in job.outputs}
-    check_same_bits(trial.job, {name: long[name] for name in got}, got)
-    for name in buffers.keys() - job.outputs.keys():
-        buffers[name].check_unchanged()
+        with suppress(Unsupported):  # a kernel need not take every width
+            results[i] = launch.caller(scratch=parts[i])()
+    trial.stage = whole_round
+    trial.library.synchronize()
     if scratch:
         scratch.check_canaries()
+    is_clean = all(shelf.is_as_it_must_be() for shelf in shelves.values())
+    for i, result in results.items():
+        trial.stage = _words(batches[i])
+        if not is_clean or launches[i].given_back(result):
+            check_same_bits(trial.job, wants[i], launches[i].collect(result))
+            launches[i].check_inputs()
+    return [batches[i].size for i in results]
 
 
-def _share_scratch(trial: Trial, calls: list[dict[str, Any]]) -> Buffer | None:
-    """Give each call the end of one dirty buffer, next to its canaries."""
+def _words(other: Regrouping) -> NextLaunch:
+    first = f"{other.source.batch.noun} {other.members[0]}"
+    return NextLaunch(f"in a batch of {other.size} that starts with {first}")
+
+
+def _shelves(
+    trial: Trial, batches: Sequence[Regrouping], wants: Sequence[Outputs]
+) -> dict[str, Shelf]:
+    """One for each tensor that the kernel is given, by the name of its argument."""
+    library, job = trial.library, trial.job
+    shelves = {
+        name: Shelf(library, name, [other.job.inputs[name] for other in batches], NAN_POISON)
+        for name in job.inputs
+        if not job.is_resident(name) and name not in overwritten(trial.kernel, job).values()
+    }
+    for name in filled(trial.kernel, job):
+        shelves[name] = Shelf(library, name, [want[name] for want in wants], CANARY)
+    for output, name in overwritten(trial.kernel, job).items():
+        shelves[name] = Shelf(library, name, [want[output] for want in wants], NAN_POISON)
+        for buffer, other in zip(shelves[name].buffers, batches, strict=True):
+            buffer.hold(other.job.inputs[name])
+    return shelves
+
+
+def _shared_scratch(trial: Trial, launches: Sequence[Launch]) -> tuple[Buffer | None, list[Any]]:
+    """Each call gets the end of one dirty buffer, next to its canaries."""
     if not trial.kernel.scratch:
-        return None
-    sizes = [int(bound(trial.kernel.scratch, arguments, trial.job)()) for arguments in calls]
+        return None, [None] * len(launches)
+    sizes = [launch.scratch_bytes() for launch in launches]
     scratch = scratch_buffer(trial.library, max(sizes), Placement())
     scratch.poison(NAN_POISON)
     array = scratch.array
-    for size, arguments in zip(sizes, calls, strict=True):
-        start = (len(array) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT
-        arguments[SCRATCH] = array[start : start + size]
-    return scratch
-
-
-def select_rows(job: Job, tensors: Outputs, rows: Sequence[int], width: int) -> Outputs:
-    return {
-        name: Tiled(tiled.tile.take(rows, axis, mode="wrap"), _resized(tiled.shape, axis, width))
-        for name, tiled in tensors.items()
-        if (axis := job.batch.get(name)) is not None
-    }
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    starts = [(len(array) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT for size in sizes]
+    return scratch, [array[start : start + size] for start, size in zip(starts, sizes, strict=True)]

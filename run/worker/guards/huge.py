@@ -1,93 +1,80 @@
 """Repeats a small case along its batch axis, on the device, to sizes that no file could hold."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from kernelgate.tiled import Layout, Tiled
+from kernelgate import huge, marks
+from kernelgate.tiled import Tiled
 
-from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Library, Unavailable, on_gpu
 from ..buffers import NAN_POISON
-from ..pages import round_up
-from .batches import batch_size, check_same_bits, rebatched
+from ..regroup import Regrouping, batch_of, resized
+from .batches import check_same_bits
 from .trial import Trial
 
-# A case gets the first of these that keeps it within both limits. Work is rows times weight bytes.
-_MANY_ROWS = {"past-65535-rows": 66_000, "past-8192-rows": 8_300}
-_MOST_BYTES = {True: 1 << 28, False: 1 << 24}  # by whether the device is a GPU
-_MOST_WORK = {True: 1 << 38, False: 1 << 29}
-
-_MANY_ELEMENTS = (1 << 31) + (1 << 22)
-_MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
 _MEMORY_SHARE = 0.5  # the rest is for the kernel's own needs
 _FEWEST_PARTS = 8
 _PART_BYTES = 1 << 28
 
-_kinds_done: set[Hashable] = set()  # that have gone past 2^31 elements in this process
+
+def check_many_rows(trial: Trial) -> None:
+    job = trial.job
+    on_cpu = huge.MARKED_ON_CPU if marks.MANY_ROWS in job.marks else huge.ON_CPU
+    budget = huge.ON_GPU if trial.library.ON_GPU else on_cpu
+    reached = None if job.batch.obstacle else huge.many_rows(job.batch, budget)
+    with trial.guard(reached[0] if reached else huge.PAST_65535_ROWS):
+        batch_of(job)
+        if not reached:
+            raise Unavailable("the case is too large to repeat so often")
+        _launch_repeated(trial, reached[1])
 
 
-def check_huge_batches(trial: Trial) -> None:
-    job, is_gpu = trial.job, trial.library.ON_GPU
-    try:
-        size, _ = batch_size(job)
-    except Unavailable as error:
-        trial.not_run["huge-batches"] = str(error)
-        return
-    if any(layout.tile != layout.shape for layout in job.outputs.values()):
-        return  # large already
-    tensors: dict[str, Tiled | Layout] = {**job.inputs, **job.outputs}
-    row_bytes = sum(tensors[name].nbytes for name in job.batch) // size
-    weight_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if name not in job.batch)
-
-    for guard, rows in _MANY_ROWS.items():
-        if rows * row_bytes <= _MOST_BYTES[is_gpu] and rows * weight_bytes <= _MOST_WORK[is_gpu]:
-            with trial.guard(guard):
-                _launch_repeated(trial, rows)
-            break
-
-    row_elements = {name: math.prod(tensors[name].shape) // size for name in job.batch}
-    widest = max(row_elements, key=row_elements.__getitem__)
-    rows = _MANY_ELEMENTS // row_elements[widest] + 1
-    kind = _kind(job, widest, row_elements[widest])
-    # If the case's length divided 2^32, an index that wraps round would find the right values.
-    shows_wrap = size > 1 and (size * row_elements[widest]).bit_count() > 1
-    is_cheap = rows <= _MOST_ROWS and rows * weight_bytes <= _MOST_WORK[True]
-    if shows_wrap and is_cheap and kind not in _kinds_done:
-        with trial.guard("past-2^31-elements"):
-            gpu = on_gpu(trial.library)
-            if rows * row_bytes > _MEMORY_SHARE * gpu.free_bytes():
-                raise Unavailable("the GPU has too little free memory")
-            _launch_repeated(trial, rows)
-            _kinds_done.add(kind)
+def check_many_elements(trial: Trial) -> None:
+    with trial.guard(huge.PAST_2_31):
+        batch = batch_of(trial.job)
+        on_gpu(trial.library)
+        if (members := huge.many_elements(batch)) is None:
+            raise Unavailable("the case's rows are too short, or its weights too large")
+        with room_for(trial.library, members * batch.member_bytes):
+            _launch_repeated(trial, members)
 
 
-def _kind(job: Job, widest: str, row_elements: int) -> Hashable:
-    """What kernels dispatch on: types, options, and the length of a row to a factor of 8."""
-    types = [(name, tiled.tile.dtype) for name, tiled in job.inputs.items()]
-    choices = [item for item in job.params.items() if isinstance(item[1], str | int)]
-    return job.kernel, *types, *choices, widest, row_elements.bit_length() // 3
+@contextmanager
+def room_for(library: Library, nbytes: float) -> Iterator[None]:
+    """Afterwards the memory goes back to the device, where the next worker needs it."""
+    gpu = on_gpu(library)
+    if nbytes > _MEMORY_SHARE * gpu.free_bytes():
+        raise Unavailable("the GPU has too little free memory")
+    yield
+    gpu.free_bytes()
 
 
-def _launch_repeated(trial: Trial, rows: int) -> None:
-    size, _ = batch_size(trial.job)
-    rows = round_up(rows, size)
-    batch = f"a batch of {rows:,} that repeats the case's {size:,}"
-    trial.begin(NextLaunch(f"in {batch}"))
-    launch = rebatched(trial, range(size), rows)
+def _launch_repeated(trial: Trial, members: int) -> None:
+    job, batch = trial.job, trial.job.batch
+    if members <= batch.size:
+        return  # the case's own launches were such a batch
+    repeats = -(-members // batch.period)
+    other = Regrouping(job, range(batch.period), repeats * batch.period)
+    words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}"
+    trial.begin(NextLaunch(f"in {words}"))
+    launch = trial.launch(job=other.job)
     launch.poison(NAN_POISON)
+    axes = batch.axes | batch.written_pools
     outputs = {
-        name: data.reshape(math.prod(data.shape[: trial.job.batch[name]]), rows // size, -1)
+        name: data.reshape(math.prod(data.shape[: axes[name]]), repeats, -1)
         for name, data in launch.collect_on_device(launch.call()).items()
+        if job.outputs[name].nbytes
     }
     suspects = (r for data in outputs.values() for r in _most_unlike_first(trial.library, data))
     for repeat in sorted({0, *suspects}):
-        trial.stage = NextLaunch(f"from row {repeat * size:,} on, in {batch}")
-        sample = _download(trial, outputs, repeat)
+        trial.stage = NextLaunch(f"from {batch.noun} {repeat * batch.period:,} on, in {words}")
+        sample = _download(trial, other, outputs, repeat)
         trial.keep(sample)
         if trial.kernel.promises.batch_invariant:
-            check_same_bits(trial.job, trial.outputs[0], sample)
+            check_same_bits(job, trial.outputs[0], sample)
 
 
 def _most_unlike_first(library: Library, data: Any) -> Iterator[int]:
@@ -106,9 +93,13 @@ def _most_unlike_first(library: Library, data: Any) -> Iterator[int]:
             yield start + int(unlike.sum(2).sum(0).argmax())
 
 
-def _download(trial: Trial, outputs: Mapping[str, Any], repeat: int) -> Outputs:
-    sample = {}
-    for name, layout in trial.job.outputs.items():
-        tile = trial.library.download(outputs[name][:, repeat]).view(layout.dtype)
-        sample[name] = Tiled(tile.reshape(layout.shape), layout.shape)
+def _download(trial: Trial, other: Regrouping, outputs: Mapping[str, Any], repeat: int) -> Outputs:
+    """One repeat, as outputs of the case itself."""
+    batch = trial.job.batch
+    sample = {name: tiled for name, tiled in trial.outputs[0].items() if not tiled.nbytes}
+    for name, data in outputs.items():
+        layout, axis = trial.job.outputs[name], (batch.axes | batch.written_pools)[name]
+        shape = resized(layout.shape, axis, other.job.outputs[name].tile[axis])
+        tile = trial.library.download(data[:, repeat]).view(layout.dtype)
+        sample[name] = Tiled(tile.reshape(shape), layout.shape)
     return sample

@@ -7,7 +7,7 @@ from kernelgate.tiled import Layout
 from ...protocol import NextLaunch
 from ..arrays import Unavailable
 from ..buffers import ALIGNMENT, NAN_POISON, Placement
-from ..call import parameters
+from ..call import filled, overwritten
 from .trial import Trial
 
 
@@ -39,20 +39,20 @@ def check_layouts(trial: Trial) -> None:
 
 def _layouts(trial: Trial) -> dict[str, Layout]:
     """Of the tensors whose place the runner chooses."""
-    job, taken = trial.job, parameters(trial.kernel.function)
-    return {
-        name: Layout(tiled.tile.dtype, tiled.shape, tiled.tile.shape)
-        for name, tiled in job.inputs.items()
-        if name not in trial.weights.prepared
-    } | {name: layout for name, layout in job.outputs.items() if name in taken}
+    job = trial.job
+    inputs = {
+        n: tiled.layout for n, tiled in job.inputs.items() if n not in trial.resident.prepared
+    }
+    return inputs | {name: job.outputs[name] for name in filled(trial.kernel, job)}
 
 
 def _promised(trial: Trial, names: bool | Collection[str]) -> list[str]:
     """The tensors of this case that a promise covers."""
-    job = trial.job
+    job, shared = trial.job, overwritten(trial.kernel, trial.job)
     if isinstance(names, bool):
-        names = {*job.batch, *job.outputs} if names else ()
-    return [name for name in _layouts(trial) if name in names]
+        names = {*job.batch.axes, *job.outputs} if names else ()
+    buffers = {shared.get(name, name) for name in names}
+    return [name for name in _layouts(trial) if name in buffers]
 
 
 def _each_then_all(

@@ -37,8 +37,9 @@ def check_memory_and_repeats(trial: Trial) -> None:
     launch.poison(NAN_POISON)
     first = launch.run()
     launch.check_inputs()
-    trial.weights.check_unchanged()
+    trial.resident.check_unchanged()
     trial.keep(first)
+    trial.not_run |= trial.job.unjudged(first)
 
     stage = _SECOND
     with trial.guard("unmapped-page"):
@@ -77,7 +78,7 @@ def _list_guards(trial: Trial, launch: Launch) -> str | None:
         lost = dict.fromkeys(["output-poison", "canaries"], unseen or reason)
     if unseen:
         lost |= dict.fromkeys(["canaries", "input-unchanged"], unseen)
-    guards = ["input-unchanged", "output-poison", "canaries"]
+    guards = ["input-unchanged", *["output-poison"] * bool(launch.outputs), "canaries"]
     guards += ["dirty-scratch"] * bool(trial.kernel.scratch)
     trial.guards += [guard for guard in guards if guard not in lost]
     trial.not_run |= lost
@@ -91,7 +92,9 @@ def _locate(trial: Trial, launch: Launch, names: list[str]) -> None:
     launch.run()
     for name in names:
         # A write would have changed the canaries, unless it jumped over them.
-        verb = "read" if name in trial.job.inputs else "read or wrote"
+        verb = (
+            "read" if name in launch.inputs or name in trial.resident.buffers else "read or wrote"
+        )
         diagnosis = f"{verb} past the end of {name}"
         trial.begin(NextLaunch(f"when {name} ends at an unmapped page", diagnosis))
         alone = trial.launch({name: _FENCED})
@@ -102,12 +105,12 @@ def _locate(trial: Trial, launch: Launch, names: list[str]) -> None:
 def _unwritten(trial: Trial, first: Outputs, second: Outputs) -> dict[str, np.ndarray]:
     """The elements that held the poison after both launches. Only the rules know if they may."""
     masks = {}
-    for name, layout in trial.job.outputs.items():
+    for name in (name for name in first if name in second):
         a, b = map(bits_of, aligned(first[name], second[name]))
         ones = np.iinfo(a.dtype).max // 0xFF
         if (mask := (a == NAN_POISON * ones) & (b == FINITE_POISON * ones)).any():
             masks[name] = mask
-            total = Tiled(mask, layout.shape).whole().sum()
+            total = Tiled(mask, first[name].shape).whole().sum()
             trial.remarks.append(f"{total:,} elements of {name} were never written")
     return masks
 

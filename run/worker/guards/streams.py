@@ -1,12 +1,19 @@
 """Runs a kernel as an engine does: on a stream that is still busy, and from a captured graph."""
 
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+from kernelgate.dtypes import type_of
+from kernelgate.tiled import Tiled
+
+from ...job import Job
 from ...protocol import NextLaunch
 from ..arrays import GpuLibrary, Unavailable, on_gpu
-from ..buffers import NAN_POISON
-from ..call import Launch
+from ..buffers import NAN_POISON, Buffer
+from ..call import Launch, overwritten
+from ..regroup import Regrouping, batch_of
 from .trial import Trial
 
 _STALL_SECONDS = (0.002, 0.04)  # the second is for a call that outlasts the first
@@ -36,29 +43,27 @@ def _launch_late(trial: Trial, gpu: GpuLibrary, seconds: float) -> bool:
         NextLaunch("on a side stream whose inputs arrive late: is all work on the current stream?")
     )
     launch = trial.launch()
-    saved = _withhold_inputs(gpu, launch)
+    late = _LateInputs(trial, launch)
     with gpu.side_stream():
         launch.poison(NAN_POISON)  # an allocation or a compilation would outlast the stall
         gpu.stall(0)
         gpu.synchronize()
         start = time.perf_counter()
         gpu.stall(int(seconds * _CYCLES_A_SECOND))
-        _deliver_inputs(launch, saved)
+        late.deliver()
         result = launch.caller()()
         in_time = time.perf_counter() - start < seconds
         # Work that the stream does not wait for then finds its inputs gone.
-        for buffer in launch.inputs.values():
-            gpu.fill(buffer.bytes, 0)
+        late.withhold(launch.inputs.values())
     trial.keep(launch.collect(result))
     return in_time
 
 
 def _replay_graph(trial: Trial, gpu: GpuLibrary) -> None:
-    trial.begin(
-        NextLaunch("in a captured graph, replayed on new inputs: does the host keep any state?")
-    )
+    words = "in a captured graph, replayed on new inputs: does the host keep any state?"
+    trial.begin(NextLaunch(words))
     launch = trial.launch()
-    saved = _withhold_inputs(gpu, launch)
+    late = _LateInputs(trial, launch)
     launch.poison(NAN_POISON)
     gpu.synchronize()
     results = []
@@ -68,22 +73,56 @@ def _replay_graph(trial: Trial, gpu: GpuLibrary) -> None:
     gpu.synchronize()
     replay()
     gpu.synchronize()
-    _deliver_inputs(launch, saved)
+    late.deliver()
     replay()
     trial.keep(launch.collect(results[-1]))
 
 
-def _withhold_inputs(gpu: GpuLibrary, launch: Launch) -> dict[str, Any]:
-    """Move the batch inputs aside. Zeros take their place, which are valid for any operation."""
-    saved = {name: gpu.empty(len(buffer.bytes)) for name, buffer in launch.inputs.items()}
-    for name, buffer in launch.inputs.items():
-        saved[name][:] = buffer.bytes
-        gpu.fill(buffer.bytes, 0)
-    gpu.synchronize()
-    return saved
+class _LateInputs:
+    """Holds back a launch's inputs and state. Other values, which are valid too, stand in."""
+
+    def __init__(self, trial: Trial, launch: Launch) -> None:
+        self._library, self._launch = trial.library, launch
+        shared = overwritten(trial.kernel, trial.job)
+        buffers = launch.inputs | {shared[name]: b for name, b in launch.updated.items()}
+        self._own = {buffer: self._copy(buffer) for buffer in buffers.values()}
+        self._stand_ins = {}
+        for name, content in stand_ins(trial.job).items():
+            buffers[name].hold(content)
+            self._stand_ins[buffers[name]] = self._copy(buffers[name])
+        self.withhold(buffers.values())
+        self._library.synchronize()
+
+    def _copy(self, buffer: Buffer) -> Any:
+        copy = self._library.empty(len(buffer.bytes))
+        copy[:] = buffer.bytes
+        return copy
+
+    def withhold(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer in self._stand_ins:
+                buffer.bytes[:] = self._stand_ins[buffer]
+            else:
+                self._library.fill(buffer.bytes, 0)
+
+    def deliver(self) -> None:
+        for buffer, own in self._own.items():
+            buffer.bytes[:] = own
+        self._launch.poison(NAN_POISON)
 
 
-def _deliver_inputs(launch: Launch, saved: dict[str, Any]) -> None:
-    for name, buffer in launch.inputs.items():
-        buffer.bytes[:] = saved[name]
-    launch.poison(NAN_POISON)
+def stand_ins(job: Job) -> dict[str, Tiled]:
+    """For the inputs of which zeros may not be valid: indices, offsets, and lengths beside them.
+
+    They come from the same batch in another order, so they agree with each other and the shapes.
+    """
+    names = [name for name in job.inputs if not job.is_resident(name)]
+    if not any(job.roles[name].over for name in names):
+        return {}
+    other = job
+    with suppress(Unavailable):
+        batch = batch_of(job)
+        other = Regrouping(job, [*range(1, batch.period), 0], batch.size).job
+    return {
+        n: other.inputs[n] for n in names if type_of(job.inputs[n].tile.dtype).kind == "integer"
+    }

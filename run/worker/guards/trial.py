@@ -11,9 +11,9 @@ from kernelgate.errors import Unsupported
 from ...job import Job
 from ...protocol import NextLaunch, Outcome, Outputs, Verdict
 from ..arrays import Library, Unavailable
-from ..buffers import Placement
-from ..call import Launch, Weights
-from ..compare import first_change
+from ..buffers import Buffer, Placement
+from ..call import Launch, Resident
+from ..compare import aligned, first_change, same_bits
 
 
 @dataclass
@@ -30,13 +30,22 @@ class Trial:
     remarks: list[str] = field(default_factory=list)
 
     @cached_property
-    def weights(self) -> Weights:
-        return Weights(self.kernel, self.library, self.job)
+    def resident(self) -> Resident:
+        return Resident(self.kernel, self.library, self.job)
 
     def launch(
-        self, placements: Mapping[str, Placement] = {}, in_place: Mapping[str, str] = {}
+        self,
+        placements: Mapping[str, Placement] = {},
+        in_place: Mapping[str, str] = {},
+        *,
+        job: Job | None = None,
+        buffers: Mapping[str, Buffer] = {},
     ) -> Launch:
-        return Launch(self.kernel, self.library, self.job, self.weights, placements, in_place)
+        """Of its own job, or of one made from it."""
+        job, resident = job or self.job, self.resident
+        if any(job.inputs[name] is not self.job.inputs[name] for name in resident.buffers):
+            resident = Resident(self.kernel, self.library, job)
+        return Launch(self.kernel, self.library, job, resident, placements, in_place, buffers)
 
     def begin(self, stage: NextLaunch) -> None:
         """Say what the next launch is. This also restarts the deadline."""
@@ -57,9 +66,15 @@ class Trial:
     def keep(self, outputs: Outputs) -> None:
         """Have the parent judge these outputs, unless it gets the same bits anyway."""
         first_and_last = self.outputs[:1] + self.outputs[1:][-1:]
-        if all(first_change(kept, outputs, {}) for kept in first_and_last):
+        if all(outputs.keys() - kept or self._differ(kept, outputs) for kept in first_and_last):
             self.outputs.append(outputs)
             self.circumstances.append(self.stage.circumstances)
+
+    def _differ(self, kept: Outputs, outputs: Outputs) -> bool:
+        """In state, the bits of a NaN count too."""
+        states = outputs.keys() & self.job.inputs
+        pairs = (aligned(kept[name], outputs[name]) for name in states)
+        return bool(first_change(kept, outputs, {})) or not all(same_bits(*p) for p in pairs)
 
     def outcome(self) -> Outcome:
         return Outcome(

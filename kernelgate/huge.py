@@ -1,0 +1,47 @@
+"""The sizes of the huge batches, and which of them a case can reach at a bearable cost."""
+
+import math
+
+from kernelgate.batch import Batch
+
+PAST_65535_ROWS, PAST_8192_ROWS = "past-65535-rows", "past-8192-rows"
+PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
+
+MANY_ELEMENTS = (1 << 31) + (1 << 22)
+_MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
+
+# The most bytes of a batch of many rows, and its most work (see Batch.member_work).
+Budget = tuple[int, int]
+ON_GPU: Budget = (1 << 28, 1 << 38)
+ON_CPU: Budget = (1 << 24, 1 << 29)
+MARKED_ON_CPU: Budget = (72 << 20, 1 << 30)  # 66,000 rows of 128 floats, in and out
+
+
+def many_rows(batch: Batch, budget: Budget) -> tuple[str, int] | None:
+    """The guard and the number of members of the largest such batch within the budget."""
+    most_bytes, most_work = budget
+    for guard, members in (
+        (PAST_65535_ROWS, 66_000),
+        (PAST_65535_ROWS, math.ceil(66_000 / batch.member_rows)),
+        (PAST_8192_ROWS, math.ceil(8_300 / batch.member_rows)),
+    ):
+        fits = (
+            members * batch.member_bytes <= most_bytes and members * batch.member_work <= most_work
+        )
+        if fits or members <= batch.size:
+            return guard, members
+    return None
+
+
+def many_elements(batch: Batch) -> int | None:
+    """The members that take the largest tensor past 2^31 elements; None if they cost too much."""
+    members = int(MANY_ELEMENTS // batch.member_elements) + 1
+    is_cheap = (
+        members * batch.member_rows <= _MOST_ROWS and members * batch.member_work <= ON_GPU[1]
+    )
+    return members if is_cheap else None
+
+
+def shows_wrap(batch: Batch) -> bool:
+    """If the repeats' length divided 2^32, an index that wraps would find the right values."""
+    return batch.period > 1 and round(batch.period * batch.member_elements).bit_count() > 1

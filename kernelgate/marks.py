@@ -1,0 +1,147 @@
+"""Chooses the few cases of a file on which a default run tries the costly guards.
+
+A kernel may take only some of its operation's cases: one type, one format, no options, one profile,
+aligned widths. Each such class gets the case that the most kernels are likely to take.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from kernelgate import huge
+from kernelgate.batch import Batch
+from kernelgate.case import Case, Signature
+from kernelgate.dtypes import bits_of, type_of
+from kernelgate.entry import Entry
+
+STREAMS, MANY_ROWS, MANY_ELEMENTS, FAR_POOL = "streams", "many-rows", "many-elements", "far-pool"
+HUGE = frozenset({MANY_ROWS, MANY_ELEMENTS, FAR_POOL})
+
+_USUAL_WIDTH = 128  # the narrowest that is aligned for any kernel, and so the cheapest
+_OTHER_WIDTHS = (64, 4096)  # kernels have limits on the width, and other code for long rows
+_MOST_CHOICES = 8  # an integer parameter with more values than this is a size
+_SAMPLE = 1 << 12
+
+
+def is_telling(case: Case) -> bool:
+    """Whether rows that are mixed up or lost would show: its values are finite and varied."""
+    for name, tiled in case.tiles.items():
+        if type_of(tiled.tile.dtype).is_float and case.roles[name].kind == "activation":
+            sample = tiled.tile.flat[:: 1 + tiled.tile.size // _SAMPLE | 1]
+            with np.errstate(invalid="ignore"):
+                is_finite = np.isfinite(sample).all()
+            if not is_finite or len(np.unique(bits_of(sample))) < min(sample.size // 2, 16):
+                return False
+    return True
+
+
+@dataclass(frozen=True)
+class Candidate:
+    entry: Entry
+    signature: Signature
+    is_telling: bool
+
+    @cached_property
+    def batch(self) -> Batch:
+        return Batch(
+            {**self.entry.inputs, **self.entry.outputs}, self.entry.roles, self.entry.outputs
+        )
+
+    @cached_property
+    def options(self) -> list[str]:
+        """Those that a kernel must name to get this case."""
+        used, signature = [*self.entry.inputs, *self.entry.params], self.signature
+        return [name for name in used if name in signature.options and name not in signature.params]
+
+    @cached_property
+    def affordable(self) -> set[str]:
+        """The marks whose guards it can meet in full, the rows even on a CPU."""
+        batch, marks = self.batch, {STREAMS}
+        if batch.pools:
+            marks.add(FAR_POOL)
+        if not batch.obstacle and huge.many_elements(batch):
+            marks.add(MANY_ELEMENTS)
+        if self.rows_guard(huge.MARKED_ON_CPU) == huge.PAST_65535_ROWS:
+            marks.add(MANY_ROWS)
+        return marks
+
+    def rows_guard(self, budget: huge.Budget) -> str | None:
+        reached = None if self.batch.obstacle else huge.many_rows(self.batch, budget)
+        return reached[0] if reached else None
+
+    def rank(self, width: int) -> tuple[float | str, ...]:
+        """The smallest is the best."""
+        entry, batch = self.entry, self.batch
+        lengths = [
+            length
+            for name, layout in entry.inputs.items()
+            for axis, length in enumerate(layout.shape)
+            if name not in batch.axes or batch.axes[name] != axis == len(layout.shape) - 1
+        ]
+        steps = 8, 32, min(width, _USUAL_WIDTH)
+        unaligned = sum(length % step > 0 for length in lengths for step in steps)
+        tensors = [batch.tensors[name] for name in batch.axes or batch.tensors]
+        own_width = max(tensors, key=lambda layout: math.prod(layout.shape)).shape[-1]
+        octaves = abs(math.log2(max(own_width, 1) / width))
+        return (
+            bool(batch.obstacle),
+            len(self.options),
+            MANY_ELEMENTS not in self.affordable,
+            self.rows_guard(huge.ON_GPU) is None and width <= _USUAL_WIDTH,
+            unaligned,
+            not batch.obstacle and batch.period == 1,
+            octaves > 1 and width != _USUAL_WIDTH,
+            not self.is_telling,
+            octaves,
+            MANY_ROWS not in self.affordable,
+            not batch.obstacle and not huge.shows_wrap(batch),
+            entry.elements,
+            entry.id,
+        )
+
+
+def choose_marks(candidates: Sequence[Candidate]) -> dict[str, list[str]]:
+    """The marks, by case id."""
+    values = defaultdict(set)
+    for one in candidates:
+        for name, value in one.entry.params.items():
+            values[one.entry.op, name].add(repr(value))
+    classes = defaultdict(list)
+    for one in candidates:
+        for width, types, choices in _classes(one, values):
+            for profile in one.entry.profiles:
+                classes[width, (one.entry.op, profile, types, choices)].append(one)
+
+    marks: dict[str, set[str]] = defaultdict(set)
+    for (width, _), members in classes.items():
+        best, *others = sorted(members, key=partial(Candidate.rank, width=width))
+        marks[best.entry.id] |= best.affordable
+        if not best.is_telling and (telling := next((o for o in others if o.is_telling), None)):
+            marks[telling.entry.id] |= telling.affordable
+        if width == _USUAL_WIDTH:  # a guard that even the best cannot meet then says why
+            marks[best.entry.id] |= {MANY_ROWS, MANY_ELEMENTS}
+    return {case_id: sorted(its) for case_id, its in marks.items()}
+
+
+def _classes(
+    one: Candidate, values: Mapping[tuple[str, str], set[str]]
+) -> Iterator[tuple[int, Hashable, Hashable]]:
+    """The width to aim at, and what the cases of the class share."""
+    entry, signature = one.entry, one.signature
+    tensors = {**entry.inputs, **entry.outputs}
+    types = tuple(tensors[name].dtype for name in signature.inputs if name in tensors)
+    types += (next(iter(entry.outputs.values())).dtype,)
+    choices = {name: value for name, value in entry.params.items() if isinstance(value, str | bool)}
+    yield _USUAL_WIDTH, types, frozenset(c for c in choices.items() if c[0] not in one.options)
+    yield from ((width, types, None) for width in _OTHER_WIDTHS)
+    paths = [name for name in one.options if name in choices or name in tensors]
+    yield _USUAL_WIDTH, types, frozenset((name, choices.get(name)) for name in paths)
+    yield from ((_USUAL_WIDTH, None, name) for name in one.options if name not in paths)
+    for name, value in entry.params.items():
+        is_choice = type(value) is int and len(values[entry.op, name]) <= _MOST_CHOICES
+        if is_choice and name not in one.options:
+            yield _USUAL_WIDTH, None, (name, value)

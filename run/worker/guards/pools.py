@@ -1,0 +1,107 @@
+"""Moves the pages and slots that a case uses to the far end of a huge pool.
+
+    | copy | copy | ... past 2^31 elements ... | the copy that the indices point into |
+
+Each copy is the case's pool with a place or two of poison after it, so that their length is odd: an
+offset that wraps round at a power of two then finds other values.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kernelgate import huge
+from kernelgate.dtypes import U8, type_of
+from kernelgate.tiled import Tiled, corner
+
+from ...job import Job
+from ...protocol import NextLaunch, Outputs
+from ..arrays import Unavailable, on_gpu
+from ..buffers import NAN_POISON, Fault, fetch, in_bytes
+from ..compare import first_change
+from ..regroup import repeated_pool, resized, shifted
+from .huge import room_for
+from .trial import Trial
+
+
+def check_far_pools(trial: Trial) -> None:
+    batch = trial.job.batch
+    if not batch.pools:
+        return
+    with trial.guard(huge.FAR_POOL):
+        on_gpu(trial.library)
+        if not all(batch.tensors[name].nbytes for name in batch.pools):
+            raise Unavailable("the pool is empty")
+        if not (batch.pools.keys() & trial.job.outputs) <= trial.job.inputs.keys():
+            raise Unavailable("an output has the pool's axis")
+        tiles = {
+            name: _padded(trial.job.inputs[name].whole(), a) for name, a in batch.pools.items()
+        }
+        trial.begin(NextLaunch("with a larger pool"))
+        if _depends_on_the_pool(trial, _launch_in_last(trial, tiles, 2)):
+            raise Unavailable("the outputs depend on the size of the pool")
+        copies = huge.MANY_ELEMENTS // max(tile.size for tile in tiles.values()) + 2
+        with room_for(trial.library, copies * sum(tile.nbytes for tile in tiles.values())):
+            where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
+            trial.begin(NextLaunch(where))
+            trial.keep(_launch_in_last(trial, tiles, copies))
+
+
+def _padded(pool: np.ndarray, axis: int) -> np.ndarray:
+    shape = resized(pool.shape, axis, pool.shape[axis] + 1 + pool.shape[axis] % 2)
+    padded = np.full(in_bytes(shape, pool.dtype), NAN_POISON, U8).view(pool.dtype)
+    padded[corner(pool.shape)] = pool
+    return padded
+
+
+def _depends_on_the_pool(trial: Trial, outputs: Outputs) -> bool:
+    """An operation may read all of it, as a loss does the vocabulary that its labels point into."""
+    first = trial.outputs[0]
+    if trial.kernel.promises.deterministic:
+        return bool(first_change(first, outputs, {}))
+    floats = [n for n in first.keys() & outputs if type_of(first[n].tile.dtype).is_float]
+    return any((np.isnan(outputs[n].whole()) > np.isnan(first[n].whole())).any() for n in floats)
+
+
+def _in_last(job: Job, tiles: dict[str, np.ndarray], copies: int) -> Job:
+    batch = job.batch
+    pools = {name: repeated_pool(tiles[name], axis, copies) for name, axis in batch.pools.items()}
+    inputs = {**job.inputs, **pools}
+    for index, its_pools in batch.indices.items():
+        name, axis = next(iter(its_pools.items()))
+        padded_extent = (
+            batch.extent(index) // job.inputs[name].shape[axis] * tiles[name].shape[axis]
+        )
+        moved = shifted(index, job.inputs[index].tile, (copies - 1) * padded_extent)
+        inputs[index] = Tiled(moved.tile, job.inputs[index].shape)
+    states = {name: pools[name].layout for name in job.outputs if name in pools}
+    return replace(job, inputs=inputs, outputs={**job.outputs, **states})
+
+
+def _launch_in_last(trial: Trial, tiles: dict[str, np.ndarray], copies: int) -> Outputs:
+    launch = trial.launch(job=_in_last(trial.job, tiles, copies))
+    launch.poison(NAN_POISON)
+    return {
+        name: _last_copy(trial, name, data, tiles[name])
+        if name in tiles
+        else fetch(trial.library, data, trial.job.outputs[name])
+        for name, data in launch.collect_on_device(launch.call()).items()
+    }
+
+
+def _last_copy(trial: Trial, name: str, data: Any, tile: np.ndarray) -> Tiled:
+    """Of a state. Raises Fault unless all the rest is as it was."""
+    library, shape = trial.library, trial.job.outputs[name].shape
+    outer = math.prod(shape[: trial.job.batch.pools[name]])
+    copies = data.reshape(outer, -1, tile.nbytes // outer)
+    first, last = (
+        library.download(copies[:, i]).view(tile.dtype).reshape(tile.shape) for i in (0, -1)
+    )
+    state = last[corner(shape)].copy()
+    last[corner(shape)] = tile[corner(shape)]
+    is_unchanged = first.tobytes() == last.tobytes() == tile.tobytes()
+    if not (is_unchanged and library.repeats(copies[:, :-1], (outer, 1, copies.shape[2]))):
+        raise Fault(f"wrote into a place of {name} that no index points to")
+    return Tiled(state, shape)

@@ -1,0 +1,81 @@
+"""The cases that a file marks, on which a default run tries the costly guards."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import cases
+from guarded import rmsnorm_case, told
+
+import kernelgate
+from kernelgate.writer import write_vectors
+
+WRONG_PAST_65535 = """
+    @kernelgate.kernel("rmsnorm", profile="half")
+    def picky(x, weight, y, eps):
+        if x.dtype != np.float16 or x.shape[1] % 128:
+            raise kernelgate.Unsupported("only aligned f16")
+        wide = x[:65535].astype("f4")
+        y[:65535] = wide / np.sqrt((wide * wide).mean(1, keepdims=True) + eps) * weight
+"""
+EVERY = {"streams", "many-rows", "many-elements"}
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    path = tmp_path_factory.mktemp("marks") / "some.h5"
+    write_vectors(path, cases("rmsnorm/*tails/*x12[789]", "dequantize/*/tails/*"), {})
+    return path, list(kernelgate.load(path))
+
+
+def test_each_class_of_kernel_has_a_marked_case_and_few_are_marked(marked):
+    def kind(case):
+        x = next(iter(case.tiles.values())).tile
+        return case.op, x.dtype, case.params.get("qtype"), "residual" in case.tiles
+
+    chosen = [case for case in marked[1] if set(case.marks) >= EVERY]
+    assert set(map(kind, chosen)) == set(map(kind, marked[1]))
+    assert len(chosen) < len(marked[1]) / 2
+
+
+def test_a_default_run_finds_a_picky_kernels_fault_past_65535_rows(gate, impl, tmp_path):
+    write_vectors(tmp_path / "a.h5", cases("rmsnorm/f16/tails/*x12[789]"), {})
+    ran = gate("run", "a.h5", "--impl", impl(WRONG_PAST_65535))
+    (failed,) = (record for record in ran.cases if record["verdict"] == "fail")
+    assert "in a batch of 66,0" in told(failed)
+    assert gate("run", "a.h5", "--impl", "mine.py", "-k", failed["id"]).verdicts == ["fail"]
+
+
+def test_the_summary_says_what_a_file_without_marks_leaves_out(gate, tmp_path):
+    shutil.copy(Path(__file__).parent / "data/format1/vectors.h5", tmp_path)
+    ran = gate("run", "vectors.h5", "--impl", "cpu", "-k", "softmax/*")
+    assert ran.status == 0
+    guards = "late-inputs, graph-replay, past-65535-rows, past-2^31-elements"
+    assert f"softmax ran without {guards}: no case that passed is marked" in ran.out
+
+
+def test_tiled_cases_get_huge_batches_and_large_ones_a_word(gate, tmp_path):
+    write_vectors(tmp_path / "a.h5", [rmsnorm_case(7, 8, 300), rmsnorm_case(2, 30_000)], {})
+    ran = gate("run", "a.h5", "--impl", "cpu", "--stress")
+    assert ran.verdicts == ["pass", "pass"]
+    assert "past-65535-rows" in ran.cases[0]["guards"]
+    assert "too large" in ran.cases[1]["guards_not_run"]["past-65535-rows"]
+    assert "too large" in ran.out
+
+
+def test_huge_batches_run_one_at_a_time(gate, impl, tmp_path):
+    mine = impl("""
+        import os, time
+        @kernelgate.kernel("softmax")
+        def softmax(x, scale=1.0):
+            if len(x) > 8192:
+                os.mkdir("alone")
+                time.sleep(0.3)
+                os.rmdir("alone")
+            e = np.exp(scale * (x.astype("f8") - x.max(1, keepdims=True).astype("f8")))
+            return (e / e.sum(1, keepdims=True)).astype("f4").astype(x.dtype)
+    """)
+    write_vectors(tmp_path / "a.h5", cases("softmax/*/tails/*x3[12]"), {})
+    ran = gate("run", "a.h5", "--impl", mine, "--workers", 3)
+    assert set(ran.verdicts) == {"pass"}, ran.out
+    assert sum("past-65535-rows" in record["guards"] for record in ran.cases) >= 3

@@ -1,0 +1,235 @@
+"""The guards on state, ragged batches, pools, optional outputs and kernels that work in place."""
+
+import itertools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from guarded import rmsnorm_case
+from hypothesis import given
+from hypothesis import strategies as st
+from stateful import append, append_case, copy_case, lookup, lookup_case, scan, scan_case, wanted
+from test_guards import LAYOUTS, beyond, norm
+
+import kernelgate
+from kernelgate import huge
+from kernelgate.decorator import DECLARED
+from kernelgate.dtypes import DTYPES, cast
+from kernelgate.roles import Role
+from kernelgate.run.job import job_for
+from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
+from kernelgate.run.worker import guards
+from kernelgate.run.worker.execute import execute
+from kernelgate.run.worker.guards.streams import stand_ins
+from kernelgate.run.worker.regroup import Regrouping
+from kernelgate.run.worker.timing import Timer
+
+SCAN, APPEND, LOOKUP = scan_case(), append_case(), lookup_case()
+EVERY_MARK = ["many-rows", "many-elements", "far-pool", "streams"]
+
+
+def declared(function, case, **promises):
+    kernelgate.kernel(case.op, **promises)(function)
+    return DECLARED.pop()
+
+
+def run(function, case, marks=(), **promises):
+    """What is wrong, or None, and the outcome."""
+    outcome = execute(declared(function, case, **promises), replace(job_for(case), marks=marks))
+    for outputs, circumstances in zip(outcome.outputs, outcome.circumstances, strict=True):
+        if not (judgement := case.judge_tiled(outputs, case.profiles[0])):
+            return f"{judgement.lines[0]} | {circumstances}", outcome
+    assert outcome.verdict or outcome.outputs
+    return outcome.verdict and f"{outcome.verdict}: {' | '.join(outcome.lines)}", outcome
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """The host stands in for a GPU, and 2^13 elements for 2^31."""
+    monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 13)
+    for module in guards.huge, guards.pools:
+        monkeypatch.setattr(module, "on_gpu", lambda _: SimpleNamespace(free_bytes=lambda: 1 << 30))
+
+
+def functional_scan(x, weight, offsets, slots, state):
+    y, state, total = np.zeros_like(x), state.copy(), np.zeros(len(slots), "f4")
+    scan(x, weight, offsets, slots, state, y, total)
+    return {"y": y, "state": state, "total": total}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [(scan, SCAN), (functional_scan, SCAN), (append, APPEND), (lookup, LOOKUP)],
+    ids=["scan", "functional", "append", "lookup"],
+)
+def test_right_kernels_pass_every_guard(small_gpu, kernel, case):
+    promises = {"batch_invariant": True, "strided": True, "unaligned": True}
+    wrong, outcome = run(kernel, case, EVERY_MARK, **promises)
+    assert wrong is None
+    costly = {"past-65535-rows", "past-2^31-elements", "pool-past-2^31-elements"}
+    assert set(outcome.guards) >= {"batch-invariance", "strided", "unaligned", *costly}
+
+
+@pytest.mark.parametrize(
+    "case", [scan_case((0, 0), (1, 2)), scan_case((), ()), append_case(())], ids=lambda c: c.id
+)
+def test_empty_batches_pass(small_gpu, case):
+    kernel = scan if case.op == "scan" else append
+    assert run(kernel, case, EVERY_MARK, batch_invariant=True, strided=True)[0] is None
+
+
+@pytest.mark.parametrize(
+    "arrays", ["numpy", "torch", "jax", pytest.param("cupy", marks=pytest.mark.gpu)]
+)
+def test_every_type_and_empty_tensors_reach_a_kernel_and_come_back(arrays):
+    pytest.importorskip(arrays)
+    for dtype, shape in itertools.product(DTYPES.values(), [(3, 4), (0, 4), (3, 0)]):
+        case = copy_case(cast(np.arange(np.prod(shape)).reshape(shape) % 3, dtype))
+        assert run(lambda x: x, case, arrays=arrays)[0] is None, case.id
+
+
+@given(
+    lengths=st.lists(st.integers(0, 4), min_size=1, max_size=6),
+    order=st.permutations(range(-2, 8)),
+    size=st.integers(1, 20),
+    data=st.data(),
+)
+def test_a_regrouped_batch_gives_what_is_predicted(lengths, order, size, data):
+    case = scan_case(lengths, [max(slot, -1) for slot in order[: len(lengths)]])
+    members = data.draw(st.permutations(range(len(lengths))))[: min(size, len(lengths))]
+    other = Regrouping(job_for(case), members, size)
+    got = functional_scan(**{name: tiled.whole() for name, tiled in other.job.inputs.items()})
+    own = {
+        name: replace(case.tiles["x"], tile=a, shape=a.shape) for name, a in wanted(case).items()
+    }
+    for name, want in other.outputs(own).items():
+        assert want.shape == other.job.outputs[name].shape == got[name].shape
+        assert want.whole().tobytes() == got[name].tobytes()
+
+
+def then(fault):
+    def kernel(x, weight, offsets, slots, state, y):
+        scan(x, weight, offsets, slots, state, y)
+        fault(SimpleNamespace(x=x, offsets=offsets, slots=slots, state=state, y=y))
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda a: np.add(a.state, 0, a.state), "changed state at state[2,0]"),
+        (lambda a: a.state[-1].fill(0), "changed state at state[7,0]"),
+        (lambda a: beyond(a.state, a.state.size).fill(0), "wrote 4 bytes past the end of state"),
+        (lambda a: a.slots.sort(), "modified its input: slots"),
+        (lambda a: len(a.slots) == 9 and a.y[-1].fill(0), "in a batch of 9 that starts with seq"),
+        (lambda a: len(a.slots) == 9 and a.state[7].fill(0), "batch of 5, state[7,0] went from"),
+        (lambda a: len(a.slots) == 3 and a.offsets.fill(0), "modified its input: offsets"),
+        (lambda a: a.y[65_538:65_540].fill(0), "from sequence 29,790 on"),
+        (lambda a: a.state[100_004:100_005].fill(0), "from sequence 62,500 on"),
+    ],
+)
+def test_faults_with_state(fault, words):
+    marks = ["many-rows"] * ("from sequence" in words)
+    assert words in run(then(fault), SCAN, marks, batch_invariant=not marks)[0]
+
+
+def test_a_kernel_that_never_writes_its_state_fails():
+    assert "at cache[" in run(lambda k, slots, cache: None, APPEND)[0]
+
+
+def test_a_returned_state_must_have_its_form():
+    assert "has shape" in run(lambda k, slots, cache: {"cache": cache[1:]}, APPEND)[0]
+
+
+def test_jax_returns_its_state():
+    pytest.importorskip("jax")
+
+    def kernel(k, slots, cache):
+        assert slots.dtype == np.int64
+        append(np.asarray(k), np.asarray(slots), new := np.array(cache))
+        return cache.at[:].set(new)
+
+    assert run(kernel, APPEND, arrays="jax")[0] is None
+    assert run(lambda **a: {"cache": kernel(**a)}, APPEND, arrays="jax")[0] is None
+    assert "returned None as cache" in run(lambda k, slots: None, APPEND, arrays="jax")[0]
+
+
+def test_an_optional_output_is_judged_if_named_or_returned_and_else_said_not_to_be():
+    def named(x, weight, offsets, slots, state, y, total=None):
+        scan(x, weight, offsets, slots, state, y)
+
+    assert "at total[0]" in run(named, SCAN)[0]
+    assert "at total[" in run(lambda **a: functional_scan(**a) | {"total": a["x"][:5, 0]}, SCAN)[0]
+    for kernel in then(lambda a: None), lambda **a: functional_scan(**a) | {"total": None}:
+        wrong, outcome = run(kernel, SCAN)
+        assert wrong is None and "not judged" in outcome.guards_not_run["total"]
+    assert "total" not in run(scan, SCAN)[1].guards_not_run
+
+
+def wrapping(pool, place):
+    """A place of a pool, through an offset that wraps round at 2^13 elements."""
+    start = int(place) * pool[0].size % (1 << 13)
+    return pool.reshape(-1)[start : start + pool[0].size].reshape(pool[0].shape)
+
+
+def test_an_offset_into_a_pool_that_wraps_is_found(small_gpu):
+    def reads(q, table, cache, y):
+        y[:] = q + [sum(wrapping(cache, page).sum(0) for page in row) for row in table]
+
+    def writes(k, slots, cache):
+        for row, slot in zip(k[slots >= 0], slots[slots >= 0], strict=True):
+            wrapping(cache.reshape(-1, k.shape[1]), slot)[:] = row
+
+    assert run(reads, LOOKUP)[0] is run(writes, APPEND)[0] is None
+    assert "used places of cache past 2^31" in run(reads, LOOKUP, ["far-pool"])[0]
+    assert "wrote into a place of cache that no index" in run(writes, APPEND, ["far-pool"])[0]
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_pool_that_is_read_whole_is_not_enlarged(small_gpu, deterministic):
+    def kernel(q, table, cache, y):
+        lookup(q + cache.sum() - LOOKUP.inputs["cache"].sum(), table, cache, y)
+
+    wrong, outcome = run(kernel, LOOKUP, ["far-pool"], deterministic=deterministic)
+    assert wrong is None
+    assert "depend on the size" in outcome.guards_not_run["pool-past-2^31-elements"]
+
+
+def test_rows_that_an_index_ties_together_are_not_regrouped():
+    roles = LOOKUP.roles | {"table": Role("index", ("row", "entry"), 0, ("row",))}
+    wrong, outcome = run(lookup, replace(LOOKUP, roles=roles), EVERY_MARK, batch_invariant=True)
+    assert wrong is None and "ties the rows" in outcome.guards_not_run["batch-invariance"]
+
+
+def test_indices_and_offsets_that_stand_in_are_valid_and_not_the_cases():
+    other = {name: tiled.whole().tolist() for name, tiled in stand_ins(job_for(SCAN)).items()}
+    assert other == {"offsets": [0, 0, 1, 6, 8, 11], "slots": [1, 0, 6, -1, 4]}
+
+
+def test_a_kernel_that_works_only_in_place_meets_every_guard(small_gpu):
+    def kernel(x, weight):
+        x[:] = norm(x, weight)
+        x[wrong_row : wrong_row + 1] = 0
+
+    case, wrong_row = rmsnorm_case(5, 8), 1 << 20
+    promises = {"only_in_place": {"y": "x"}, "batch_invariant": True, **LAYOUTS}
+    wrong, outcome = run(kernel, case, EVERY_MARK, **promises)
+    assert wrong is None
+    assert set(outcome.guards) >= {"batch-invariance", "strided", "unaligned", "past-65535-rows"}
+    for wrong_row, words in (4, "at y[4,"), (16, "in a batch of 17"), (65_536, "batch of 66,000"):  # noqa: B007
+        assert words in run(kernel, case, EVERY_MARK, **promises)[0]
+    assert "does not fit" in run(kernel, case, only_in_place={"y": "weight"})[0]
+
+
+def test_a_timed_kernel_starts_from_its_state_and_moves_what_the_file_says():
+    timer = Timer([declared(scan, SCAN)])
+    for request in (
+        BeginTiming(replace(job_for(SCAN), moved=123), False),
+        TakeSample(0),
+        EndTiming(0),
+    ):
+        outcome = timer.answer(request, lambda launch: None)
+    assert SCAN.judge_tiled(outcome.outputs[0], "exact")
+    assert outcome.timing.moved == 123
