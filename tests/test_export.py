@@ -17,7 +17,6 @@ from kernelgate.dtypes import F32
 from kernelgate.run.job import job_for
 from kernelgate.run.programs import folders
 from kernelgate.run.worker.buffers import Fault
-from kernelgate.tiled import Layout
 from kernelgate.writer import write_vectors
 
 FIRST = "rmsnorm/f32/basic/4x32"

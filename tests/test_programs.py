@@ -335,7 +335,18 @@ TOKENS = ["x", "y", "f32", "u8", "0", "7", "-1", str(1 << 40), str(1 << 64), "..
 LINES = st.builds(
     lambda kind, words, times: [" ".join([kind, *words])] * times,
     st.sampled_from(
-        ["input", "output", "state x f32", "optional z i8", "output z f32", "param", "op", "case", "poison", "?" * 5000]
+        [
+            "input",
+            "output",
+            "state x f32",
+            "optional z i8",
+            "output z f32",
+            "param",
+            "op",
+            "case",
+            "poison",
+            "?" * 5000,
+        ]
     ),
     st.lists(st.sampled_from(TOKENS), max_size=10),
     st.sampled_from([1, 1, 40]),

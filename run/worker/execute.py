@@ -4,7 +4,7 @@ from bdb import BdbQuit
 from collections.abc import Callable
 
 from kernelgate.decorator import Kernel
-from kernelgate.errors import GateError, Unsupported
+from kernelgate.errors import GateError, Stopped, Unsupported
 
 from ..job import Job
 from ..protocol import NextLaunch, Outcome
@@ -34,6 +34,8 @@ def execute(
         return trial.ended("fail", fault.args)
     except Crash as crash:
         return trial.ended("crash", crash.args)
+    except Stopped:
+        raise
     except SystemExit as stop:
         return trial.ended("crash", [f"the kernel called exit({stop.code!r})"])
     except BdbQuit:
