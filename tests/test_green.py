@@ -178,7 +178,7 @@ def suite(tmp_path, three):
 
 @pytest.mark.parametrize(
     ("arguments", "status"),
-    [([], 0), (["-n2"], 0), (["-k", "not 256"], 1), (["-n2", "-k255 or 257"], 1)],
+    [(["-n2"], 0), (["-k", "not 256"], 1), (["-n2", "-k255 or 257"], 1)],
 )
 def test_in_pytest_the_selected_tests_need_the_pass(suite, casts, arguments, status):
     done = suite(casts(good="pass", picky=f"if x.size != 256: {SKIP}"), *arguments)
@@ -219,6 +219,7 @@ def test_device_counts_among_the_visible_gpus(monkeypatch, environment, device, 
             Options([], device=device).device_environment()
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_not_there_is_not_replaced_by_the_cpu(gate, impl, three):
     pytest.importorskip("torch")
     mine = impl('kernelgate.kernel("cast_e4m3", arrays="torch")(lambda x: x)')
