@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ from conftest import cases
 from hypothesis import example, given
 from hypothesis import strategies as st
 from programs import CC, EXAMPLES, c_example, compiled
+from test_vector_file import edit_manifest
 
 from kernelgate import GateError
 from kernelgate.run.commands import parse_run
@@ -43,9 +45,12 @@ for launch, line in enumerate(sys.stdin):
 """
 
 
-@pytest.fixture
-def one(vectors):
-    return vectors("softmax/f32/basic/1x32")
+@pytest.fixture(scope="module")
+def one(vectors, tmp_path_factory):
+    """Without marks, so that it is launched just twice, and only at its own size."""
+    path = shutil.copy(vectors("softmax/f32/basic/1x32"), tmp_path_factory.mktemp("one") / "one.h5")
+    edit_manifest(path, lambda manifest: manifest["cases"][0].update(marks=[]))
+    return path
 
 
 @pytest.fixture
