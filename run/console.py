@@ -49,16 +49,24 @@ def _rerun(options: Options, result: Result) -> str:
     return shlex.join([*words, "--", *options.program] if options.program else words)
 
 
+def _lost_guard_lines(results: Sequence[Result]) -> Iterator[str]:
+    """Operations that lost the same guards for the same reason share a line."""
+    guards: dict[tuple[str, str], dict[str, None]] = {}
+    for result in results:
+        for guard, reason in result.guards_not_run.items():
+            guards.setdefault((result.op, reason), {})[guard] = None
+    ops: dict[str, list[str]] = {}
+    for (op, reason), names in guards.items():
+        ops.setdefault(f"ran without {', '.join(names)}: {reason}", []).append(op)
+    yield from (f"{', '.join(names)} {words}" for words, names in ops.items())
+
+
 def summary_lines(
     options: Options, results: Sequence[Result], planned: int, seconds: float
 ) -> Iterator[str]:
     skips = Counter(f"{r.op}: {r.lines[0]}" for r in results if r.verdict == "skip")
     yield from (f"skipped {count(number, 'case')} of {why}" for why, number in skips.items())
-    lost: dict[tuple[str, str], dict[str, None]] = {}
-    for result in results:
-        for guard, reason in result.guards_not_run.items():
-            lost.setdefault((result.op, reason), {})[guard] = None
-    yield from (f"{op} ran without {', '.join(lost[op, why])}: {why}" for op, why in lost)
+    yield from _lost_guard_lines(results)
     if skips and options.strict:
         yield "--strict: skipped cases fail the run"
     known = Counter(result.known_failure for result in results if result.status == "known")

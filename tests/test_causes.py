@@ -150,7 +150,10 @@ def test_a_long_run_announces_its_first_failure_and_reports_it_when_stopped(impl
 
 @pytest.mark.parametrize(
     ("gain", "words"),
-    [("1", "it would pass in profile 'half'"), ("len(x)", "profile 'half' admits only")],
+    [
+        ("1", "it would pass in profile 'half'"),
+        ("(1 + (x.shape[1] > 32))", "profile 'half' admits only"),
+    ],
 )
 def test_another_profile_is_named_only_if_it_mends_every_case(gate, impl, tmp_path, gain, words):
     def right_only_in_half(case):

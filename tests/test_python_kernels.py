@@ -73,7 +73,7 @@ def test_jax_kernels_may_donate_but_cannot_fill(gate, impl, vectors):
     ran = gate("run", vectors("rmsnorm/f32/basic/*"), "--impl", mine)
     assert ran.verdicts == ["pass", "fail"]
     assert "jax arrays cannot be filled: return y" in ran.out
-    assert set(ran.cases[0]["guards"]) == {"deadline", "repeat"}
+    assert set(ran.cases[0]["guards"]) == {"deadline", "repeat", "past-65535-rows"}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_case_that_does_not_fit_in_memory_does_not_blame_the_kernel(gate, norm
 
 def test_pdb_works_in_process(gate, norm, basic):
     arguments = "run", basic, "-k", "*/f32/*", "--impl", norm("breakpoint()"), "--in-process"
-    ran = gate(*arguments, input="p x.shape\nc\nc\n")
+    ran = gate(*arguments, input="p x.shape\n" + "c\n" * 9)
     assert (ran.status, "(4, 32)" in ran.out) == (0, True)
     assert "deadline" in ran.cases[0]["guards_not_run"]
     assert gate(*arguments, input="q\ny\n").refused("the debugger quit")

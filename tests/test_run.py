@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from conftest import GATE
 
 import kernelgate
 from kernelgate import GateError, terminal
-from kernelgate.run.console import failure_lines
+from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.known_failures import read_known_failures
 from kernelgate.run.options import Options
 from kernelgate.run.results import Result
@@ -56,6 +57,12 @@ def test_a_run_names_the_device_and_ends_with_counts(gate, three, tmp_path):
         (f"cast_e4m3/tails/1x{n}", "cast_e4m3", "pass") for n in (255, 256, 257)
     ]
     assert json.loads((tmp_path / "results.json").read_text())["complete"]
+
+
+def test_operations_that_lose_the_same_guards_share_a_line():
+    result = Result("a/b", "a", "pass", "a.h5", "k.py", "k", "f32", "CPU", "")
+    results = [replace(result, op=op, guards_not_run={"g": "no GPU"}) for op in "aab"]
+    assert next(summary_lines(Options([]), results, 3, 0)) == "a, b ran without g: no GPU"
 
 
 def test_no_gpu_never_falls_back_to_the_cpu(gate, three):

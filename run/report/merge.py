@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from ..decision import unproved
+from ..unmet import unmet_lines
 from .document import Document
 from .summary import Report, gpu_of, grouped
 
@@ -15,7 +16,9 @@ def alone(document: Document) -> Report:
     index, total = document.shard
     part = f"this is shard {index} of {total}; `gate report` gives the verdict of the whole run"
     problems = [*_unfinished([document]), *(unproved(document.cases) if total == 1 else ())]
-    return Report([document], problems, [*document.notes, *[part] * (total > 1)])
+    return Report(
+        [document], problems, [*document.notes, *([part] if total > 1 else _unmet([document]))]
+    )
 
 
 def merge(documents: Sequence[Document]) -> Report:
@@ -32,6 +35,7 @@ def merge(documents: Sequence[Document]) -> Report:
             # Without shards, each document is a whole run.
             for run in [own] if own[0].shard[1] > 1 else [[one] for one in own]:
                 problems += [*_unproved(run), *_edited_sources(run)]
+                notes += _unmet(run)
         notes += _notes(shards)
         if gaps:
             ragged.append(shards[0])
@@ -75,6 +79,12 @@ def _unfinished(documents: Sequence[Document]) -> Iterator[str]:
 def _unproved(shards: Sequence[Document]) -> Iterator[str]:
     where = _listed([one.name for one in shards])
     return (f"{where}: {why}" for why in unproved([c for one in shards for c in one.cases]))
+
+
+def _unmet(shards: Sequence[Document]) -> Iterator[str]:
+    """`gate check` launches nothing, and so can repeat nothing."""
+    launched = [case for one in shards for case in one.cases if "repeat" in case.guards]
+    return unmet_lines(launched, shards[0].settings.get("stress", False))
 
 
 def _edited_sources(shards: Sequence[Document]) -> Iterator[str]:
