@@ -152,7 +152,7 @@ def test_a_long_run_announces_its_first_failure_and_reports_it_when_stopped(impl
     ("gain", "words"),
     [
         ("1", "it would pass in profile 'half'"),
-        ("(1 + (x.shape[1] > 32))", "profile 'half' admits only"),
+        ("(3 if x.shape[1] > 32 else 1)", "profile 'half' admits only"),
     ],
 )
 def test_another_profile_is_named_only_if_it_mends_every_case(gate, impl, tmp_path, gain, words):
