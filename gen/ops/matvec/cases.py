@@ -219,7 +219,7 @@ def _inputs(draw: Draws, kind: Kind, qtype: str, rows: int, cols: int, n: int) -
 
 def stored(rows: int, cols: int, n: int) -> Shape2:
     """A big case stores 37 rows of w and 11 columns, and repeats them. Past any model's width, it
-    stores 9 and 5, which keeps the generator's memory near 1 GB."""
+    stores 9 and 5, which keeps the generator's memory under 2 GB."""
     if cols > 1 << 17:
         return min(rows, 9), min(n, 5)
     big = max(rows * cols, n * cols, n * rows) > 1 << 18
