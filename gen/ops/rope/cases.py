@@ -117,14 +117,16 @@ def _draft(
     options = {"mode": layer.mode, "layout": layer.layout}
     options = {name: v for name, v in options.items() if v not in (MODES[0], LAYOUTS[0])}
     sizes = f"b{layer.batch}-s{tokens}-h{q_heads}+{k_heads}-d{layer.width}"
-    q, k, table = layer.shape(q_heads, tokens), layer.shape(k_heads, tokens), (tokens, layer.width)
-    whole = {"q": q, "q_out": q, "k": k, "k_out": k, "cos": table, "sin": table}
+    q, k = layer.shape(q_heads, tokens), layer.shape(k_heads, tokens)
+    tables = dict.fromkeys(["cos", "sin"], (tokens, layer.width))
+    whole = {"q": q, "q_out": q, "k": k, "k_out": k}
+    whole |= {"positions": (layer.batch, tokens)} if op == "rope" else tables
     return Draft(
         f"{op}/{label(layer.dtype)}/{layer.name}/{'-'.join([sizes, *options.values()])}",
         layer.hazard,
         lambda draw: inputs(draw.shared(op) if layer.shares_draws else draw),
         {**params, **options},
-        repeated=whole | {"positions": (layer.batch, tokens)} if layer.tiled else {},
+        repeated=whole if layer.tiled else {},
         flops=3 * layer.batch * tokens * sum(layer.heads) * layer.width if layer.timed else None,
     )
 
