@@ -9,6 +9,7 @@ PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
 
 MANY_ELEMENTS = (1 << 31) + (1 << 22)
 _MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
+_MOST_BYTES = 1 << 35
 
 # The most bytes of a batch of many rows, and its most work (see Batch.member_work).
 Budget = tuple[int, int]
@@ -36,10 +37,12 @@ def many_rows(batch: Batch, budget: Budget) -> tuple[str, int] | None:
 def many_elements(batch: Batch) -> int | None:
     """The members that take the largest tensor past 2^31 elements; None if they cost too much."""
     members = int(MANY_ELEMENTS // batch.member_elements) + 1
-    is_cheap = (
-        members * batch.member_rows <= _MOST_ROWS and members * batch.member_work <= ON_GPU[1]
+    costs = (
+        (batch.member_rows, _MOST_ROWS),
+        (batch.member_bytes, _MOST_BYTES),
+        (batch.member_work, ON_GPU[1]),
     )
-    return members if is_cheap else None
+    return members if all(members * cost <= most for cost, most in costs) else None
 
 
 def shows_wrap(batch: Batch) -> bool:

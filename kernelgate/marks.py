@@ -124,6 +124,8 @@ def choose_marks(candidates: Sequence[Candidate]) -> dict[str, list[str]]:
             marks[telling.entry.id] |= telling.affordable
         if width == _USUAL_WIDTH:  # a guard that even the best cannot meet then says why
             marks[best.entry.id] |= {MANY_ROWS, MANY_ELEMENTS}
+            narrow = next((o for o in (best, *others) if MANY_ROWS in o.affordable), best)
+            marks[narrow.entry.id].add(MANY_ROWS)
     return {case_id: sorted(its) for case_id, its in marks.items()}
 
 

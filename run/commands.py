@@ -132,7 +132,7 @@ class _TakesProgram(WritesReports):
 @click.option("--impl", metavar=IMPL_METAVAR, help=f"{IMPL_HELP}  [default: cuda]")
 @verdict_options
 @click.option("--strict", is_flag=True, help="Fail unless every selected case runs.")
-@click.option("--stress", is_flag=True, help="Add the slow guards: races, streams, huge sizes.")
+@click.option("--stress", is_flag=True, help="Give every case the costly guards, and 100 launches.")
 @click.option("--in-process", is_flag=True, help="Use no worker: for pdb, cuda-gdb and ncu.")
 @click.option(
     "--workers",

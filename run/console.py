@@ -50,14 +50,20 @@ def _rerun(options: Options, result: Result) -> str:
 
 
 def _lost_guard_lines(results: Sequence[Result]) -> Iterator[str]:
-    """Operations that lost the same guards for the same reason share a line."""
-    guards: dict[tuple[str, str], dict[str, None]] = {}
+    """Operations that lost the same guards for the same reason share a line.
+
+    Where other cases of the operation had those guards, it says how many did not.
+    """
+    guards: dict[tuple[str, str], Counter[str]] = {}
     for result in results:
         for guard, reason in result.guards_not_run.items():
-            guards.setdefault((result.op, reason), {})[guard] = None
+            guards.setdefault((result.op, reason), Counter())[guard] += 1
+    met = {(result.op, guard) for result in results for guard in result.guards}
     ops: dict[str, list[str]] = {}
     for (op, reason), names in guards.items():
-        ops.setdefault(f"ran without {', '.join(names)}: {reason}", []).append(op)
+        is_partial = all((op, guard) in met for guard in names)
+        who = f"{op} ({count(max(names.values()), 'case')})" if is_partial else op
+        ops.setdefault(f"ran without {', '.join(names)}: {reason}", []).append(who)
     yield from (f"{', '.join(names)} {words}" for words, names in ops.items())
 
 

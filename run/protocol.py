@@ -116,6 +116,7 @@ class Outcome:
     guards_not_run: Mapping[str, str] = field(default_factory=dict)  # with the reason
     timing: Timing | None = None
     circumstances: Sequence[str] = ()  # for each of `outputs`, those of its NextLaunch
+    spoils_process: bool = False  # through no fault of the kernel's; the next job needs a new one
 
 
 @dataclass(frozen=True)

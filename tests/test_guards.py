@@ -1,5 +1,6 @@
 """The guards that need no GPU. Most tests run the worker's side in this process."""
 
+import importlib.util
 import itertools
 import math
 from dataclasses import replace
@@ -455,3 +456,15 @@ def test_a_buffer_holds_its_tensor_in_any_placement(
     library.fill(buffer.data[(-1,) * (len(tile) - 1)][-1:], 200)
     with pytest.raises(Fault, match="modified its input"):
         buffer.check_unchanged()
+
+
+def test_pytorch_uses_whichever_accelerator_it_has(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    spec = importlib.util.find_spec("kernelgate.run.worker.arrays.torch")
+    spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
+    assert library.empty(4).device.type == "meta"
+    assert library.device().startswith("META")
+    with pytest.raises(Unavailable):
+        library.fenced(4)

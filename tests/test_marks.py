@@ -60,7 +60,7 @@ def test_tiled_cases_get_huge_batches_and_large_ones_a_word(gate, tmp_path):
     assert ran.verdicts == ["pass", "pass"]
     assert "past-65535-rows" in ran.cases[0]["guards"]
     assert "too large" in ran.cases[1]["guards_not_run"]["past-65535-rows"]
-    assert "too large" in ran.out
+    assert "rmsnorm (1 case) ran without past-65535-rows: the case is too large" in ran.out
 
 
 def test_huge_batches_run_one_at_a_time(gate, impl, tmp_path):

@@ -178,7 +178,7 @@ WITH_ROLES = {
 
 def test_faults_with_state_offsets_and_pools_are_caught_in_a_default_run(gate, tmp_path):
     pytest.importorskip("torch")
-    cases = scan_case(n=256), append_case(n=2048), lookup_case(n=256)
+    cases = scan_case(n=256), append_case((9, -1, *range(10, 19)), n=2048), lookup_case(n=256)
     write_vectors(tmp_path / "roles.h5", cases, {})
     ran = gate("run", "roles.h5", "--impl", IMPLS / "planted_roles.py")
     reports = {record["kernel"]: told(record) for record in ran.cases}
@@ -187,3 +187,22 @@ def test_faults_with_state_offsets_and_pools_are_caught_in_a_default_run(gate, t
     costly = {"late-inputs", "graph-replay", "past-2^31-elements", "pool-past-2^31-elements"}
     for record in ran.cases:
         assert record["verdict"] != "pass" or costly <= set(record["guards"]), record
+
+
+def test_a_right_kernel_that_breaks_the_capture_passes_and_so_does_the_next(gate, impl, tmp_path):
+    pytest.importorskip("torch")
+    mine = impl("""
+        import torch
+        def plain(x, weight, eps):
+            torch.rand(1, device=x.device)
+            return torch.nn.functional.rms_norm(x, x.shape[1:], weight, eps)
+        @kernelgate.kernel("rmsnorm", arrays="torch")
+        def asks_its_stream(x, weight, eps):
+            torch.cuda.current_stream().query()
+            return plain(x, weight, eps)
+        kernelgate.kernel("rmsnorm", arrays="torch")(plain)
+    """)
+    first, second = gate("run", write_case(tmp_path, 37, 301), "--impl", mine).cases
+    assert (told(first), told(second)) == ("pass: ", "pass: ")
+    assert first["guards_not_run"]["graph-replay"] == "the call cannot be captured"
+    assert "graph-replay" in second["guards"]

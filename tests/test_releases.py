@@ -9,14 +9,18 @@ import sys
 from dataclasses import replace
 from difflib import unified_diff
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 from conftest import cases
+from stateful import wanted
 
 import kernelgate
 from kernelgate.diff import diff
+from kernelgate.dtypes import bits_of
 from kernelgate.gen.lock import lock_lines
+from kernelgate.roles import RoleKind
 from kernelgate.tiled import Tiled
 from kernelgate.writer import write_vectors
 
@@ -52,6 +56,19 @@ def test_the_format_1_file_judges_as_it_always_did():
             assert judgement.used == pytest.approx(float(row["used"]), rel=1e-5), row
     both = {(case_id, verdict) for case_id in frozen for verdict in ("pass", "fail")}
     assert {(row["case"], row["verdict"]) for row in rows} == both
+
+
+def test_the_format_2_file_is_frozen_and_judges_as_it_always_did():
+    path = ROOT / "tests/data/format2/vectors.h5"
+    assert hashlib.sha256(path.read_bytes()).hexdigest()[:16] == "7b963c25ed326cd2"
+    frozen = list(kernelgate.load(path))
+    assert {role.kind for case in frozen for role in case.roles.values()} == set(get_args(RoleKind))
+    assert {"far-pool", "many-rows"} <= set(frozen[0].marks)
+    for case in frozen:
+        assert case.judge(**wanted(case))
+        for name in (name for name, layout in case.outputs.items() if layout.nbytes):
+            bits_of((wrong := wanted(case))[name]).flat[0] ^= 1
+            assert not case.judge(**wrong), (case.id, name)
 
 
 def test_the_lock_is_current():

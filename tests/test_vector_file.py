@@ -73,7 +73,7 @@ def test_the_documented_format_is_enough_to_read_a_file(path):
     with h5py.File(path) as file:
         assert (file.attrs["format"], file.attrs["format_version"]) == (b"kernelgate", 2)
         manifest = json.loads(file["manifest"][()].tobytes())
-        assert len(manifest["cases"]) == manifest["case_count"] == 3
+        assert len(manifest["cases"]) == manifest["case_count"] == len(cases(*SOME))
         for name, spec in manifest["tensors"].items():
             data = file["tensors"][name][()]
             assert (data.dtype, list(data.shape)) == (types.get(spec["dtype"], "u1"), spec["shape"])
@@ -214,7 +214,7 @@ def test_show_and_verify(gate, path):
     assert r"\x1b[2J[red]\nforged" in listing
     assert "input   code: u32 [8, 8, 16]" in gate("show", path, SOME[0]).out
     assert gate("show", path, "nothing").refused(path, "nothing")
-    assert "whole, 3 cases" in gate("verify", path.parent).out
+    assert f"whole, {len(cases(*SOME))} cases" in gate("verify", path.parent).out
 
 
 @pytest.fixture

@@ -52,32 +52,26 @@ class Pool:
         if not (threads := self.threads):
             yield from (run_task(self.runners[0], options, task, known) for task in tasks)
             return
-        shares: list[deque[Task]] = [deque(tasks), *(deque() for _ in self.runners[1:])]
-        running: dict[Future[Answered], tuple[int, Task]] = {}
-        waiting: deque[tuple[int, Task]] = deque()  # huge batches run one at a time
-
-        def is_huge(task: Task) -> bool:
-            return options.stress or not HUGE.isdisjoint(task.entry.marks)
-
-        def start(place: int, task: Task) -> None:
-            case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
-            running[threads.submit(launch, self.runners[place], options, task, case)] = place, task
+        # Huge batches run one at a time: if there are several workers, all go to the first.
+        huge: deque[Task] = deque()
+        shares: list[deque[Task]] = [deque() for _ in self.runners]
+        for task in tasks:
+            is_huge = options.stress or not HUGE.isdisjoint(task.entry.marks)
+            (huge if is_huge and len(shares) > 1 else shares[0]).append(task)
+        running: dict[Future[Answered], int] = {}
 
         def start_next(place: int) -> None:
-            task = _take(shares[place], max(shares, key=len))
-            if task and is_huge(task):
-                waiting.append((place, task))
-            elif task:
-                start(place, task)
-            if waiting and not any(is_huge(other) for _, other in running.values()):
-                start(*waiting.popleft())
+            own = huge if huge and place == 0 else shares[place]
+            if task := _take(own, max(shares, key=len)):
+                case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
+                running[threads.submit(launch, self.runners[place], options, task, case)] = place
 
         for place in range(len(self.runners)):
             start_next(place)
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 answered = future.result()
-                start_next(running.pop(future)[0])
+                start_next(running.pop(future))
                 yield judge(options, answered, known)
 
     def finish(self) -> list[Ending]:

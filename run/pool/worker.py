@@ -74,9 +74,10 @@ class Worker:
             outcome: Outcome = self._ask(request, self._options.timeout)
         except _LOST as error:
             outcome = self._channel.next_launch.explain(self._lost(error))
+        if outcome.verdict == "crash" or outcome.spoils_process:
+            self._stop(0)
         if outcome.verdict != "crash":
             return outcome
-        self._stop(0)
         if self._channel.next_launch.vague and isinstance(request, Job) and not request.locate:
             located = self.run(replace(request, locate=True))
             return located if located.verdict == "crash" else outcome

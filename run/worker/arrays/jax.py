@@ -5,6 +5,7 @@ They are immutable, so the runner's buffers stay on the host, and each launch up
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def device() -> str:
 
 
 def typed(data: np.ndarray, dtype: np.dtype) -> jax.Array:
-    with jax.enable_x64(dtype.itemsize == 8):  # else JAX narrows it to 32 bits
+    with jax.enable_x64() if dtype.itemsize == 8 else nullcontext():  # else JAX narrows it
         return jax.device_put(data.view(dtype), may_alias=False)
 
 

@@ -12,10 +12,10 @@ from .streams import check_streams
 from .trial import Trial
 
 _COSTLY = {
-    marks.STREAMS: check_streams,
     marks.MANY_ROWS: check_many_rows,
     marks.MANY_ELEMENTS: check_many_elements,
     marks.FAR_POOL: check_far_pools,
+    marks.STREAMS: check_streams,  # last, as a capture that fails can leave a library unusable
 }
 
 

@@ -37,9 +37,12 @@ def check_many_elements(trial: Trial) -> None:
         batch = batch_of(trial.job)
         on_gpu(trial.library)
         if (members := huge.many_elements(batch)) is None:
-            raise Unavailable("the case's rows are too short, or its weights too large")
+            raise Unavailable("the rows are too short, or the weights or the state too large")
         with room_for(trial.library, members * batch.member_bytes):
             _launch_repeated(trial, members)
+        if members * batch.member_rows > 1 << 16 and huge.PAST_65535_ROWS not in trial.guards:
+            trial.not_run.pop(huge.PAST_65535_ROWS, None)
+            trial.guards.insert(-1, huge.PAST_65535_ROWS)  # this was such a batch too
 
 
 @contextmanager

@@ -69,6 +69,7 @@ def _replay_graph(trial: Trial, gpu: GpuLibrary) -> None:
     results = []
     replay = gpu.captured(lambda: results.append(launch.caller()()))
     if replay is None:
+        trial.spoils_process = True  # PyTorch's allocator and generator then think that it goes on
         raise Unavailable("the call cannot be captured")
     gpu.synchronize()
     replay()

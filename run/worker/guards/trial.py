@@ -28,6 +28,7 @@ class Trial:
     outputs: list[Outputs] = field(default_factory=list)  # the first launch's come first
     circumstances: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    spoils_process: bool = False
 
     @cached_property
     def resident(self) -> Resident:
@@ -83,6 +84,7 @@ class Trial:
             circumstances=self.circumstances,
             guards=self.guards,
             guards_not_run=self.not_run,
+            spoils_process=self.spoils_process,
         )
 
     def ended(self, verdict: Verdict, lines: Sequence[str]) -> Outcome:
