@@ -1,1 +1,32 @@
-"""The generator: one file per operation, with its reference, bounds and cases."""
+"""The generator. These names define an operation; docs/operations.md tells how."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .define.axes import index, offsets, state, tensor
+    from .define.faults import changed
+    from .define.operation import operation
+    from .define.traced import either, erf, may_round
+
+__all__ = [
+    "changed",
+    "either",
+    "erf",
+    "index",
+    "may_round",
+    "offsets",
+    "operation",
+    "state",
+    "tensor",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """On demand, since `gate --help` imports this package and must not wait for NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"kernelgate.gen has no {name!r}; it has {', '.join(__all__)}")
+    modules = (
+        import_module(f".define.{m}", __name__) for m in ("axes", "operation", "traced", "faults")
+    )
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,116 +1,213 @@
-"""Finds the operations, and turns their drafts into cases and files."""
+"""Turns operations' drafts into cases and files."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
 
 from kernelgate.case import Case
+from kernelgate.dtypes import DTYPES, F32, cast, type_of
 from kernelgate.errors import GateError
 from kernelgate.fileformat import MAX_REPEATED_BYTES
+from kernelgate.files import check_vector_target, is_same_file, replacing
 from kernelgate.judge import worst_finding
-from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Layout, Tiled
 from kernelgate.writer import write_vectors
 
+from .cores import on_all_cores
+from .define.derive import Unbounded, expected
 from .define.draws import Draws
-from .define.operation import Draft, Expected, Operation
+from .define.operation import Arrays, Draft, Expected, Operation, call
+from .define.reading import blaming
 from .registry import operations
 from .sources.source import Source
 
+_Job = tuple[Operation, Draft]
+
+
+def check_sizes(operation: Operation, draft: Draft) -> None:
+    """Refuse a case whose tensors a device could not hold, before any is drawn."""
+    usual = next((DTYPES[part] for part in draft.id.split("/") if part in DTYPES), F32)
+    for name, shape in draft.repeated.items():
+        dtype = operation.tensors[name].type(usual, operation.with_defaults(draft.params))
+        if (size := math.prod(n or 1 for n in shape) * dtype.itemsize) > MAX_REPEATED_BYTES:
+            limit = f"the limit of {MAX_REPEATED_BYTES:,}"
+            raise GateError(f"{draft.id}: {name} would take {size:,} bytes, past {limit}")
+
 
 def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
-    inputs = draft.inputs(Draws(seed, draft.id))
-    try:
-        expected: dict[str, Expected] = {
-            profile: operation.expected({**inputs, **draft.params}, profile)
-            for profile in draft.profiles or operation.signature.profiles
-        }
-    except GateError as error:
-        raise GateError(f"{draft.id}: {error}") from error
-    first = next(iter(expected.values()))
-    layouts = {
-        name: Layout(array.dtype, draft.repeated.get(name, array.shape), array.shape)
-        for name, array in first.outputs.items()
-    }
+    check_sizes(operation, draft)
+    failures = []
+    for inputs in draft.inputs, *draft.milder:
+        try:
+            return _case_of(operation, draft, inputs(Draws(seed, draft.id)))
+        except Unbounded as error:
+            failures.append(error)
+        except GateError as error:
+            raise GateError(f"{draft.id}: {error}") from error
+    raise Unbounded(f"{failures[0]}, in case {draft.id}")
+
+
+def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
     tiles = {name: Tiled(a, draft.repeated.get(name, a.shape)) for name, a in inputs.items()}
-    for name, tensor in (tiles | layouts).items():
-        if tensor.nbytes > MAX_REPEATED_BYTES:
-            limit = f"the limit of {MAX_REPEATED_BYTES:,}"
-            raise GateError(f"{draft.id}: {name} would take {tensor.nbytes:,} bytes, past {limit}")
-    for profile, demands in expected.items():
-        outputs = {name: Tiled(a, layouts[name].shape) for name, a in demands.outputs.items()}
-        if not (worst := worst_finding(demands.rules, layouts, outputs)).passed:
+    demands = _demands(operation, draft, tiles)
+    first, layouts = next(iter(demands.values())), {}
+    for name, array in first.outputs.items():
+        sizes = zip(draft.repeated.get(name, array.shape), array.shape, strict=True)
+        layouts[name] = Layout(
+            array.dtype, tuple(size or tile for size, tile in sizes), array.shape
+        )
+    for profile, own in demands.items():
+        outputs = {name: Tiled(a, layouts[name].shape) for name, a in own.outputs.items()}
+        if not (worst := worst_finding(own.rules, layouts, outputs)).passed:
             raise AssertionError(f"{draft.id}: the reference fails profile {profile}: {worst}")
-    return Case(
+    roles = operation.roles(draft.params)
+    case = Case(
         id=draft.id,
         signature=operation.signature,
         hazard=draft.hazard,
         params=draft.params,
         tiles=tiles,
         outputs=layouts,
-        roles={
-            n: role for n, role in operation.roles(draft.params).items() if n in inputs | layouts
-        },
-        rules={profile: demands.rules for profile, demands in expected.items()},
+        roles={name: role for name, role in roles.items() if name in inputs | layouts},
+        rules={profile: own.rules for profile, own in demands.items()},
         notes=first.notes,
         flops=draft.flops,
         moved=draft.moved,
     )
+    if operation.finds_cases:
+        _check_as_written(operation, case)
+    return case
 
 
-def members(families: Sequence[str]) -> dict[str, list[Operation]]:
+def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> dict[str, Expected]:
+    """A case that nobody chose is judged in a later profile only if it has a useful bound there."""
+    demands: dict[str, Expected] = {}
+    is_narrow = any(type_of(t.tile.dtype).is_float and t.tile.itemsize == 2 for t in tiles.values())
+    for profile in draft.profiles or operation.signature.profiles:
+        if demands and not (operation.expect or is_narrow):  # profiles differ only in 16 bits
+            demands[profile] = next(iter(demands.values()))
+            continue
+        with suppress(*[Unbounded] * bool(demands and draft.milder)):
+            demands[profile] = expected(
+                operation, tiles, draft.params, profile, picky=bool(draft.milder)
+            )
+    return demands
+
+
+def _check_as_written(operation: Operation, case: Case) -> None:
+    """The formula itself, on float32 arrays, is a kernel that must pass."""
+    arrays = {
+        name: array.astype(F32) if type_of(array.dtype).is_float else array.copy()
+        for name, array in operation.operands(case.tiles, case.params).items()
+    }
+    with blaming(operation.place.file, operation.place.line):
+        results = operation.named(call(operation.formula, {**arrays, **case.params}, ""))
+        outputs = {
+            n: Tiled(cast(v, case.outputs[n].dtype), case.outputs[n].shape)
+            for n, v in results.items()
+        }
+    if not (judgement := case.judge_tiled(outputs, case.profiles[0])):
+        cause = f"run in float32, it fails its own bounds ({judgement.lines[0]})"
+        advice = "does it write through a view, or draw random numbers?"
+        raise Unbounded(f"{operation.place}: {cause}; {advice}")
+
+
+def members(families: Sequence[str], ops: Sequence[Path] = ()) -> dict[str, list[Operation]]:
     """The operations of each of these families, or of all."""
-    known = sorted({operation.family for operation in operations().values()})
+    every = operations(*ops).values()
+    known = sorted({operation.family for operation in every})
     if unknown := [family for family in families if family not in known]:
         raise GateError(f"no family is called {unknown[0]!r}; there are {', '.join(known)}")
-    return {
-        family: [operation for operation in operations().values() if operation.family == family]
-        for family in families or known
-    }
+    return {family: [one for one in every if one.family == family] for family in families or known}
 
 
 def generate(
-    families: Sequence[str], folder: Path, seed: int, source: Source | None = None
+    families: Sequence[str],
+    folder: Path,
+    seed: int,
+    source: Source | None = None,
+    ops: Sequence[Path] = (),
+    reads: Sequence[Path] = (),
 ) -> None:
-    """Write the default cases, or a source's."""
-    origin = {"seed": seed, **(source.origin if source else {})}
-    files = {}
-    for family, its_operations in members(families).items():
-        drafts = [
-            (operation, draft)
-            for operation in its_operations
-            for draft in (source.drafts_of(operation) if source else operation.drafts())
+    """Write the default cases, or a source's: every file, or none. `reads` are the source's."""
+    origin: dict[str, Any] = {"seed": seed, **(source.origin if source else {})}
+    origin |= {"ops": ", ".join(path.name for path in ops)} if ops else {}
+    files: dict[Path, list[_Job]] = {}
+    for family, own in members(families, ops).items():
+        jobs = [
+            (one, d) for one in own for d in (source.drafts_of(one) if source else one.drafts())
         ]
-        if drafts:
-            files[folder / f"{family}.h5"] = drafts
-        elif families:
-            raise GateError(f"the model has nothing to test in family {family}")
-    earlier = {path: _origin_of(path) for path in files}
+        if jobs:
+            files[folder / f"{family}.h5"] = jobs
+        elif families or (ops and not source):
+            raise GateError(f"there is nothing to test in family {family}")
+    earlier = _replaced(list(files), origin, [*ops, *reads])
+    every = [job for jobs in files.values() for job in jobs]
+    for job in every:
+        check_sizes(*job)
+
+    def build(job: _Job) -> Case | Draft:
+        with suppress(*[Unbounded] * job[1].is_dispensable):
+            return build_case(*job, seed)
+        return replace(job[1], inputs=dict, milder=())  # type: ignore[arg-type]
+
+    lines = []
+    with ExitStack() as stack:
+        results = stack.enter_context(on_all_cores(build, every))
+        if not folder.exists():
+            stack.push(lambda failure, *_: _remove_if_empty(folder) if failure else None)
+        staged = {path: stack.enter_context(replacing(path)) for path in files}
+        for path, jobs in files.items():
+            left_out: list[Draft] = []
+            with progress(str(path), len(jobs)) as step:
+                cases = _made(islice(results, len(jobs)), left_out, step)
+                written = write_vectors(staged[path], cases, origin)
+            lines.append(
+                f"{path}: {count(written, 'case')}, {staged[path].stat().st_size / 1e6:.1f} MB"
+            )
+            lines += dict.fromkeys(f"  {note}" for one, _ in jobs for note in one.notes)
+            if kinds := Counter(
+                draft.id.split("/")[-2 - bool(source)].split("-")[0] for draft in left_out
+            ):
+                listed = ", ".join(f"{number} {name}" for name, number in kinds.most_common())
+                lines.append(f"  left out, as even milder values have no useful bound: {listed}")
+            if lost := [f"{k} {v}" for k, v in earlier[path].items() if origin.get(k) != v]:
+                lines.append(f"  it replaces vectors of {', '.join(lost)}")
+    say(*lines)
+
+
+def _replaced(
+    paths: Sequence[Path], origin: Mapping[str, Any], reads: Sequence[Path]
+) -> dict[Path, Any]:
+    """The origin of each file that is there, if it may be replaced."""
+    for one, other in combinations(paths, 2):
+        if is_same_file(one, other):
+            raise GateError(f"{one} and {other} are one file")
+    earlier = {path: check_vector_target(path, "gen", reads) for path in paths}
     for path, old in earlier.items():
         # The default cases catch far more, so a gate that lost them would pass wrong kernels.
-        if source and old.keys() == {"seed"}:
+        if old and old.keys() <= {"seed", "ops"} and origin.keys() - old.keys():
             raise GateError(f"{path} holds the default cases; keep them, with -o ANOTHER_FOLDER")
-    for path, drafts in files.items():
-        with progress(str(path), len(drafts)) as step:
-            written = write_vectors(path, _cases(drafts, seed, step), origin)
-        say(f"{path}: {count(written, 'case')}, {path.stat().st_size / 1e6:.1f} MB")
-        if lost := [f"{k} {v}" for k, v in earlier[path].items() if origin.get(k) != v]:
-            say(f"  it replaces vectors of {', '.join(lost)}")
+    return earlier
 
 
-def _origin_of(path: Path) -> dict[str, Any]:
-    """Empty if no readable vector file is there."""
-    if path.is_file():
-        with suppress(GateError), VectorFile(path) as vectors:
-            return vectors.manifest["origin"]
-    return {}
-
-
-def _cases(
-    drafts: Sequence[tuple[Operation, Draft]], seed: int, step: Callable[[], None]
+def _made(
+    results: Iterator[Case | Draft], left_out: list[Draft], step: Callable[[], None]
 ) -> Iterator[Case]:
-    for operation, draft in drafts:
-        yield build_case(operation, draft, seed)
+    for result in results:
+        if isinstance(result, Case):
+            yield result
+        else:
+            left_out.append(result)
         step()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -12,5 +12,5 @@ from .sources.act_bin import export_act_bin
 
 
 def catalog(ops: Sequence[Path]) -> Catalog:
-    known = operations(*ops)
-    return Catalog(partial(diagnose, operations=known), known.keys, export_act_bin)
+    own = operations(*ops) if ops else {}
+    return Catalog(partial(diagnose, ops=ops), lambda: [*operations(), *own], export_act_bin)

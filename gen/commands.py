@@ -5,9 +5,8 @@ from pathlib import Path
 
 import click
 
-from kernelgate.commands import PATH, paths_argument
+from kernelgate.commands import PATH, ops_option, paths_argument
 from kernelgate.errors import GateError
-from kernelgate.files import refuse_overwriting
 
 
 @click.command()
@@ -33,8 +32,14 @@ from kernelgate.files import refuse_overwriting
 @click.option("--hf-config", type=PATH, help="router, rmsnorm, softmax and rope for a config.json.")
 @click.option("--gguf", type=PATH, help="matvec and dequantize on a GGUF file's tensors.")
 @click.option("--safetensors", type=PATH, help="act on an Escha or EXL3 checkpoint's layers.")
+@ops_option
 def gen(
-    families: tuple[str, ...], folder: Path, seed: int, specs: tuple[str, ...], **files: Path | None
+    families: tuple[str, ...],
+    folder: Path,
+    seed: int,
+    specs: tuple[str, ...],
+    ops: tuple[Path, ...],
+    **files: Path | None,
 ) -> None:
     """Write vector files: FAMILY.h5 for each family, or for all; from a model, for those it has."""
     from .build import generate
@@ -42,12 +47,14 @@ def gen(
 
     if bool(specs) + sum(path is not None for path in files.values()) > 1:
         raise GateError("give only one of --shape, --hf-config, --gguf and --safetensors")
-    source = from_shape.read(families, specs) if specs else None
+    if ops and any(files.values()):
+        raise GateError("--ops goes with --shape, but not with a model's files")
+    source = from_shape.read(families, specs, ops) if specs else None
     readers = {"hf_config": from_config, "gguf": from_gguf, "safetensors": from_safetensors}
     for option, path in files.items():
         if path is not None:
             source = readers[option].read(path)
-    generate(families, folder, seed, source)
+    generate(families, folder, seed, source, ops, [path for path in files.values() if path])
 
 
 @click.command()
@@ -57,14 +64,15 @@ def gen(
     is_flag=True,
     help="For comparison, judge by allclose(1e-2, 1e-2) on normal random inputs instead.",
 )
-def audit(paths: tuple[Path, ...], allclose: bool) -> None:
+@ops_option
+def audit(paths: tuple[Path, ...], allclose: bool, ops: tuple[Path, ...]) -> None:
     """Run the known mistakes and correct variants against vector files. Needs no GPU.
 
     Exit 1: a mistake survives, or a variant fails or never runs.
     """
     from .audit.audit import audit
 
-    sys.exit(audit(paths, allclose))
+    sys.exit(audit(paths, allclose, ops))
 
 
 @click.command("import")
@@ -77,7 +85,6 @@ def import_(file: Path, target: Path) -> None:
     """
     from .sources.act_bin import import_act_bin
 
-    refuse_overwriting(file, target)
     sys.exit(import_act_bin(file, target))
 
 

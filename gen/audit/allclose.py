@@ -13,6 +13,7 @@ from kernelgate.rules import Finding, Packed
 from kernelgate.rules.rule import worst_index
 from kernelgate.tiled import Tiled
 
+from ..define.derive import expected
 from ..define.draws import Draws
 from ..define.operation import Operation
 
@@ -53,10 +54,10 @@ def with_allclose(operation: Operation, case: Case) -> Case:
         if name in case.batch and tiled.tile.dtype in (F32, F16, BF16)
     }
     case = replace(case, tiles={**case.tiles, **tiles})
-    arguments = {name: tiled.tile for name, tiled in case.tiles.items()} | dict(case.params)
     rules = {
         profile: [
-            Allclose(*pair) for pair in operation.expected(arguments, profile).outputs.items()
+            Allclose(*pair)
+            for pair in expected(operation, case.tiles, case.params, profile).outputs.items()
         ]
         for profile in case.profiles
     }

@@ -1,9 +1,7 @@
 """`gate audit`: would a vector file catch each known mistake, and pass each correct variant?"""
 
 import math
-import multiprocessing
 import os
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,14 +15,12 @@ from kernelgate.files import vector_files
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 
-from .. import registry
+from ..cores import on_all_cores
 from ..define.operation import Model, Operation
 from .allclose import has_allclose, with_allclose
 from .trials import findings, in_profile, operation_of, outputs_of
 
 LARGE = 1 << 16  # stored elements; on a larger case, only mistakes that are still uncaught run
-_MOST_PROCESSES = 8
-_CASES_A_PROCESS = 32  # fewer do not repay its start
 
 
 @dataclass(frozen=True)
@@ -38,23 +34,25 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     subject: Subject
     case: str
     used: float
     finding: str
+    changes: bool  # the outputs are not those of the formula itself
 
 
 @dataclass(frozen=True)
 class _Job:
     path: Path
     entry: Entry
+    operation: Operation
     is_large: bool
     allclose: bool
     skipped: frozenset[Subject] = frozenset()
 
 
-def audit(paths: Sequence[Path], allclose: bool) -> int:
+def audit(paths: Sequence[Path], allclose: bool, ops: Sequence[Path] = ()) -> int:
     """Print the report, and give the exit status."""
     start, jobs = time.perf_counter(), []
     operations: dict[str, Operation] = {}
@@ -62,19 +60,33 @@ def audit(paths: Sequence[Path], allclose: bool) -> int:
         with VectorFile(path) as vectors:
             vectors.verify()
             entries = [entry for entry in vectors.entries if not allclose or has_allclose(entry)]
-            operations |= {entry.op: _operation(vectors, entry.op) for entry in entries}
+            operations |= {entry.op: _operation(vectors, entry.op, ops) for entry in entries}
             jobs += [
-                _Job(path, entry, entry.stored_elements > LARGE, allclose) for entry in entries
+                _Job(path, entry, operations[entry.op], entry.stored_elements > LARGE, allclose)
+                for entry in entries
             ]
     if not jobs:
         raise GateError("--allclose has nothing to compare: packed outputs differ in their bytes")
-    trials: dict[Subject, list[Trial]] = {
+    trials: dict[Subject, list[Attempt]] = {
         subject: []
         for operation in operations.values()
         for profile in operation.signature.profiles
         for subject in _subjects(operation, profile)
     }
     _run(jobs, trials)
+    idle = [s for s, own in trials.items() if s.is_mistake and not any(t.changes for t in own)]
+    idle = [
+        s
+        for s in idle
+        if operations[s.op].finds_cases and _subjects(operations[s.op], s.profile)[s].is_derived
+    ]
+    for subject in idle:
+        del trials[subject]
+    if idle:
+        say(
+            "not counted, as they change no bit of any output:",
+            *dict.fromkeys(f"  {s.op}: {s.name}" for s in idle),
+        )
     say(*_details(trials), "", *_totals(trials))
     wrong = {replace(s, profile="") for s, own in trials.items() if not _is_as_expected(s, own)}
     survivors = sum(subject.is_mistake for subject in wrong)  # each once, as in the totals
@@ -88,12 +100,13 @@ def audit(paths: Sequence[Path], allclose: bool) -> int:
     return 1 if wrong else 0
 
 
-def _operation(vectors: VectorFile, op: str) -> Operation:
-    signature = vectors.signatures[op]
-    if not (operation := operation_of(signature, registry.operations())):
-        cause = f"this kernelgate has no revision {signature.revision} of {op}"
-        raise GateError(f"{vectors.path}: {cause}; `gate gen` makes files that it can audit")
-    return operation
+def _operation(vectors: VectorFile, op: str, ops: Sequence[Path]) -> Operation:
+    if operation := operation_of(vectors, op, ops):
+        return operation
+    if made_by := vectors.manifest["origin"].get("ops"):
+        raise GateError(f"{vectors.path}: {op} is not bundled; give --ops {made_by}, which made it")
+    cause = f"this kernelgate has no revision {vectors.signatures[op].revision} of {op}"
+    raise GateError(f"{vectors.path}: {cause}; `gate gen` makes files that it can audit")
 
 
 def _subjects(operation: Operation, profile: str) -> dict[Subject, Model]:
@@ -104,50 +117,56 @@ def _subjects(operation: Operation, profile: str) -> dict[Subject, Model]:
     }
 
 
-def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Trial]]) -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the processes fill the cores already
-    processes = min(os.cpu_count() or 1, _MOST_PROCESSES, 1 + len(jobs) // _CASES_A_PROCESS)
-    with (
-        multiprocessing.get_context("spawn").Pool(
-            processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)
-        ) as pool,
-        progress("cases", len(jobs)) as step,
-    ):
-        for is_large in False, True:
-            caught = frozenset(s for s in trials if s.is_mistake and _failures(trials[s]))
-            batch = [replace(job, skipped=caught) for job in jobs if job.is_large == is_large]
-            for results in pool.imap(_try_case, batch):
-                for trial in results:
+def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Attempt]]) -> None:
+    for is_large in False, True:
+        caught = frozenset(s for s in trials if s.is_mistake and _failures(trials[s]))
+        batch = [replace(job, skipped=caught) for job in jobs if job.is_large == is_large]
+        title = "large cases" if is_large else "cases"
+        with on_all_cores(_try_case, batch) as results, progress(title, len(batch)) as step:
+            for found in results:
+                for trial in found:
                     trials[trial.subject].append(trial)
                 step()
 
 
-_open = cache(VectorFile)  # in each process of the pool, for its lifetime
+@cache
+def _open(path: Path, process: int) -> VectorFile:
+    """Each process has its own, since a forked one would share its place in the file."""
+    return VectorFile(path)
 
 
-def _try_case(job: _Job) -> list[Trial]:
-    vectors = _open(job.path)
-    case, operation = vectors.read(job.entry), _operation(vectors, job.entry.op)
+def _try_case(job: _Job) -> list[Attempt]:
+    case, operation = _open(job.path, os.getpid()).read(job.entry), job.operation
     if job.allclose:
         case = with_allclose(operation, case)
     trials = []
+    plain = (
+        outputs_of(operation, operation.variants[0], case, case.profiles[0])
+        if operation.finds_cases
+        else None
+    )
     for profile in case.profiles:
         for subject, model in _subjects(operation, profile).items():
-            if subject not in job.skipped and (outputs := outputs_of(model, case, profile)):
+            if subject not in job.skipped and (
+                outputs := outputs_of(operation, model, case, profile)
+            ):
                 worst = max(findings(case.rules[profile], outputs), key=lambda one: one.used)
-                trials.append(Trial(subject, case.id, worst.used, str(worst)))
+                changes = not plain or any(
+                    outputs[n].tobytes() != plain[n].tobytes() for n in plain
+                )
+                trials.append(Attempt(subject, case.id, worst.used, str(worst), changes))
     return trials
 
 
-def _failures(trials: Sequence[Trial]) -> int:
+def _failures(trials: Sequence[Attempt]) -> int:
     return sum(not trial.used <= 1 for trial in trials)
 
 
-def _is_as_expected(subject: Subject, trials: Sequence[Trial]) -> bool:
+def _is_as_expected(subject: Subject, trials: Sequence[Attempt]) -> bool:
     return bool(trials) and subject.is_mistake == bool(_failures(trials))
 
 
-def _details(trials: dict[Subject, list[Trial]]) -> Iterator[str]:
+def _details(trials: dict[Subject, list[Attempt]]) -> Iterator[str]:
     heading = None
     for subject, own in trials.items():
         if heading != (heading := f"{subject.op}, profile {subject.profile}"):
@@ -164,7 +183,7 @@ def _details(trials: dict[Subject, list[Trial]]) -> Iterator[str]:
             yield f"      {worst.case}   {worst.finding}"
 
 
-def _totals(trials: dict[Subject, list[Trial]]) -> Iterator[str]:
+def _totals(trials: dict[Subject, list[Attempt]]) -> Iterator[str]:
     """A model counts once, and only if it does as expected in each of its profiles."""
     models: dict[tuple[str, bool], dict[str, bool]] = defaultdict(dict)
     for subject, own in trials.items():

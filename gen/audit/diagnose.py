@@ -4,9 +4,11 @@ A wrong name is worse than none. So a mistake is named only if it predicts the e
 on nearly all the failing cases that it would break, and no other mistake does as well.
 """
 
-import time
+import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from kernelgate.case import Case
 from kernelgate.entry import Entry
@@ -16,8 +18,10 @@ from ..define.operation import Arrays, Model, Operation
 from .resemblance import Fit, fit, variety
 from .trials import findings, in_profile, operation_of, outputs_of
 
-_FAILING_SECONDS = 2.0  # of processor time; a case that is not examined by then gets no name
-_PASSING_SECONDS = 1.0
+# Work is counted, not timed, so that a loaded machine gives the same answer. A unit is an element
+# that a model is run on, some 50 ns. A case that is not examined within the budget gets no name.
+_FAILING_WORK, _PASSING_WORK = 40 << 20, 20 << 20
+_CALL_WORK = 1 << 14
 _SMALL = 1 << 15  # elements
 _CLEARLY = 2  # times a limit: no kernel's own noise hides such an error
 _ODDS = 4  # cases that a mistake must explain, for each one that it mispredicts
@@ -27,24 +31,39 @@ _NO_FIT = Fit(close=False, left=1, matters=False, variety=0)
 Fits = dict[str, Fit]  # on one case, by the name of each mistake that was tried
 
 
+@dataclass
+class _Guesser:
+    """Runs mistakes on cases, while it has work left to spend."""
+
+    operation: Operation
+    profile: str
+    work: int
+
+    def outputs(self, mistake: Model, case: Case) -> Arrays | None:
+        operands = self.operation.operands(case.tiles, case.params).values()
+        tiles = [array.shape for array in operands] + [one.tile for one in case.outputs.values()]
+        self.work -= _CALL_WORK + sum(map(math.prod, tiles))
+        return outputs_of(self.operation, mistake, case, self.profile)
+
+
 def diagnose(
     vectors: VectorFile,
     profile: str,
     wrong: Mapping[str, Arrays],
     passed: Collection[str],
-    operations: Mapping[str, Operation],
+    ops: Sequence[Path] = (),
 ) -> dict[str, str | None]:
-    """A mistake's name, or None, for each case that could be examined in the time.
+    """A mistake's name, or None, for each case that could be examined.
 
     `wrong` holds one kernel's outputs, one tile of each, by case id.
     """
     op = next(entry.op for entry in vectors.entries if entry.id in wrong)
-    if not (operation := operation_of(vectors.signatures[op], operations)):
+    if not (operation := operation_of(vectors, op, ops)):
         return {}
     mistakes = {model.name: model for model in in_profile(operation.mistakes, profile)}
-    table = dict(_examine(vectors, profile, wrong, mistakes))
+    table = dict(_examine(vectors, _Guesser(operation, profile, _FAILING_WORK), wrong, mistakes))
     names: dict[str, str | None] = dict.fromkeys(table)
-    unclaimed, deadline = dict(table), time.thread_time() + _PASSING_SECONDS
+    unclaimed, guesser = dict(table), _Guesser(operation, profile, _PASSING_WORK)
     witnesses = [entry for entry in _in_order(vectors, passed) if not entry.is_tiled]
     while suspects := _likeliest(unclaimed.values()):
         claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).close]
@@ -60,7 +79,7 @@ def diagnose(
             holds = len(explained) > _doubts(suspects[0], others)
         models = [mistakes[name] for name in suspects if holds]
         if is_thin or len(models) > 1:
-            models = _passing(models, map(vectors.read, witnesses), profile, deadline)
+            models = _passing(models, map(vectors.read, witnesses), guesser)
         if len(models) == 1:
             names |= dict.fromkeys(claimed, models[0].name)
     return names
@@ -79,22 +98,25 @@ def _in_order(vectors: VectorFile, ids: Collection[str]) -> list[Entry]:
 
 
 def _examine(
-    vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], mistakes: Mapping[str, Model]
+    vectors: VectorFile,
+    guesser: _Guesser,
+    wrong: Mapping[str, Arrays],
+    mistakes: Mapping[str, Model],
 ) -> Iterator[tuple[str, Fits]]:
     """Try the mistakes that did best on earlier cases, and the rest only if none of them does.
 
     A kernel sees the whole of a tiled case, and a model only a tile, with other edges. So such a
     case may confirm a mistake, but it cannot speak against one.
     """
-    deadline, leaders = time.thread_time() + _FAILING_SECONDS, set[str]()
+    profile, leaders = guesser.profile, set[str]()
     for entry in _in_order(vectors, wrong):
         case, fits = vectors.read(entry), Fits()
         for name in sorted(mistakes, key=lambda name: name not in leaders):
             if leaders and fits.keys() == leaders and (_best(fits) or entry.is_tiled):
                 break
-            if time.thread_time() > deadline:
+            if guesser.work < 0:
                 return
-            guess = outputs_of(mistakes[name], case, profile)
+            guess = guesser.outputs(mistakes[name], case)
             fits[name] = fit(case.rules[profile], wrong[case.id], guess) if guess else _NO_FIT
         leaders.update(_best(fits))
         if _best(fits) or not entry.is_tiled:
@@ -119,18 +141,17 @@ def _likeliest(cases: Collection[Fits]) -> list[str]:
     ]
 
 
-def _passing(
-    suspects: Sequence[Model], cases: Iterable[Case], profile: str, deadline: float
-) -> list[Model]:
+def _passing(suspects: Sequence[Model], cases: Iterable[Case], guesser: _Guesser) -> list[Model]:
     """The suspects that would pass the cases which the kernel passed."""
     for case in cases:
-        if not suspects or time.thread_time() > deadline:
+        if not suspects or guesser.work < 0:
             break
         suspects = [
             model
             for model in suspects
-            if not (guess := outputs_of(model, case, profile))
-            or max(finding.used for finding in findings(case.rules[profile], guess)) <= _CLEARLY
+            if not (guess := guesser.outputs(model, case))
+            or max(finding.used for finding in findings(case.rules[guesser.profile], guess))
+            <= _CLEARLY
         ]
     return list(suspects)
 

@@ -1,30 +1,37 @@
 """Runs an operation's variants and known mistakes on the stored tiles of a file's cases."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from kernelgate.case import Case, Signature
+from kernelgate.case import Case
 from kernelgate.dtypes import cast
 from kernelgate.errors import Unsupported
+from kernelgate.reader import VectorFile
 from kernelgate.rules import Finding, Rule
+from kernelgate.tiled import Shape, corner
 
 from ..define.operation import Arrays, Model, Operation, call
+from ..registry import operations
 
 
-def operation_of(signature: Signature, operations: Mapping[str, Operation]) -> Operation | None:
-    """None unless this package has the very revision: another one's models mean something else."""
-    operation = operations.get(signature.name)
-    return operation if operation and operation.signature.revision == signature.revision else None
+def operation_of(vectors: VectorFile, op: str, ops: Sequence[Path]) -> Operation | None:
+    """None unless it is the very revision: another one's models mean something else."""
+    is_own = "ops" in vectors.manifest["origin"]  # a user's may bear a bundled one's name
+    operation = None if is_own and not ops else operations(*ops if is_own else ()).get(op)
+    revision = vectors.signatures[op].revision
+    return operation if operation and operation.signature.revision == revision else None
 
 
 def in_profile(models: Iterable[Model], profile: str) -> list[Model]:
     return [model for model in models if model.profiles is None or profile in model.profiles]
 
 
-def outputs_of(model: Model, case: Case, profile: str) -> Arrays | None:
+def outputs_of(operation: Operation, model: Model, case: Case, profile: str) -> Arrays | None:
     """What a kernel like `model` would store, or None where the model does not apply."""
-    inputs = {name: tiled.tile.copy() for name, tiled in case.tiles.items()}
+    inputs = {name: a.copy() for name, a in operation.operands(case.tiles, case.params).items()}
     try:
         result = call(model.compute, {**inputs, **case.params}, profile)
     except Unsupported:
@@ -32,9 +39,13 @@ def outputs_of(model: Model, case: Case, profile: str) -> Arrays | None:
     named = result if isinstance(result, Mapping) else dict.fromkeys(case.outputs, result)
     with np.errstate(all="ignore"):
         return {
-            name: cast(named[name], layout.dtype).reshape(layout.tile)
+            name: cast(_tile_of(np.asarray(named[name]), layout.tile), layout.dtype)
             for name, layout in case.outputs.items()
         }
+
+
+def _tile_of(values: np.ndarray, tile: Shape) -> np.ndarray:
+    return values.reshape(tile) if values.size == math.prod(tile) else values[corner(tile)]
 
 
 @np.errstate(all="ignore")

@@ -36,6 +36,8 @@ def bounded(
     noise: ArrayLike = 0.0,
     drift: ArrayLike = 0.0,
     also: Sequence[np.ndarray] = (),
+    shifts: Sequence[Sequence[np.ndarray]] = (),
+    leans: bool = False,
     span: int | None = None,
     specified: np.ndarray | None = None,
 ) -> Bounded:
@@ -44,6 +46,8 @@ def bounded(
     noise: the standard deviation of errors that are independent from one distinct value to another.
     drift: the worst case of errors that may be shared or one-sided.
     also: exact values of other legitimate formulas, each with the same noise and drift.
+    shifts: errors that are known, sign and all. A kernel may make one of each group.
+    leans: work out the last rounding too, since a factor near 1 rounds a whole row one way.
     span: the length of a row; by default, the last axis.
     specified: False where any value passes.
 
@@ -58,8 +62,9 @@ def bounded(
 
     centre, noise = where_graded(stored.astype(F64)), where_graded(noise)
     drift = where_graded(drift + np.abs(want - centre))
-    shifts = [where_graded(other - want) for other in also]
-    slack = SIGMAS * noise + drift + np.max(np.abs([np.zeros(want.shape), *shifts]), axis=0)
+    groups = [[where_graded(other - want) for other in also]] * bool(also)
+    groups += [[where_graded(shift) for shift in group] for group in shifts]
+    slack = sum((np.abs(group).max(axis=0) for group in groups), SIGMAS * noise + drift)
     if not np.isfinite(slack).all():
         raise GateError(f"a correct kernel's error in {output} has no finite bound")
     nearest = rounded(centre, dtype)
@@ -70,23 +75,40 @@ def bounded(
     bound = ((step / 2 + slack + FLUSHED * inexact) * (1 + 4 * U32)).astype(F32)
 
     sigma = np.hypot(noise, step / np.sqrt(12))
-    scaled = [per_bound(values, bound) for values in (centre, sigma, drift, *shifts)]
+    ends = [centre + side * np.sign(centre) * drift for side in (-1, 1)] if leans else []
+    errors = [np.nan_to_num(rounded(end, dtype) - end, posinf=0, neginf=0) for end in ends]
+    signal, sigma, noise, drift = (per_bound(v, bound) for v in (centre, sigma, noise, drift))
     # A sum that cancels leaves float64's residue, which differs between machines: one sample, 0.
-    nearest = np.where(np.abs(scaled[0]) < _RESIDUE, 0.0, nearest)
+    nearest = np.where(np.abs(signal) < _RESIDUE, 0.0, nearest)
+    *groups, errors = ([per_bound(one, bound) for one in group] for group in (*groups, errors))
+
+    def limits(length: int) -> np.ndarray:
+        def rows(values: np.ndarray) -> np.ndarray:
+            return values.reshape(-1, length)
+
+        def worst(group: Sequence[np.ndarray]) -> np.ndarray:
+            both = [[row_rms(rows(one)), row_slope(rows(one), rows(signal))] for one in group]
+            return np.abs(both).max(axis=0)
+
+        error, slope = _chance_limits(rows(nearest), rows(signal), rows(sigma))
+        if errors:
+            rms, lean = worst(errors)
+            error = np.maximum(error, rms + np.minimum(error, SIGMAS * row_rms(rows(noise))))
+            slope = slope + lean
+        own = [error + row_rms(rows(drift)), slope + row_slope(rows(drift), np.abs(rows(signal)))]
+        return np.transpose(sum(map(worst, groups), np.array(own))).copy() + _NEGLIGIBLE
+
     span = span or want.shape[-1]
-    row_limits = _limits(nearest.reshape(-1, span), *(v.reshape(-1, span) for v in scaled))
-    gain_limit = _limits(nearest.reshape(1, -1), *(v.reshape(1, -1) for v in scaled))[0, 1]
+    if not want.size:
+        return Bounded(output, stored, bound, span or 1, np.zeros((0, 2)), _NEGLIGIBLE, specified)
+    row_limits, gain_limit = limits(span), limits(want.size)[0, 1]
     return Bounded(output, stored, bound, span, row_limits, float(gain_limit), specified)
 
 
-def _limits(
-    nearest: np.ndarray,
-    signal: np.ndarray,
-    sigma: np.ndarray,
-    drift: np.ndarray,
-    *shifts: np.ndarray,
-) -> np.ndarray:
-    """Each row's RMS and slope limits, from its values in units of their bounds.
+def _chance_limits(
+    nearest: np.ndarray, signal: np.ndarray, sigma: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The RMS and the slope that each row's noise can reach, in units of the bounds.
 
     Elements that round to the same magnitude may share one error, so they count as one sample.
     """
@@ -107,11 +129,5 @@ def _limits(
     weights, tail = by_sample(sigma**2), SIGMAS**2 / 2
     largest = np.maximum.reduceat(weights, row_starts)
     squares = (sigma**2).sum(axis=1) + 2 * np.sqrt(tail) * norm(weights) + 2 * tail * largest
-    error = np.sqrt(squares / span) + row_rms(drift)
-
     spread = SIGMAS * norm(by_sample(np.abs(signal) * sigma))
-    slope = per_bound(spread, (signal**2).sum(axis=1)) + row_slope(drift, np.abs(signal))
-    if shifts:
-        error += np.max([row_rms(shift) for shift in shifts], axis=0)
-        slope += np.max([np.abs(row_slope(shift, signal)) for shift in shifts], axis=0)
-    return np.stack([error, slope], axis=1) + _NEGLIGIBLE
+    return np.sqrt(squares / span), per_bound(spread, (signal**2).sum(axis=1))

@@ -1,14 +1,16 @@
 """A geometry is the sizes and options at which an operation is asked for its hazards.
 
-Each is a frozen dataclass beside its operation's cases. Its positional fields are the sizes of
+Each is a frozen dataclass, made from a formula's axes and parameters or written beside its cases.
+ Its positional fields are the sizes of
 `--shape 7x769`, the rest are that option's KEY=VALUE parts, and each field is annotated with the
 click type that checks it.
 """
 
 import json
 import math
-from dataclasses import fields
-from typing import Annotated, Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import field, fields, make_dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
@@ -44,3 +46,23 @@ def checked(geometry: type[Geometry], /, **values: Any) -> Geometry:
     kinds = {f.name: f.type.__metadata__[0] for f in fields(geometry)}  # type: ignore[arg-type, union-attr]
     given = {name: value for name, value in values.items() if value is not None}
     return geometry(**{name: converted(name, value, kinds[name]) for name, value in given.items()})
+
+
+def geometry_of(
+    name: str, repeats: Mapping[str, bool], keys: Mapping[str, tuple[Any, Any]]
+) -> type:
+    """For axes that repeat a tile or not, and each parameter's annotation and usual value."""
+
+    def kind(annotation: Any, usual: Any) -> Any:
+        if get_origin(annotation) is Annotated:
+            return annotation
+        if get_origin(annotation) is Literal:
+            return Annotated[Any, click.Choice(get_args(annotation))]
+        return Annotated[Any, click.types.convert_type(None, 0.0 if usual is None else usual)]
+
+    sizes = [(axis, Count if is_tiled else Width) for axis, is_tiled in repeats.items()]
+    options = [
+        (key, kind(annotation, usual), field(default=usual, kw_only=True))
+        for key, (annotation, usual) in {"dtype": (FloatType, None), **keys}.items()
+    ]
+    return make_dataclass(name, [*sizes, *options], frozen=True)

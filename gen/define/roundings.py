@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F64, rounded, ulp
+from kernelgate.dtypes import BF16, F16, F32, F64, rounded, ulp
 
 to_f16, to_bf16 = partial(rounded, dtype=F16), partial(rounded, dtype=BF16)
 
@@ -29,3 +29,13 @@ def truncated(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def ties_away(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return stepped(values, dtype, lambda steps: np.floor(steps + 0.5))
+
+
+def in_lanes(terms: np.ndarray, lanes: int, dtype: np.dtype = F32) -> np.ndarray:
+    """Sum the last axis as a kernel does: `lanes` serial chains in `dtype`, then a tree."""
+    padded = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % lanes)])
+    chains = padded.astype(dtype).reshape(*terms.shape[:-1], -1, lanes)
+    sums = np.add.accumulate(chains, axis=-2, dtype=dtype)[..., -1, :]
+    while sums.shape[-1] > 1:
+        sums = sums[..., ::2] + sums[..., 1::2]
+    return sums.astype(F64)

@@ -1,295 +1,222 @@
-"""rmsnorm: x [rows, n], weight [n] -> y [rows, n], all of one type: f32, f16 or bf16.
+"""rmsnorm: y = x / √(mean(x²) + eps) · (weight_offset + weight), along each row.
 
-    y = x / √(mean(x²) + eps) · (weight_offset + weight)
+With `residual`, residual_out = x + residual rounded once, and either it or the unrounded sum takes
+x's place. A row that holds NaN or infinity is unspecified, and changes no other row.
 
-With `residual` [rows, n], residual_out = x + residual rounded once, and either it or the unrounded
-sum takes x's place. A row that holds NaN or infinity is unspecified, and changes no other row.
-
-f32:  float32 arithmetic; the normalised x may be rounded to the type before its weight.
+f32:  float32 arithmetic; the normalised x may be rounded to x's type before its weight.
 half: so may the squares, their mean, each step to rstd, the gain and the products, but not the sum.
 """
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import cycle, product
+from typing import Annotated, Any
 
+import click
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
-from kernelgate.errors import Unsupported
-from kernelgate.rules import Rule
-from kernelgate.rules.elementwise import Exact
+from kernelgate.dtypes import BF16, F16, F32, label, rounded, ulp
 
-from ..define.bounds import U32, bounded
-from ..define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
-from ..define.roundings import ties_away, truncated
-from .rmsnorm_cases import at_shape, drafts
-from .rows import (
-    WRONG_SUMS,
-    Interval,
-    flushed_in_f16,
-    in_lanes,
-    maybe_rounded,
-    sum_drift,
-    then_rounded,
-    total,
-    without_tail,
+from ..define.axes import tensor
+from ..define.faults import changed, narrowed
+from ..define.kinds import Kind, Values, as_drawn, kind, probes
+from ..define.operation import Draft, operation
+from ..define.primitives import CHAIN
+from ..define.roundings import ties_away, to_f16, truncated
+from ..define.space import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
+from ..define.traced import either, may_round
+
+
+@operation(
+    x="rows n",
+    weight=tensor("n", "weight_dtype"),
+    residual="rows n",
+    y=tensor("rows n", "out_dtype"),
+    residual_out=tensor("rows n", exact=True),
 )
+def rmsnorm(
+    x: Any, weight: Any, residual: Any = None, *,
+    eps: Annotated[float, click.FloatRange(1e-30, 1)],
+    weight_offset: Annotated[float, click.FloatRange(-2, 2)] = 0.0,
+    weight_dtype: str | None = None, out_dtype: str | None = None,
+) -> Any:  # fmt: skip
+    def half(value: Any) -> Any:
+        return may_round(value, "half")
+
+    total = None if residual is None else x + residual
+    h = x if residual is None else may_round(total)
+    gain = half(weight_offset + weight)
+    squares = half(h * h)
+    mean = half(squares.mean(axis=-1, keepdims=True))
+    rstd = half(1 / half(np.sqrt(half(mean + half(eps)))))
+    return either(may_round(h * rstd) * gain, half(h * gain) * rstd, h * half(rstd * gain)), total
 
 
-def reference(
-    x: np.ndarray,
-    weight: np.ndarray,
-    residual: np.ndarray | None = None,
-    *,
-    eps: float,
-    weight_offset: float = 0.0,
-    source: Stage = lambda x, residual, dtype: x + residual,
-    residual_out: Stage = lambda x, residual, dtype: rounded(x + residual, dtype),
-    mean_square: Stage = lambda h, dtype: total(h**2) / h.shape[1],
-    rstd: Stage = lambda mean, eps, dtype: 1 / np.sqrt(mean + eps),
-    gain: Stage = lambda weight, offset, dtype: offset + weight,
-    product: Stage = lambda h, rstd, gain, dtype: h * rstd * gain,
-) -> Arrays:
-    """Every stage is also given the tensors' type."""
-    h, outputs = x.astype(F64), {}
-    if residual is not None:
-        outputs["residual_out"] = residual_out(h, residual.astype(F64), x.dtype)
-        h = source(h, residual.astype(F64), x.dtype)
-    factor = rstd(mean_square(h, x.dtype), eps, x.dtype)
-    y = product(h, factor, gain(weight.astype(F64), weight_offset, x.dtype), x.dtype)
-    return {"y": y} | outputs
+def _rows(
+    hazard: str,
+    params: dict[str, float],
+    *sizes: int,
+    f16: tuple[int, ...] = (),
+    fused: bool = False,
+) -> Kind:
+    """Rows of these sizes, as powers of two. Those that f16 has its own of may leave its range."""
+    edits = dict.fromkeys(["x", "residual"][: 1 + fused], lambda v: v.scaled(*sizes, f16=f16))
+    return Kind(hazard, edits, params, ["f32"] if f16 else None)
 
 
-def _rstd_range(sources: list[np.ndarray], eps: float, narrow: np.dtype | None) -> Interval:
-    """Each row's least and greatest legitimate rstd. `narrow` is the type of profile `half`."""
-
-    def step(low: Any, high: Any, roundings: int) -> Interval:
-        low, high = low * (1 - roundings * U32), high * (1 + roundings * U32)
-        return maybe_rounded(low, high, narrow) if narrow else (low, high)
-
-    squares = [h**2 for h in sources]
-    squares += [rounded(terms, narrow) for terms in squares] if narrow else []
-    means = [(total(t) + side * sum_drift(t)) / t.shape[1] for t in squares for side in (-1, 1)]
-    # x + residual (twice over, being squared), the square, 1 / n and its product.
-    low, high = step(np.min(means, axis=0), np.max(means, axis=0), 5)
-    eps_low, eps_high = step(eps, eps, 1)
-    low, high = step(low + eps_low, high + eps_high, 1)
-    # An approximate root and an approximate reciprocal are good to 2 ulp, or 4 U, each.
-    low, high = step(np.sqrt(low), np.sqrt(high), 4)
-    return step(1 / high, 1 / low, 4)
+def _near_zero(v: Values) -> np.ndarray:
+    """Even columns' are just under half an ulp of 1, and one column's cancels the offset."""
+    fine = (np.abs(v.x / 4) / 4 + 0.35) * ulp(1, F16 if v.dtype == F16 else BF16)
+    return np.where(v.column == 1, -1, np.where(v.column % 2, v.x / 4, fine))
 
 
-def _rounding_first(h: np.ndarray, rstd: Any, gain: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return rounded(h * rstd, dtype) * gain
+def _odd_weights(v: Values) -> np.ndarray:
+    return np.where(v.column % 5, np.ldexp(v.x, v.draw.integers("exponent", v.n, -20, 10)), 0)
 
 
-def _weight_first(h: np.ndarray, rstd: Any, gain: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return rounded(h * gain, dtype) * rstd
+_GEMMA, _UNEVEN = {"eps": 1e-6, "weight_offset": 1.0}, (0, 4, -4, 2, -7)
+_minute = partial(_rows, f16=(-12, -15, -18))
+_MINUTE, _HUGE = (-12, -20, -24, -32, -45), (8, 17, 30, 50)
+_ENDS = kind(
+    "The ends of a row hold much of its sum.",
+    x=lambda v: probes(v, (v.n**0.5 / 4, -(v.n**0.5) / 4)),
+)
+_FINE = kind(
+    "1 + weight is lost in 16 bits.",
+    _GEMMA,
+    weight=lambda v: 0.49 * ulp(1, F16 if v.dtype == F16 else BF16),
+)
+_KINDS = {
+    "tiny": _rows("The mean square is near eps, so its place matters.", {}, -7, -8, -9, -10, -13),
+    "eps-1e-12": _minute("eps is not one's own.", {"eps": 1e-12}, *_MINUTE),
+    "eps-0": _minute("No hidden floor; f16 subnormals.", {"eps": 0.0}, *_MINUTE),
+    "eps-large": _rows("eps keeps float32's precision.", {"eps": 0.3}, *_UNEVEN),
+    "zero-rows": kind("A row of zeros gives zeros.", x=lambda v: v.by_row(0, v.x)),
+    "non-finite-rows": kind("A NaN or infinite row changes no other.", x=lambda v: v.by_row(
+        v.x, np.where(v.column, v.x, np.nan), v.x, np.where(v.column == v.last, np.inf, v.x))),
+    "large-sum": kind("The sum of squares passes 65,504; no one square does.",
+        x=lambda v: np.sign(v.x) * v.draw.uniform("large", v.x.shape, 100, 250)),
+    "huge": _rows("Squares past f16's range.", {}, *_HUGE, f16=(8, 11, 13)),
+    "outliers": kind("One massive activation holds nearly all of the sum.",
+        x=lambda v: np.where(v.anywhere("outlier"), -240, v.x / 64)),
+    "same-sign": kind("Constant rows and large means: errors do not average out.",
+        x=lambda v: 3 + v.x[:, :1] / 2 + v.x * v.by_row(0, 1 / 8), weight=lambda v: v.x[0]),
+    "odd-weights": Kind("Zero, subnormal and large weights.",
+        {"x": lambda v: 64 * v.x, "weight": _odd_weights}, profiles_in_f16=["f32"]),
+    "offset": kind("Gemma's weights lie near 0, and 1 is added.", _GEMMA, weight=_near_zero),
+    "offset-fine": _FINE,
+    "offset-other": kind("The offset is a number, not a flag.", {"weight_offset": -0.3}),
+    "residual": _rows("The sum is normalised, and rounded once.", {}, *_UNEVEN, fused=True),
+    "residual-cancels": kind("The sum is far smaller than x.",
+        residual=lambda v: v.x * v.by_row(2.0**-6, 0, 2.0**-9) - v.inputs["x"]),
+    "residual-huge": _rows("Sums past f16's squares.", {}, *_HUGE, f16=(8, 11, 13), fused=True),
+    "residual-offset": kind("Both options at once.", _GEMMA, weight=_near_zero, residual=as_drawn),
+}  # fmt: skip
+_both_ends = partial(_rows, "A row near eps and a huge one.", {"eps": 3e-6}, -9, 30, f16=(-9, 10))
+_ON_EACH_PATH = {
+    "paths": _both_ends(),
+    "residual-paths": _both_ends(fused=True),
+    "offset-paths": _FINE,
+}
+_draft = partial(rows_draft, rmsnorm.using(typical={"eps": 1e-5}))
 
 
-def _factors_first(h: np.ndarray, rstd: Any, gain: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return h * rounded(rstd * gain, dtype)
+def _cases() -> Iterator[Draft]:
+    yield from (_draft("basic", kind("Ordinary values."), Size(t, 4, 32)) for t in TYPES)
+    for name, hazard, size in row_sizes():
+        yield _draft(name, replace(_ENDS, hazard=hazard), size)
+    for (name, one), dtype in product(_KINDS.items(), TYPES):
+        # Narrow rows show the most, but wide ones take other paths. Range matters most in f16.
+        wide = F16 if name in ("large-sum", "huge", "outliers") else BF16
+        yield _draft(name, one, Size(dtype, 5, 2048 if dtype == wide else 33))
+    for (name, one), size in product(_KINDS.items(), on_each_path(4, 16384, tile=251)):
+        yield _draft(name, one, size)
+    for (name, one), size in product(_ON_EACH_PATH.items(), on_each_path(2, 16400)):
+        yield _draft(name, one, size)
+    fused = _ENDS.plus(residual=as_drawn)
+    shapes = (3, 1), (3, 128), (7, 769), (3, 3584), (3, 4096), (2, 8193), (2, 16392), (2, 33001)
+    for dtype, shape in zip(cycle((F16, BF16, F32)), shapes):
+        yield _draft("residual-tails", fused, Size(dtype, *shape))
+    yield _draft("residual-tails", fused, Size(BF16, 513, 2560, period=5))
+    for size in Size(F32, 3, 2304), Size(F16, 2, 16392):
+        yield _draft("offset-tails", _ENDS.plus(_GEMMA), size)
+    for size, weight, out in product(on_each_path(2, 16400, tile=251), TYPES, TYPES):
+        own = {
+            n: label(t)
+            for n, t in (("weight_dtype", weight), ("out_dtype", out))
+            if t != size.dtype
+        }
+        one = fused.plus(_GEMMA) if size.n in (256, 1001) else _ENDS
+        if own:
+            yield _draft(f"weight-{label(weight)}-out-{label(out)}", one.plus(own), size)
+    for size in Size(BF16, 1, 4096), Size(BF16, 8192, 4096, period=7):
+        yield _draft("model", kind("A model's shape, in decoding and in prefill."), size, flops=4)
 
 
-def expect(
-    x: np.ndarray,
-    weight: np.ndarray,
-    residual: np.ndarray | None = None,
-    *,
-    eps: float,
-    weight_offset: float = 0.0,
-    profile: str,
-) -> Expected:
-    exact = reference(x, weight, residual, eps=eps, weight_offset=weight_offset)
-    outputs = {name: cast(values, x.dtype) for name, values in exact.items()}
-    sources, gain = [x.astype(F64)], weight_offset + weight.astype(F64)
-    rules: list[Rule] = []
-    if residual is not None:
-        sources = [sources[0] + residual.astype(F64), exact["residual_out"]]
-        rules.append(Exact("residual_out", outputs["residual_out"]))
-
-    is_half = profile == "half" and x.dtype != F32
-    low, high = _rstd_range(sources, eps, x.dtype if is_half else None)
-    # 16-bit roundings are worked out, not modelled as noise: where a factor is near 1, a whole row
-    # rounds one way. Each product is monotonic in rstd, so the ends of its range cover the rest.
-    products: list[Stage] = [lambda h, rstd, gain, dtype: h * rstd * gain]
-    products += [_rounding_first] * (x.dtype != F32) + [_weight_first, _factors_first] * is_half
-    gains = [gain, rounded(gain, x.dtype)] if is_half and weight_offset else [gain]
-    choices = itertools.product(products, sources, (low, high), gains)
-    also = [product(*operands, x.dtype) for product, *operands in choices]
-    also = also if x.dtype == F32 else [rounded(y, x.dtype) for y in also]
-    # x + residual, the offset, its sum and the first product; h · rstd may multiply each part.
-    drift = 4 * U32 * np.abs(sources[0]) * high * (abs(weight_offset) + np.abs(weight.astype(F64)))
-    finite = np.isfinite(sources[0]).all(axis=1, keepdims=True)
-    specified = None if finite.all() else finite.repeat(x.shape[1], axis=1)
-    rules.insert(0, bounded("y", exact["y"], x.dtype, drift=drift, also=also, specified=specified))
-    return Expected(outputs, rules)
+def _at_shape(g: Any) -> Iterator[Draft]:
+    kinds = {
+        "model": kind("Ordinary values."),
+        "tails": _ENDS,
+        "residual-tails": _ENDS.plus(residual=as_drawn),
+    }
+    kinds["minute"] = _minute("Values so small that eps alone counts.", {}, *_MINUTE)
+    kinds |= {
+        n: k for n, k in _KINDS.items() if not k.params or (k.params == _GEMMA and g.weight_offset)
+    }
+    params = {n: v for n in OPERATION.usual if (v := getattr(g, n))}
+    for size, (name, one) in product(rows_at(g), kinds.items()):
+        if g.n <= CHAIN or name != "same-sign":  # so many equal terms would outlaw a serial sum
+            one = replace(
+                one,
+                params=params,
+                profiles_in_f16=["f32"] if g.eps < 2.0**-24 else one.profiles_in_f16,
+            )
+            yield _draft(name, one, size, flops=4 * (name == "model"))
 
 
-def _summed(lanes: int) -> Stage:
-    return lambda h, dtype: rounded(in_lanes(h**2, lanes) * rounded(1 / h.shape[1], F32), F32)
+def _mean(values: np.ndarray) -> np.ndarray:
+    return values.mean(axis=-1, keepdims=True)
 
 
-def _float32_rstd(mean: np.ndarray, eps: float, dtype: np.dtype, ulps: int = 0) -> np.ndarray:
-    root = np.sqrt(mean.astype(F32) + np.float32(eps))
-    return rounded(1 / root * np.float32(1 + 2 * ulps * U32), F32)
-
-
-def _rounded_sum(x: np.ndarray, residual: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return rounded(x + residual, dtype)
-
-
-_ROUNDED_GAIN = then_rounded(lambda weight, offset, dtype: offset + weight)
-_CORRECT: dict[str, Stages] = {
-    "one serial float32 sum": {"mean_square": _summed(1), "rstd": _float32_rstd},
-    "32 lanes, a high fast rsqrt, and the weight first": {
-        "mean_square": _summed(32),
-        "rstd": partial(_float32_rstd, ulps=2),
-        "product": lambda h, rstd, gain, dtype: rounded(h * rounded(gain, F32), F32) * rstd,
-    },
-    "1,024 lanes, a low fast rsqrt, and the rounded residual": {
-        "source": _rounded_sum,
-        "mean_square": _summed(1024),
-        "rstd": partial(_float32_rstd, ulps=-2),
-    },
-    "Llama's rounding before the weight": {"rstd": _float32_rstd, "product": _rounding_first},
-    "the rounded residual, rounded again before the weight": {
-        "source": _rounded_sum,
-        "mean_square": _summed(8),
-        "product": _rounding_first,
+_WRONG: dict[str, Any] = {
+    "eps is added outside the root": {"rstd": lambda mean, eps: 1 / (np.sqrt(mean) + eps)},
+    "eps is a floor, not an addend": {"rstd": lambda mean, eps: mean.clip(eps) ** -0.5},
+    "eps is left out": {"eps": lambda: 0.0},
+    "eps is fixed at 1e-6": {"eps": lambda: 1e-6},
+    "eps is fixed at 1e-5": {"eps": lambda: 1e-5},
+    "an eps of 0 is taken for unset": {"eps": lambda eps: eps or 1e-6},
+    "eps is rounded to f16": {"eps": lambda eps: float(to_f16(eps))},
+    "eps is added to the sum, not the mean": {"eps": lambda eps, x: eps / x.shape[1]},
+    "the variance stands for the mean square": {"mean": lambda h: _mean((h - _mean(h)) ** 2)},
+    "the mean of |x| stands for the RMS": {"mean": lambda h: _mean(np.abs(h)) ** 2},
+    "the weight is applied before the norm": {"mean": lambda h, gain: _mean((h * gain) ** 2)},
+    "the mean is subtracted, as in LayerNorm": {"h": lambda h: h - _mean(h)},
+    "the weight is ignored": {"gain": lambda: 1},
+    "1 is always added to the weight": {"weight_offset": lambda: 1.0},
+    "any weight_offset counts as 1": {"weight_offset": lambda weight_offset: weight_offset != 0},
+    "the weight passes through x's type": {"weight": lambda weight, dtype: rounded(weight, dtype)},
+    "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
+    "x is normalised without its residual": {"h": lambda x: x},
+    "the residual is added twice": {"h": lambda x, residual: x + 2 * residual},
+    "the residual is added after the norm":
+        {"h": lambda x: x, "y": lambda y, residual: y + residual},
+    "residual_out is the old residual": {"residual_out": lambda residual: residual},
+    "residual_out is truncated": {"residual_out": lambda total, dtype: truncated(total, dtype)},
+    "residual_out rounds ties away": {"residual_out": lambda total, dtype: ties_away(total, dtype)},
+}  # fmt: skip
+_WRONG_IN_F32: dict[str, Any] = {
+    "the squares are rounded to the tensors' type": {"squares": narrowed},
+    "rstd is rounded to the tensors' type": {"rstd": narrowed},
+    "weight_offset is added in the tensors' type": {"gain": narrowed},
+    "x · weight is rounded to the tensors' type": {
+        "y": lambda h, gain, rstd, dtype: rounded(h * gain, dtype) * rstd
     },
 }
-_CORRECT_IN_HALF: dict[str, Stages] = {
-    "rstd in the tensors' type": {"rstd": then_rounded(_float32_rstd), "product": _rounding_first},
-    "the weight first, in the tensors' type": {"gain": _ROUNDED_GAIN, "product": _weight_first},
-    "every step in the tensors' type": {
-        "source": _rounded_sum,
-        "mean_square": then_rounded(
-            lambda h, dtype: in_lanes(rounded(h**2, dtype), 32) / h.shape[1]
-        ),
-        "rstd": then_rounded(lambda mean, eps, dtype: rounded(mean + eps, dtype) ** -0.5),
-        "gain": _ROUNDED_GAIN,
-        "product": _rounding_first,
-    },
-}
 
-
-def _mean(mean_square: Callable[[np.ndarray, int], np.ndarray]) -> Stages:
-    return {"mean_square": lambda h, dtype: mean_square(h, h.shape[1])}
-
-
-def _sum_of_squares(summed: Stage) -> Stages:
-    return _mean(lambda h, n: summed(h**2) / n)
-
-
-def _rstd(rstd: Callable[[np.ndarray, float], np.ndarray]) -> Stages:
-    return {"rstd": lambda mean, eps, dtype: rstd(mean, eps)}
-
-
-def _gain(gain: Callable[[np.ndarray, float], np.ndarray]) -> Stages:
-    return {"gain": lambda weight, offset, dtype: gain(weight, offset)}
-
-
-def _stored(store: Stage) -> Stages:
-    return {"product": lambda h, rstd, gain, dtype: store(h * rstd * gain, dtype)}
-
-
-def _one_newton_step(mean: np.ndarray, eps: float) -> np.ndarray:
-    variance = (mean + eps).astype(F32)
-    guess = (0x5F3759DF - (variance.view(np.int32) >> 1)).view(F32)
-    return guess * (1.5 - 0.5 * variance * guess * guess)
-
-
-_WRONG: dict[str, Stages] = {
-    "eps is added outside the root": _rstd(lambda mean, eps: 1 / (np.sqrt(mean) + eps)),
-    "eps is left out": _rstd(lambda mean, eps: mean**-0.5),
-    "eps is a floor, not an addend": _rstd(lambda mean, eps: np.maximum(mean, eps) ** -0.5),
-    "eps is fixed at 1e-6": _rstd(lambda mean, eps: (mean + 1e-6) ** -0.5),
-    "eps is fixed at 1e-5": _rstd(lambda mean, eps: (mean + 1e-5) ** -0.5),
-    "an eps of 0 is taken for unset": _rstd(lambda mean, eps: (mean + (eps or 1e-6)) ** -0.5),
-    "eps is rounded to f16": _rstd(lambda mean, eps: (mean + rounded(eps, F16)) ** -0.5),
-    "the root is left out": _rstd(lambda mean, eps: 1 / (mean + eps)),
-    "rsqrt is a bit trick with one Newton step": _rstd(_one_newton_step),
-    "rsqrt is a 12-bit estimate": _rstd(lambda mean, eps: truncated((mean + eps) ** -0.5, F16)),
-    "the mean divides by n - 1": _mean(lambda h, n: total(h**2) / (n - 1)),
-    "the mean divides by a padded width": _mean(lambda h, n: total(h**2) / (n + -n % 32)),
-    "the sum of squares is not divided by n": _mean(lambda h, n: total(h**2)),
-    "the variance stands for the mean square": _mean(lambda h, n: h.var(axis=1, keepdims=True)),
-    "the mean of |x| stands for the RMS": _mean(lambda h, n: (total(np.abs(h)) / n) ** 2),
-    "the sum of squares is stored as f16": _mean(lambda h, n: rounded(total(h**2), F16) / n),
-    "the weight is ignored": _gain(lambda w, offset: np.ones_like(w)),
-    "weight_offset is ignored": _gain(lambda w, offset: w),
-    "1 is always added to the weight": _gain(lambda w, offset: 1 + w),
-    "any weight_offset counts as 1": _gain(lambda w, offset: bool(offset) + w),
-    "the weight's index wraps at 1,024": _gain(
-        lambda w, offset: offset + np.resize(w[:1024], len(w))
-    ),
-    "neighbouring weights are swapped": _gain(
-        lambda w, offset: offset + w.take(np.arange(len(w)) ^ 1, mode="clip")
-    ),
-    "the weight is rounded to bf16": _gain(lambda w, offset: offset + rounded(w, BF16)),
-    "the mean is subtracted, as in LayerNorm": {
-        **_mean(lambda h, n: h.var(axis=1, keepdims=True)),
-        "product": lambda h, rstd, gain, dtype: (h - h.mean(axis=1, keepdims=True)) * rstd * gain,
-    },
-    "y is truncated, not rounded": _stored(truncated),
-    "y passes through f16": _stored(lambda y, dtype: rounded(y, F16)),
-    "y passes through bf16": _stored(lambda y, dtype: rounded(y, BF16)),
-    "y is zero past the last whole vector": _stored(lambda y, dtype: without_tail(y)),
-    "f16 subnormals are flushed in y": _stored(flushed_in_f16),
-    "x is normalised without its residual": {"source": lambda x, residual, dtype: x},
-    "the residual is added twice": {"source": lambda x, residual, dtype: x + 2 * residual},
-    "residual_out is the old residual": {"residual_out": lambda x, residual, dtype: residual},
-    "residual_out is truncated": {"residual_out": lambda x, r, dtype: truncated(x + r, dtype)},
-    "residual_out rounds ties away": {"residual_out": lambda x, r, dtype: ties_away(x + r, dtype)},
-    **{f"the sum of squares {how}": _sum_of_squares(wrong) for how, wrong in WRONG_SUMS.items()},
-}
-_WRONG_IN_F32: dict[str, Stages] = {
-    "the squares are rounded to the tensors' type": {
-        "mean_square": lambda h, dtype: total(rounded(h**2, dtype)) / h.shape[1]
-    },
-    "rstd is rounded to the tensors' type": {"rstd": then_rounded(_float32_rstd)},
-    "weight_offset is added in the tensors' type": {"gain": _ROUNDED_GAIN},
-    "x · weight is rounded to the tensors' type": {"product": _weight_first},
-}
-
-
-def _eps_in_the_sum(x: np.ndarray, *, eps: float, **case: Any) -> Arrays:
-    return reference(x, eps=eps / x.shape[1], **case)
-
-
-def _weight_before_the_norm(weight: np.ndarray, weight_offset: float = 0.0, **case: Any) -> Arrays:
-    weighted = _mean(lambda h, n: total((h * (weight_offset + weight.astype(F64))) ** 2) / n)
-    return reference(weight=weight, weight_offset=weight_offset, **case, **weighted)
-
-
-def _residual_after_the_norm(residual: np.ndarray | None = None, **case: Any) -> Arrays:
-    if residual is None:
-        raise Unsupported("no residual")
-    y = reference(**case)["y"] + residual.astype(F64)
-    return reference(residual=residual, **case) | {"y": y}
-
-
-OPERATION = operation(
-    x="rows columns",
-    weight="columns",
-    residual="rows columns",
-    y="rows columns",
-    residual_out="rows columns",
-)(reference).using(
-    name="rmsnorm",
-    family="rmsnorm",
-    expect=expect,
-    cases=drafts,
-    at_shape=at_shape,
-    variants=models(reference, _CORRECT) + models(reference, _CORRECT_IN_HALF, "half"),
-    mistakes=[
-        *models(reference, _WRONG),
-        *models(reference, _WRONG_IN_F32, "f32"),
-        Model("eps is added to the sum, not the mean", _eps_in_the_sum),
-        Model("the weight is applied before the norm", _weight_before_the_norm),
-        Model("the residual is added after the norm", _residual_after_the_norm),
-    ],
+OPERATION = rmsnorm.using(
+    typical={"eps": 1e-5},
+    cases=_cases,
+    at_shape=_at_shape,
+    mistakes=changed(rmsnorm, _WRONG) + changed(rmsnorm, _WRONG_IN_F32, "f32"),
 )

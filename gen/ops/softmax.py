@@ -1,266 +1,249 @@
-"""softmax: x [rows, n] -> y [rows, n], both of one type: f32, f16 or bf16.
+"""softmax: y = exp(z - max z) / Σ exp(z - max z) along each row, where z = x · scale.
 
-    z = x · scale                   scale is positive
-    y = exp(z - max z) / Σ exp(z - max z)        along each row
-
--inf masks an element, whose y is exactly 0. A row that is all masked, or holds NaN or +inf, is
-unspecified, and changes no other row.
+The scale is positive. -inf masks an element, whose y is exactly 0. A row that is all masked, or
+holds NaN or +inf, is unspecified, and changes no other row.
 
 f32:  float32 arithmetic.
-half: scale, z, z - max z, the terms, their float32 sum and its reciprocal may be 16-bit.
+half: scale, z, z - max z, the terms, their float32 sum and its reciprocal may have x's type.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import Annotated, Any
 
-import ml_dtypes
+import click
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded, ulp
+from kernelgate.dtypes import BF16, F16, F32, label, rounded, type_of
 
-from ..define.bounds import FLUSHED, U32, bounded
-from ..define.operation import Expected, Model, Stage, Stages, models, operation
-from ..define.roundings import truncated
-from .rows import (
-    WRONG_SUMS,
-    flushed_in_f16,
-    in_lanes,
-    maybe_rounded,
-    peak,
-    sum_drift,
-    then_rounded,
-    total,
-    without_tail,
-)
-from .softmax_cases import at_shape, drafts
-
-LOG2_E = 1 / np.log(2)
-_UNDERFLOW = 200  # this far under the peak, no type holds the result
-_LARGEST_INEXACT = 2.0**18  # any larger peak in a case is a power of two, whose products are exact
+from ..define.axes import tensor
+from ..define.faults import LOG2_E, changed, narrowed
+from ..define.kinds import Kind, Values, kind
+from ..define.operation import Draft, Stage, operation
+from ..define.popular import VOCABULARIES
+from ..define.primitives import CHAIN
+from ..define.roundings import in_lanes, to_bf16, to_f16, truncated
+from ..define.space import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
+from ..define.traced import may_round
 
 
-def exp(power: np.ndarray) -> np.ndarray:
-    """Exact, but with float32's range, so that a wrong peak overflows as it would in a kernel."""
-    terms = np.exp(power)
-    return np.where(power > 88.72, np.inf, terms * (power > -103.97))
-
-
-def reference(
-    x: np.ndarray,
+@operation(x="rows n", y=tensor("rows n", "out_dtype"))
+def softmax(
+    x: Any,
     *,
-    scale: float = 1.0,
-    logits: Stage = lambda x, scale, dtype: x * scale,
-    peak: Stage = peak,
-    terms: Stage = lambda z, peak, dtype: exp(z - peak),
-    total: Stage = total,
-    divide: Stage = lambda terms, total, dtype: terms / total,
-) -> np.ndarray:
-    z = logits(x.astype(F64), scale, x.dtype)
-    e = terms(z, peak(z), x.dtype)
-    return divide(e, total(e), x.dtype)
+    scale: Annotated[float, click.FloatRange(2.0**-8, 2.0**8)] = 1.0,
+    out_dtype: str | None = None,
+) -> Any:
+    # A kernel may scale before it subtracts or after, so those roundings come at any scale.
+    z = x if scale == 1 else may_round(x * may_round(scale, "half"), "half", scaled=True)
+    peak = z.max(axis=-1, keepdims=True)
+    power = may_round(z - peak, "half", scaled=True)
+    terms = may_round(np.exp(power), "half")
+    total = may_round(terms.sum(axis=-1, keepdims=True), "half")
+    return terms * may_round(1 / total, "half")
 
 
-def _rescalings(z: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """How often an online softmax rescales the average term: at later records, and in a tree."""
-    is_record = np.diff(np.maximum.accumulate(z, axis=1), axis=1, prepend=-np.inf) > 0
-    return total(y * (total(is_record) - is_record.cumsum(axis=1))) + np.log2(z.shape[1])
+def _logits(hazard: str, edit: Stage = lambda v: v.x, scale: float | None = None) -> Kind:
+    """The edit gets normal logits of deviation 2."""
+    return kind(hazard, {"scale": scale} if scale else {}, x=lambda v: edit(replace(v, x=2 * v.x)))
 
 
-def _drift(x: np.ndarray, scale: float, y: np.ndarray, narrow: np.dtype | None) -> np.ndarray:
-    """The worst error of y before its last rounding. `narrow` is the type of profile `half`."""
-    z = x.astype(F64) * scale
-    depth = np.minimum(peak(z) - z, _UNDERFLOW)
-    size, peak_size = (np.minimum(np.abs(v), _LARGEST_INEXACT) for v in (peak(z) - depth, peak(z)))
-    # An error in a power is a relative error in its term. z and its peak may each be rounded twice,
-    # by scale and by log2 e; their difference by both constants and two operations; exp by 4 ulp.
-    power_error = U32 * (2 * size + 2 * peak_size + 4 * depth + 8)
-    e, e_error = np.exp(-depth), np.zeros(y.shape)
-    if narrow:
-        # The difference; with a scale also z or a second product, and the scale itself.
-        rounding = float(ml_dtypes.finfo(narrow).eps) / 2
-        power_error += rounding * (depth + (scale != 1) * (size + 2 * depth))
-        e_error = np.minimum(ulp(e * np.exp(power_error), narrow) / 2, e) * (depth > 0)
-
-    # The sum's own error; 4 U a rescaling; 4 U for the division, or for each unit of log Σ.
-    relative = sum_drift(y) + 4 * U32 * (_rescalings(z, y) + 1 + np.log(total(e)))
-    e_low = np.maximum(e * np.exp(-power_error) - e_error, 0)
-    e_high = e * np.exp(power_error) + e_error
-    low, high = total(e_low) * (1 - relative), total(e_high) * (1 + relative)
-    least, most = 1 / high, 1 / low
-    if narrow:  # the sum and its reciprocal
-        low, high = maybe_rounded(low, high, narrow)
-        least, most = maybe_rounded(1 / high, 1 / low, narrow)
-    return np.where(np.isfinite(z), np.maximum(e_high * most - y, y - e_low * least) + FLUSHED, 0)
+def _masked(hazard: str, mask: Stage) -> Kind:
+    return _logits(hazard, lambda v: np.where(mask(v), -np.inf, v.x))
 
 
-def expect(x: np.ndarray, *, scale: float = 1.0, profile: str) -> Expected:
-    y = reference(x, scale=scale)
-    drift = _drift(x, scale, y, x.dtype if profile == "half" and x.dtype != F32 else None)
-    specified = None if np.isfinite(y).all() else np.isfinite(peak(y)).repeat(x.shape[1], axis=1)
-    rule = bounded("y", y, x.dtype, drift=drift, specified=specified)
-    return Expected({"y": cast(y, x.dtype)}, [rule])
+def _scaled(hazard: str, scale: float) -> Kind:
+    """z reaches ±110, where a peak that is scaled twice or not at all overflows."""
+
+    def edit(v: Values) -> np.ndarray:
+        x = (v.x + v.by_row(0, 110, 0, -110, 0)) / scale
+        return np.where((v.row % 5 == 2) & (v.column % 3 == 1), -np.inf, x)
+
+    return _logits(hazard, edit, scale)
 
 
-_SCALED = then_rounded(lambda x, scale, dtype: x * rounded(scale, F32), F32)
+def _probes(v: Values) -> np.ndarray:
+    """In row 0 the two ends hold much of the sum. Row 1 is sparse, so its bounds are tight."""
+    height = v.n.bit_length()
+    return np.where(v.by_row(True, v.few(), True), v.ends(0.55 * height, 0.65 * height), -np.inf)
 
 
-def _float32_terms(z: np.ndarray, peak: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.exp((z - peak).astype(F32))
+def _far_below(v: Values) -> np.ndarray:
+    """Each row's peak is a huge negative power of two, and the rest lie far under it."""
+    top = replace(v, x=np.array(-1.0)).scaled(31, 70, 100, 126, f16=(10, 14, 15))
+    return np.where(v.anywhere("peak"), top, 1.5 * top)
 
 
-def _base_two(x: np.ndarray, *, scale: float = 1.0, fused: bool) -> np.ndarray:
-    """log2 e is folded into the scale, as in FlashAttention, and exp2 is 2 ulp off either way."""
-    wide, factor = x.astype(F64), rounded(rounded(scale, F32) * rounded(LOG2_E, F32), F32)
-    power = wide * factor if fused else rounded(wide * factor, F32)
-    e = np.exp2(rounded(power - rounded(peak(wide) * factor, F32), F32))
-    e = rounded(e * (1 + 4 * U32 * (-1) ** np.arange(x.shape[1])), F32) * (e >= FLUSHED)
-    return e * rounded(1 / in_lanes(e, 32), F32)
+def _uniform(v: Values) -> np.ndarray:
+    """Odd rows are masked from some column on, so that each has another sum."""
+    kept = v.draw.integers("kept", len(v.x) // 2 or 1, v.n // 2, v.n).take(v.row // 2, mode="clip")
+    return np.where(v.by_row(False, v.column >= kept), -np.inf, v.x[:, :1])
+
+
+_KINDS = {
+    "masked-slices": _masked("A thread, warp or block sees nothing but -inf.", lambda v: v.by_row(
+        v.column < v.n - 3, v.column >= v.n // 4, v.column % 32 != 5, v.column // 8 % 2 == 0,
+        v.column < v.n // 2)),
+    "causal": _masked("Rows with one live element, or a few.", lambda v: v.column > v.row**2),
+    "finite-masks": _logits("Masks of -10,000 and of the type's lowest value.", lambda v: np.where(
+        v.column < v.n // 2, v.by_row(type_of(v.dtype).limits[0], -1e4, -6e4), v.x)),
+    "degenerate-rows": _logits("A masked, NaN or infinite row changes no other.", lambda v:
+        np.select([v.row == 1, (v.row == 3) & (v.column == 0), (v.row == 5) & (v.column == v.last)],
+            [-np.inf, np.nan, np.inf], v.x)),
+    "high": _logits("exp overflows unless the peak goes first.",
+        lambda v: v.x + v.by_row(12, 0, 90, 700, 3e4)),
+    "low": _logits("The peak is negative.",
+        lambda v: v.x + v.by_row(-20, 0, -110, -12e3, -6e4 if v.dtype == F16 else -1e5)),
+    "far-below": _logits("No finite number may stand for -inf.", _far_below),
+    "lone-peak": _logits("The peak may be anywhere, and to miss it overflows.", lambda v: np.where(
+        v.column == np.linspace(v.last, 0, len(v.x)).astype(int)[:, None], 120, v.x)),
+    "uniform": _logits("Equal logits share one error.", _uniform),
+    "long-tail": _logits("Many small terms that a narrow sum or a cut-off would lose.",
+        lambda v: np.where(v.column, -v.by_row(6, 8, 10, 13, 17), 0)),
+    "spread": _logits("Small probabilities keep their relative accuracy.",
+        lambda v: v.draw.uniform("spread", v.x.shape) * v.by_row(10, 20, 40, 60)),
+    "ramps": _logits("An online softmax rescales at every step, or never.",
+        lambda v: v.column / v.n * v.by_row(8, -8, 1, 150, -150)),
+    "scale-attention": _scaled("The scale of heads of 128.", 0.08838834764831845),
+    "scale-temperature": _scaled("A temperature of 0.7.", 1 / 0.7),
+    "scale-sharp": _scaled("A temperature near 0.", 50.0),
+}  # fmt: skip
+_ENDS = _logits("The ends of a row hold much of its sum.", _probes)
+_LEADING = _masked("A kernel's first blocks see nothing but -inf, however large they are.",
+    lambda v: v.column < v.by_row(v.n - 1, 1 << v.n.bit_length() - 2))  # fmt: skip
+_draft = partial(rows_draft, softmax)
+
+
+def _cases() -> Iterator[Draft]:
+    for dtype in TYPES:
+        yield _draft("basic", _logits("One row, positive and summing to 1."), Size(dtype, 1, 32))
+    for name, hazard, size in row_sizes():
+        yield _draft(name, replace(_ENDS, hazard=hazard), size)
+    for dtype, n in product(TYPES, VOCABULARIES):
+        yield _draft("vocabulary", _ENDS, Size(dtype, 1, n, tile=1021))
+    for dtype, n in (
+        *((t, 151936) for t in TYPES),
+        *zip(TYPES, (4100, 40000, 262147), strict=True),
+    ):
+        yield _draft("leading-mask", _LEADING, Size(dtype, 2, n))
+    narrow = Size(F32, 7, 1100), Size(F16, 7, 72), Size(BF16, 7, 255)
+    for (name, one), size in product(_KINDS.items(), [*narrow, *on_each_path(6, 16384, tile=251)]):
+        if not (size.tile and name == "far-below"):  # a tie at such a peak outlaws a log-sum-exp
+            yield _draft(name, one, size)
+    # Narrow rows have the tightest bounds. Long ones test how blocks' partial results meet.
+    for name, *shape in (
+        ("low", F32, 5, 33), ("spread", F32, 5, 33), ("uniform", F16, 9, 7),
+        ("uniform", BF16, 3, 12000), ("long-tail", F16, 5, 4096), ("ramps", F32, 4, 16388),
+        ("masked-slices", F32, 3, 33000), ("lone-peak", BF16, 3, 20001),
+        ("lone-peak", F16, 5, 4100), ("far-below", BF16, 2, 16392),
+        ("scale-temperature", F16, 2, 32000),
+    ):  # fmt: skip
+        yield _draft(name, _KINDS[name], Size(*shape))  # type: ignore[arg-type]
+    scaled = _scaled("The scale, and peaks far above and below 0, on each path.", 1 / 0.6)
+    yield from (_draft("scale-paths", scaled, size) for size in on_each_path(4, 40000))
+    for size, out in product(on_each_path(3, 40000, tile=251), TYPES):
+        if out != size.dtype:
+            one = (scaled if size.n in (256, 1001) else _ENDS).plus({"out_dtype": label(out)})
+            yield _draft(f"out-{label(out)}", one, size)
+    one = _logits("The sum passes 65,504, and every y is an f16 subnormal.", _uniform)
+    yield _draft("large-sum", replace(one, profiles_in_f16=["f32"]), Size(F16, 1, 66000))
+    for size in Size(F32, 1, 151936), Size(F32, 8192, 4096, period=7):
+        yield _draft("model", _logits("A vocabulary, and rows of attention scores."), size, flops=5)
+
+
+def _at_shape(g: Any) -> Iterator[Draft]:
+    """Long rows fill a file fast, and their equal terms would outlaw a serial sum."""
+    for_long_rows = "masked-slices", "lone-peak", "ramps", "scale-temperature"
+    kinds = {"model": _logits("Ordinary logits."), "tails": _ENDS, "leading-mask": _LEADING}
+    kinds |= {name: one for name, one in _KINDS.items() if g.n <= CHAIN or name in for_long_rows}
+    if g.scale != 1:  # each kind's logits become z, but for those at a type's limits
+        kinds = {
+            name: one.plus({"scale": g.scale}, x=lambda v, one=one: one.edits["x"](v) / g.scale)  # type: ignore[misc]
+            for name, one in kinds.items()
+            if not one.params and name not in ("finite-masks", "high", "low", "far-below")
+        } | {"scale": _scaled("A peak that is scaled twice, or never, overflows.", g.scale)}
+    for size, (name, one) in product(rows_at(g), kinds.items()):
+        one = replace(one, profiles_in_f16=["f32"] if g.n > 64000 else None)  # the sum may reach n
+        yield _draft(
+            name,
+            one.plus({"out_dtype": g.out_dtype} if g.out_dtype else {}),
+            size,
+            flops=5 * (name == "model"),
+        )
+
+
+def _base_two(x: np.ndarray, scale: float, fused: bool) -> np.ndarray:
+    """log2 e is folded into the scale, as in FlashAttention."""
+    power = x.astype(float) * (np.float32(scale) * np.float32(LOG2_E))
+    terms = np.exp2(
+        rounded(
+            (power if fused else rounded(power, F32)) - rounded(power.max(1, keepdims=True), F32),
+            F32,
+        )
+    )
+    return terms * rounded(1 / in_lanes(terms, 32), F32)
 
 
 def _online(
-    x: np.ndarray,
-    *,
-    scale: float = 1.0,
-    lowest: float = float(np.finfo(F32).min),
-    rescale: Stage = np.exp,
-    merge: Stage = np.exp,
-) -> np.ndarray:
-    """Lanes keep a running peak and sum in float32, and merge them at the end."""
-    z = x.astype(F32) * np.float32(scale)
+    z: np.ndarray, lowest: float = -3.4e38, rescale: Stage = np.exp, merge: Stage = np.exp
+) -> Any:
+    """Lanes keep a running peak and sum, and merge them at the end."""
     lanes = 32 if z.shape[1] <= 4096 else 1024
     padded = np.pad(z, ((0, 0), (0, -z.shape[1] % lanes)), constant_values=-np.inf)
     top, sums = np.full((len(z), lanes), lowest, F32), np.zeros((len(z), lanes), F32)
     for step in np.split(padded, padded.shape[1] // lanes, axis=1):
         previous, top = top, np.maximum(top, step)
         sums = sums * rescale(previous - top) + np.exp(step - top)
-    return np.exp(z - peak(top)) / total(sums * merge(top - peak(top)))
+    peak = top.max(axis=1, keepdims=True)
+    return np.exp(z - peak) / (sums * merge(top - peak)).sum(axis=1, keepdims=True)
 
 
-def _log_sum_exp(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
-    z = x.astype(F32) * np.float32(scale)
-    return np.exp(z - (peak(z) + np.log(total(np.exp(z - peak(z))))))
-
-
-_ROUNDED_LOGITS: Stages = {"logits": then_rounded(_SCALED)}
-_ROUNDED_TERMS: Stages = {"terms": then_rounded(_float32_terms)}
-_ROUNDED_DIFFERENCE: Stages = {"terms": lambda z, peak, dtype: exp(rounded(z - peak, dtype))}
-_ROUNDED_SUM: Stages = {"divide": lambda e, total, dtype: e / rounded(total, dtype)}
-_CORRECT_IN_HALF: dict[str, Stages] = {
-    "x · scale in the tensors' type": _ROUNDED_LOGITS,
-    "exponentials in the tensors' type": _ROUNDED_TERMS,
-    "every step in the tensors' type": {
-        "logits": then_rounded(lambda x, scale, dtype: x * rounded(scale, dtype)),
-        "terms": then_rounded(_ROUNDED_DIFFERENCE["terms"]),
-        "total": partial(in_lanes, lanes=32),
-        "divide": lambda e, total, dtype: e * rounded(1 / rounded(total, dtype), dtype),
-    },
+_CORRECT: dict[str, Any] = {
+    "exp2 of x · c - peak · c": {"y": lambda x, scale: _base_two(x, scale, fused=False)},
+    "exp2 of a fused multiply-add": {"y": lambda x, scale: _base_two(x, scale, fused=True)},
+    "online, in lanes": {"y": lambda z: _online(z)},
+    "exp(z - log Σ exp z)": {"y": lambda z, peak, total: np.exp(z - (peak + np.log(total)))},
+}
+_WRONG: dict[str, Any] = {
+    "x is divided by scale, as by a temperature": {"scale": lambda scale: 1 / scale},
+    "scale is applied twice": {"scale": lambda scale: scale**2},
+    "scale is rounded to bf16": {"scale": lambda scale: float(to_bf16(scale))},
+    "x passes through f16": {"x": lambda x: to_f16(x)},
+    "x is clamped to ±65,504": {"x": lambda x: x.clip(-65504, 65504)},
+    "masked elements count as 0": {"x": lambda x: np.where(x == -np.inf, 0, x)},
+    "the peak starts at -10,000": {"peak": lambda peak: peak.clip(-1e4)},
+    "the peak starts at -1e20": {"peak": lambda peak: peak.clip(-1e20)},
+    "the peak is taken before scaling": {"peak": lambda peak, scale: peak / scale},
+    "terms under exp(-20) are dropped": {"terms": lambda terms, power: terms * (power > -20)},
+    "the power is clamped at -80, so masks leak": {"power": lambda power: power.clip(-80)},
+    "an epsilon of 1e-5 is added to the sum": {"total": lambda total: total + 1e-5},
+    "the sum starts at 1": {"total": lambda total: total + 1},
+    "padding to a warp counts as logits of 0":
+        {"total": lambda total, peak, x: total + sum([np.exp(-peak)] * (-x.shape[1] % 32))},
+    "the terms are not divided by their sum": {"total": lambda: 1},
+    "each column is normalised": {"y": lambda z: softmax(z.T).T},
+    "y is the logarithm of the softmax": {"y": lambda y: np.log(y)},
+    "y is all zeros": {"y": lambda y: np.zeros_like(y)},
+    "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
+    "an online sum gives NaN on a slice of -inf": {"y": lambda z: _online(z, lowest=-np.inf)},
+    "an online sum gives NaN if its first 65,536 logits are -inf":
+        {"total": lambda total, z: total + 0 * z[:, :65536].max(axis=1, keepdims=True)},
+    "an online sum is not rescaled at a new peak":
+        {"y": lambda z: _online(z, rescale=np.ones_like)},
+    "lanes' sums are merged without rescaling": {"y": lambda z: _online(z, merge=np.ones_like)},
+}  # fmt: skip
+_WRONG_IN_F32: dict[str, Any] = {
+    "x · scale is rounded to the tensors' type": {"z": narrowed},
+    "x - peak is rounded to the tensors' type": {"power": narrowed},
+    "the exponentials are rounded to the tensors' type": {"terms": narrowed},
+    "the sum is rounded to the tensors' type": {"total": narrowed},
 }
 
-
-def _logits(logits: Callable[[np.ndarray, float], np.ndarray]) -> Stages:
-    return {"logits": lambda x, scale, dtype: logits(x, scale)}
-
-
-def _exp(function: Stage) -> Stages:
-    return {"terms": lambda z, peak, dtype: function(z - peak)}
-
-
-def _stored(store: Stage) -> Stages:
-    return {"divide": lambda e, total, dtype: store(e / total, dtype)}
-
-
-def _peak_from(start: float) -> Stages:
-    return {"peak": lambda z: np.maximum(peak(z), start)}
-
-
-def _polynomial_exp(power: np.ndarray, coefficients: list[float]) -> np.ndarray:
-    """2 to the whole part of the power, times a polynomial in its fraction."""
-    whole, fraction = np.divmod(np.maximum(power, -_UNDERFLOW) * LOG2_E, 1)
-    return np.exp2(whole) * np.polyval(coefficients, fraction) * (power > -_UNDERFLOW)
-
-
-_WRONG: dict[str, Stages] = {
-    "scale is ignored": _logits(lambda x, scale: x),
-    "x is divided by scale, as by a temperature": _logits(lambda x, scale: x / scale),
-    "scale is applied twice": _logits(lambda x, scale: x * scale**2),
-    "scale is rounded to bf16": _logits(lambda x, scale: x * rounded(scale, BF16)),
-    "x passes through f16": _logits(lambda x, scale: rounded(x, F16) * scale),
-    "x is clamped to ±65,504": _logits(lambda x, scale: np.clip(x, -65504, 65504) * scale),
-    "masked elements count as 0": _logits(lambda x, scale: np.where(x == -np.inf, 0, x) * scale),
-    "the peak is not subtracted": {"peak": lambda z: np.zeros((len(z), 1))},
-    "the peak starts at 0": _peak_from(0),
-    "the peak starts at -10,000": _peak_from(-1e4),
-    "the peak starts at -1e20": _peak_from(-1e20),
-    "the peak is the largest magnitude": {
-        "peak": lambda z: peak(np.abs(np.where(z > -np.inf, z, 0)))
-    },
-    "the peak misses the last element": {"peak": lambda z: peak(z[:, : max(z.shape[1] - 1, 1)])},
-    "the peak covers only the first 1,024 elements": {"peak": lambda z: peak(z[:, :1024])},
-    "one peak serves every row": {"peak": lambda z: np.full((len(z), 1), z.max())},
-    "exp2 is used without log2 e": _exp(np.exp2),
-    "log2 e is cut to 1.44": _exp(lambda power: np.exp2(1.44 * power)),
-    "exp is a linear bit trick": _exp(partial(_polynomial_exp, coefficients=[1, 1])),
-    "exp is a cubic": _exp(partial(_polynomial_exp, coefficients=[0.0771, 0.2276, 0.6951, 1])),
-    "exp comes from an f16 table": _exp(lambda power: rounded(exp(rounded(power, F16)), F16)),
-    "terms under exp(-20) are dropped": _exp(lambda power: exp(power) * (power > -20)),
-    "the power is clamped at -80, so masks leak": _exp(lambda power: exp(np.maximum(power, -80))),
-    "an epsilon of 1e-5 is added to the sum": {"total": lambda e: total(e) + 1e-5},
-    "the sum starts at 1": {"total": lambda e: total(e) + 1},
-    "the sum is stored as f16": {"total": then_rounded(total, F16)},
-    "the terms are not divided by their sum": {"divide": lambda e, total, dtype: e},
-    "y is the logarithm of the softmax": _stored(lambda y, dtype: np.log(y)),
-    "y is all zeros": _stored(lambda y, dtype: np.zeros_like(y)),
-    "y is truncated, not rounded": _stored(truncated),
-    "y passes through bf16": _stored(lambda y, dtype: rounded(y, BF16)),
-    "y is zero past the last whole vector": _stored(lambda y, dtype: without_tail(y)),
-    "f16 subnormals are flushed in y": _stored(flushed_in_f16),
-    **{f"the sum {how}": {"total": wrong} for how, wrong in WRONG_SUMS.items()},
-}
-_WRONG_IN_F32: dict[str, Stages] = {
-    "x · scale is rounded to the tensors' type": _ROUNDED_LOGITS,
-    "x - peak is rounded to the tensors' type": _ROUNDED_DIFFERENCE,
-    "the exponentials are rounded to the tensors' type": _ROUNDED_TERMS,
-    "the sum is rounded to the tensors' type": _ROUNDED_SUM,
-}
-
-
-def _zero_padding(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
-    return reference(np.pad(x, ((0, 0), (0, -x.shape[1] % 32))), scale=scale)[:, : x.shape[1]]
-
-
-def _unscaled_peak(x: np.ndarray, *, scale: float = 1.0) -> np.ndarray:
-    return reference(x, scale=scale, peak=lambda z: peak(z) / scale)
-
-
-OPERATION = operation(x="rows columns", y="rows columns")(reference).using(
-    name="softmax",
-    family="softmax",
-    expect=expect,
-    cases=drafts,
-    at_shape=at_shape,
-    variants=[
-        Model(
-            "three passes and one serial float32 sum",
-            partial(
-                reference, logits=_SCALED, terms=_float32_terms, total=partial(in_lanes, lanes=1)
-            ),
-        ),
-        Model("a fast exp2 of x · c - peak · c", partial(_base_two, fused=False)),
-        Model("a fast exp2 of a fused multiply-add", partial(_base_two, fused=True)),
-        Model("online, in lanes", _online),
-        Model("exp(z - log Σ exp z)", _log_sum_exp),
-        *models(reference, _CORRECT_IN_HALF, "half"),
-    ],
-    mistakes=[
-        *models(reference, _WRONG),
-        *models(reference, _WRONG_IN_F32, "f32"),
-        Model("padding to a warp counts as logits of 0", _zero_padding),
-        Model("the peak is taken before scaling", _unscaled_peak),
-        Model("an online sum gives NaN on a slice of -inf", partial(_online, lowest=-np.inf)),
-        Model(
-            "an online sum is not rescaled at a new peak", partial(_online, rescale=np.ones_like)
-        ),
-        Model("lanes' sums are merged without rescaling", partial(_online, merge=np.ones_like)),
-        Model("each column is normalised", lambda x, scale=1.0: reference(x.T, scale=scale).T),
-    ],
+OPERATION = softmax.using(
+    cases=_cases,
+    at_shape=_at_shape,
+    variants=changed(softmax, _CORRECT),
+    mistakes=changed(softmax, _WRONG) + changed(softmax, _WRONG_IN_F32, "f32"),
 )

@@ -14,11 +14,10 @@ from kernelgate.terminal import say
 
 from ..define.geometry import COUNT, checked, converted, require
 from ..define.operation import Draft
-from ..ops.rmsnorm_cases import NormGeometry
 from ..ops.rope import cases as rope
 from ..ops.rope.cases import CONTEXT, LAST_POSITION, RopeGeometry
 from ..ops.router.cases import RouterGeometry
-from ..ops.softmax_cases import SoftmaxGeometry
+from ..registry import operations
 from .architectures import ARCHITECTURES, Architecture
 from .from_shape import drafts_at, spec_of
 from .source import Source, json_object, labelled, reading
@@ -150,7 +149,7 @@ def _norms(c: Config) -> Iterator[Part]:
         for dtype in _dtypes(c):
             values = {"rows": TOKENS, "n": n, "dtype": dtype, "eps": its_eps}
             values["weight_offset"] = c.architecture.weight_offset
-            yield Part("rmsnorm", label, NormGeometry, values, "rows")
+            yield Part("rmsnorm", label, operations()["rmsnorm"].geometry, values, "rows")
 
 
 def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
@@ -243,7 +242,7 @@ def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
 def _softmaxes(c: Config) -> Iterator[Part]:
     """Both are float32 in transformers and in ggml, whatever the model's type."""
     values = {"rows": 2, "n": c.need("vocab_size"), "dtype": "f32"}
-    yield Part("softmax", "vocabulary", SoftmaxGeometry, values)
+    yield Part("softmax", "vocabulary", operations()["softmax"].geometry, values)
     parameters = _rope_parameters(c).get(_FULL, {})
     if (context := _context(c, parameters)) > LONGEST_ATTENTION:
         c.left_out.append(f"attention's softmax over more than {LONGEST_ATTENTION:,} keys")
@@ -253,7 +252,7 @@ def _softmaxes(c: Config) -> Iterator[Part]:
         "dtype": "f32",
         "scale": _attention_scale(c, parameters),
     }
-    yield Part("softmax", "attention", SoftmaxGeometry, values)
+    yield Part("softmax", "attention", operations()["softmax"].geometry, values)
 
 
 def _routers(c: Config) -> Iterator[Part]:

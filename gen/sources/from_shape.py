@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any
 
 from kernelgate.errors import GateError
@@ -16,11 +17,11 @@ from ..registry import operations
 from .source import Source, labelled
 
 
-def drafts_at(geometry: object) -> list[Draft]:
+def drafts_at(geometry: object, ops: Sequence[Path] = ()) -> list[Draft]:
     """From each operation that takes this kind of geometry."""
     return [
         draft
-        for operation in operations().values()
+        for operation in operations(*ops).values()
         if operation.at_shape and operation.geometry is type(geometry)
         for draft in operation.at_shape(geometry)
     ]
@@ -62,16 +63,17 @@ def spec_of(geometry: Any) -> str:
     return ",".join([sizes, *options])
 
 
-def read(families: Sequence[str], specs: Sequence[str]) -> Source:
-    require(len(families) == 1, "--shape needs one family, as in `gate gen rmsnorm --shape 7x769`")
-    (family,) = families
-    kind = next((op.geometry for op in members(families)[family] if op.geometry), None)
+def read(families: Sequence[str], specs: Sequence[str], ops: Sequence[Path] = ()) -> Source:
+    chosen = members(families, ops)
+    require(len(chosen) == 1, "--shape needs one family, as in `gate gen rmsnorm --shape 7x769`")
+    ((family, own),) = chosen.items()
+    kind = next((op.geometry for op in own if op.geometry), None)
     require(kind, f"family {family} takes no shape")
     drafts, spelled = [], []
     for number, spec in enumerate(specs, 1):
         try:
             geometry = parse(kind, spec)
-            drafts += labelled(drafts_at(geometry), f"shape{number}")
+            drafts += labelled(drafts_at(geometry, ops), f"shape{number}")
         except GateError as error:
             raise GateError(f"--shape {spec}: {error}; {family} takes {usage(kind)}") from error
         spelled.append(spec_of(geometry))

@@ -1,0 +1,248 @@
+"""Fills in what an operation leaves out, by trying its formula on small inputs."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernelgate.dtypes import F32, F64, TYPES
+from kernelgate.errors import GateError
+
+from .axes import names_in
+from .draws import Draws
+from .faults import derived_mistakes, derived_variants
+from .kinds import Kind, draft
+from .operation import Arrays, Operation
+from .reading import FormulaError, blaming, read
+from .replay import replay
+from .space import derived_at_shape, derived_cases, fitted, settings, work_of
+from .trace import Program, TooLarge
+
+_PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)  # so that no axis fits in for another
+_MULTIPLES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+_RANGES = {
+    (0, np.inf): "drawn from 0 up",
+    (0, 1): "drawn from 0 to 1",
+    (1, np.inf): "drawn from 1 up",
+}
+_PROBE_WORK = 1 << 26
+
+
+def completed(operation: Operation) -> Operation:
+    if operation.expect:
+        return operation
+    with blaming(operation.place.file, operation.place.line):
+        _check_declaration(operation)
+        if operation.cases:
+            operation = operation.using(separable=operation.separable or [operation.batch_axis])
+        else:
+            operation = _with_separable_axes(
+                _with_ranges(_with_multiples(operation.using(finds_cases=True)))
+            )
+            operation = operation.using(
+                cases=partial(derived_cases, operation),
+                at_shape=operation.at_shape or partial(derived_at_shape, operation),
+            )
+        kinds = [Kind(""), *settings(operation).values()]
+        programs = [read(operation, _probe(operation, kind)) for kind in kinds]
+        _check_outputs(operation, programs)
+    own = {model.name for model in operation.mistakes}
+    derived = [model for model in derived_mistakes(operation, programs) if model.name not in own]
+    return operation.using(
+        variants=[*derived_variants(operation), *operation.variants],
+        mistakes=[*operation.mistakes, *derived],
+    )
+
+
+def _refuse(operation: Operation, cause: str) -> GateError:
+    return GateError(f"{operation.place}: {cause}")
+
+
+def _check_declaration(operation: Operation) -> None:
+    signature, arguments = operation.signature, inspect.signature(operation.formula).parameters
+    refuse = partial(_refuse, operation)
+    for name in (operation.name, operation.family, *operation.tensors, *arguments):
+        if not re.fullmatch(r"[A-Za-z_]\w{0,62}", name, re.ASCII) or name in (
+            "profile",
+            "scratch",
+            "dtype",
+        ):
+            raise refuse(f"nothing may be called {name!r}: use another name of ASCII letters")
+    for name, one in arguments.items():
+        if one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+            raise refuse(f"arguments bind by name, which {one} cannot")
+        if name in operation.tensors and one.default not in (None, one.empty):
+            raise refuse(f"{name} is a tensor, so its default can only be None")
+        if name not in operation.tensors and name not in operation.usual:
+            raise refuse(f'{name} needs axes, as in {name}="rows n", or a default value')
+        if not isinstance(operation.usual.get(name), bool | int | float | str | None):
+            raise refuse(f"the default of {name} must be a number, a truth, a string or None")
+    if not (signature.inputs and signature.outputs):
+        raise refuse("declare an input and an output; an output is a name that is no argument")
+    for name, tensor in operation.tensors.items():
+        axes = tensor.axes(operation.usual)
+        if not (0 < len(axes) <= 6 and all(re.fullmatch(r"\w+([-+*/]\w+)*", a) for a in axes)):
+            raise refuse(f'{name} needs 1 to 6 axes, as in "rows n", "rows 2*n" or "1"')
+        if tensor.dtype not in (None, *TYPES, *signature.options):
+            raise refuse(f"{name} has no type {tensor.dtype!r}; there are {', '.join(TYPES)}")
+
+
+def _check_outputs(operation: Operation, programs: list[Program]) -> None:
+    """An axis that no input has is the formula's to choose, unless it is another in disguise."""
+    sizes, made = (
+        _sizes(operation),
+        {n: s for p in reversed(programs) for n, s in p.outputs.items()},
+    )
+    for name in operation.signature.outputs:
+        if name not in made:
+            raise _refuse(operation, f"{name} is no argument, and the formula does not return it")
+        for axis, size in zip(
+            operation.tensors[name].axes(operation.usual), made[name].shape, strict=True
+        ):
+            twins = [other for other in sizes if sizes[other] == size]
+            if twins and set(names_in(axis)) - sizes.keys() - operation.usual.keys():
+                cause = (
+                    f"no input has the axis {axis!r} of {name}, whose size is that of {twins[0]!r}"
+                )
+                raise _refuse(operation, cause)
+
+
+def _sizes(operation: Operation, **given: int) -> dict[str, int]:
+    steps = [operation.multiples.get(axis, 1) for axis in operation.axes]
+    usual = {a: p * step for a, p, step in zip(operation.axes, _PRIMES, steps, strict=False)}
+    return fitted(operation, usual | given)
+
+
+def _probe(operation: Operation, kind: Kind, **given: int) -> dict[str, Any]:
+    made = draft(operation, "probe", kind, F32, _sizes(operation, **given))
+    return {**made.inputs(Draws(0, made.id)), **made.params}
+
+
+def _fullest(operation: Operation) -> list[Kind]:
+    return [Kind(""), *list(settings(operation).values())[-1:]]
+
+
+def _with_multiples(operation: Operation) -> Operation:
+    """A formula that halves an axis, or cuts it into groups, takes only some sizes."""
+
+    def fault(multiples: Mapping[str, int]) -> FormulaError | None:
+        trial = operation.using(multiples=multiples)
+        try:
+            for kind in _fullest(trial):
+                _read_blank(trial, kind)
+        except FormulaError as error:
+            return error
+        return None
+
+    if not (first := fault({})):
+        return operation
+    numbers = [v for v in operation.usual.values() if type(v) is int and 0 < v <= 4096]
+    steps = sorted({*_MULTIPLES, *numbers, *(2 * n for n in numbers)})
+    for step in steps[1:]:
+        each = [{axis: step} for axis in reversed(operation.axes)]
+        for multiples in *each, dict.fromkeys(operation.axes, step):
+            with suppress(TooLarge):
+                if not fault(multiples):
+                    for axis in multiples:
+                        multiples[axis] = next(
+                            s for s in steps if not fault({**multiples, axis: s})
+                        )
+                    notes = [
+                        f"{operation.name}: {a} is a multiple of {s}"
+                        for a, s in multiples.items()
+                        if s > 1
+                    ]
+                    return operation.using(multiples=multiples, notes=[*operation.notes, *notes])
+    raise first
+
+
+def _read_blank(operation: Operation, kind: Kind) -> None:
+    made = draft(operation, "probe", kind, F32, _sizes(operation))
+    if work_of(operation, made, _PROBE_WORK) == np.inf:
+        raise TooLarge
+
+
+def _results(operation: Operation, arguments: Mapping[str, Any]) -> Arrays:
+    return replay(read(operation, arguments), arguments, dtype=F64)
+
+
+def _with_ranges(operation: Operation) -> Operation:
+    """Where a root or a logarithm makes NaN of ordinary values, the fewest inputs are narrowed."""
+    free = [n for n in operation.inputs if (t := operation.tensors[n]).is_float and not t.between]
+
+    def narrowed(names: list[str], between: tuple[float, float]) -> Operation:
+        changed = {name: replace(operation.tensors[name], between=between) for name in names}
+        return operation.using(tensors={**operation.tensors, **changed})
+
+    def is_real(trial: Operation) -> bool:
+        results = (_results(trial, _probe(trial, kind)) for kind in _fullest(trial))
+        return not any(np.isnan(value).any() for outputs in results for value in outputs.values())
+
+    if is_real(operation):
+        return operation
+    for between, words in _RANGES.items():
+        if is_real(narrowed(names := free, between)):
+            for name in free:
+                rest = [other for other in names if other != name]
+                names = rest if is_real(narrowed(rest, between)) else names
+            note = f"{operation.name}: {', '.join(names)} {words}, since other values give NaN"
+            return narrowed(names, between).using(notes=[*operation.notes, note])
+    return operation  # its first case then says where there is no bound
+
+
+def _with_separable_axes(operation: Operation) -> Operation:
+    """Only along such an axis may a case repeat a tile, or a guard regroup a batch."""
+    tensors = operation.tensors.values()
+    if any(one.role in ("offsets", "state") for one in tensors):
+        return operation
+    pointed = {axis for one in tensors for axis in one.over}
+    separable = [a for a in operation.axes if a not in pointed and _is_separable(operation, a)]
+    has_batch = operation.batch_axis in separable
+    return operation.using(separable=separable, batch=operation.batch if has_batch else "")
+
+
+def _is_separable(operation: Operation, axis: str) -> bool:
+    """Whether the outputs at some places along it follow from the inputs at those alone."""
+    spelled = {name: one.axes(operation.usual) for name, one in operation.tensors.items()}
+    uses = {name: [a for a in axes if axis in names_in(a)] for name, axes in spelled.items()}
+    if axis in {**operation.multiples, **operation.sizes} and operation.multiples.get(axis) != 1:
+        return False
+    if any(used not in ([], [axis]) for used in uses.values()):
+        return False
+    if not all(uses[name] for name in operation.signature.outputs):
+        return False
+    chosen = [66, 2, 0, 0, 65, 33, 1]
+
+    def taken(arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            n: v.take(chosen, spelled[n].index(axis)) if uses.get(n) else v
+            for n, v in arrays.items()
+        }
+
+    def tables(arguments: Mapping[str, Any]) -> list[Any]:
+        """A table that grows with the axis, such as its positions, may differ only far along it."""
+        given = [
+            value for name, value in arguments.items() if uses.get(name) and value.dtype != F32
+        ]
+        found = [s.detail for s in read(operation, arguments).steps if s.op == "constant"]
+        return (
+            []
+            if given
+            else [(table.shape, table.tobytes()) for table in found if np.ptp(table.astype(float))]
+        )
+
+    for kind in _fullest(operation):
+        whole = _probe(operation, kind, **{axis: 67})
+        try:
+            want, got = taken(_results(operation, whole)), _results(operation, taken(whole))
+        except FormulaError:
+            return False
+        is_same = all(np.allclose(want[n], got[n], 1e-9, 1e-12, equal_nan=True) for n in want)
+        if not is_same or tables(whole) != tables(taken(whole)):
+            return False
+    return True

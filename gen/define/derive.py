@@ -1,0 +1,259 @@
+"""Derives an operation's pass rules by running its formula on estimates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from kernelgate.dtypes import F32, F64, cast, type_of
+from kernelgate.errors import GateError
+from kernelgate.rules import Exact, Rule
+from kernelgate.tiled import Tiled
+
+from . import primitives
+from .bounds import SIGMAS, bounded
+from .estimate import Estimate, moved
+from .operation import Expected, Operation, call
+from .reading import read
+from .replay import replay, roundable
+from .trace import Program, Step
+from .traced import COMPARISONS, LOGIC
+
+_KEEP_VALUES = {"input", "move", "gather", "negative", "absolute", "max", "maximum", "minimum"}
+_KEEP_VALUES |= {"where", "either", "sign"}
+_NEAR_THE_LIMIT = 0.99  # of a type's range; a kernel's value may lie past it
+_VAGUE = 0.25  # of a row's values: an error that no test should pass
+
+
+class Unbounded(GateError):
+    """A correct kernel could give anything for these inputs."""
+
+
+def expected(
+    operation: Operation,
+    tiles: Mapping[str, Tiled],
+    params: Mapping[str, Any],
+    profile: str,
+    *,
+    picky: bool = False,
+) -> Expected:
+    """`picky` refuses NaN, overflow and useless bounds. Else a row with NaN is unspecified."""
+    arguments = {**operation.operands(tiles, params), **params}
+    if operation.expect:
+        return call(operation.expect, arguments, profile)
+    types = operation.types(arguments)
+    program = read(operation, arguments)
+    run = _Run(program, arguments, profile, operation.case_type(arguments))
+    estimates, outputs = run.outputs(), {}
+    rules: list[Rule] = []
+    for name, estimate in estimates.items():
+        window = operation.window(name, tiles, params)
+        estimate = moved(itemgetter(window), [estimate])
+        outputs[name], axis = cast(estimate.value, types[name]), operation.roles(params)[name].batch
+        if not np.isfinite(estimate.radius).all() or (
+            picky and not _is_sound(run, estimate, outputs[name])
+        ):
+            raise Unbounded(f"{run.culprit(name)}: {name} has no finite bound in profile {profile}")
+        if picky and _is_vague(estimate):
+            place = program.outputs[name].place
+            raise Unbounded(
+                f"{place}: {name} has no useful bound in profile {profile}: it is all error"
+            )
+        if operation.tensors[name].exact:
+            rules.append(Exact(name, outputs[name]))
+        else:
+            rules.append(_rule(name, estimate, types[name], axis))
+    return Expected(outputs, rules, operation.notes)
+
+
+def _is_sound(run: "_Run", estimate: Estimate, stored: np.ndarray) -> bool:
+    """An infinity is a result only if the formula spells one, as a mask does."""
+    largest = type_of(stored.dtype).limits[1] * _NEAR_THE_LIMIT
+    fits = np.abs(estimate.value) + estimate.radius <= largest
+    is_mask = any(
+        step.op == "constant" and np.isinf(step.detail).any() for step in run.program.steps
+    )
+    saturates = not type_of(stored.dtype).has_infinity
+    return bool(
+        (fits | np.isinf(estimate.value) & is_mask | np.isfinite(estimate.value) & saturates).all()
+    )
+
+
+def _is_vague(estimate: Estimate) -> bool:
+    sizes = np.abs(np.nan_to_num(estimate.value, posinf=0, neginf=0))
+    is_vague = estimate.radius > _VAGUE * sizes.max(axis=-1, keepdims=True, initial=0) + 2.0**-24
+    return bool(sizes.size and np.mean(is_vague | np.zeros(sizes.shape, bool)) > 0.5)
+
+
+def _rule(name: str, estimate: Estimate, dtype: np.dtype, batch: int | None) -> Rule:
+    want, specified = estimate.value, None
+    if (is_nan := np.isnan(want)).any():
+        others = tuple(axis for axis in range(want.ndim) if axis != batch)
+        specified = np.broadcast_to(~is_nan.any(axis=others, keepdims=True), want.shape).copy()
+    estimate = estimate.keeping(lambda key, _: isinstance(key, primitives.WorkedOut))
+    groups: dict[Step, list[np.ndarray]] = {}
+    for key, one in estimate.shared.items():
+        groups.setdefault(key.step, []).append(estimate.whole(one.slope))  # type: ignore[attr-defined]
+    # A few roundings have a worst case under 7 sigma, and may well all lean one way.
+    is_noise = SIGMAS * estimate.noise < estimate.cap
+    return bounded(
+        name,
+        want,
+        dtype,
+        noise=np.where(is_noise, estimate.noise, 0),
+        drift=estimate.drift + np.where(is_noise, 0, estimate.cap),
+        shifts=list(groups.values()),
+        leans=dtype != F32,
+        specified=specified,
+    )
+
+
+@dataclass
+class _Run:
+    """One case, in one profile."""
+
+    program: Program
+    inputs: Mapping[str, Any]
+    profile: str
+    dtype: np.dtype
+    overflows: bool = False
+
+    @cached_property
+    def _users(self) -> Mapping[Step, list[Step]]:
+        return self.program.users()
+
+    @cached_property
+    def _roundable(self) -> set[Step]:
+        return roundable(self.program, self.profile, self.dtype)
+
+    def _limit(self, step: Step) -> float:
+        if step.op in _KEEP_VALUES:
+            return np.inf
+        return type_of(self.dtype if step in self._roundable else F32).limits[1] * _NEAR_THE_LIMIT
+
+    def outputs(self) -> dict[str, Estimate]:
+        estimates: dict[str, Estimate] = self.program.evaluate(self._estimate)
+        if not self.overflows:
+            return estimates
+        # An overflow may be harmless, as in 1 / (1 + exp(x)). What it changes is one more error.
+        lost = replay(self.program, self.inputs, self._overflowing, F64)
+        with np.errstate(invalid="ignore"):
+            return {n: e.erring(np.abs(lost[n] - e.value)).settled() for n, e in estimates.items()}
+
+    def _overflowing(self, step: Step, args: list[np.ndarray], value: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(value) > self._limit(step), value * np.inf, value)
+
+    def culprit(self, output: str) -> str:
+        """The line of the first step that leaves its range, or whose error has no bound."""
+        found: list[Step] = []
+
+        def watch(step: Step, args: list[Estimate]) -> Estimate:
+            estimate = self._estimate(step, args)
+            if step.args and not np.all(
+                np.abs(estimate.value) + estimate.radius < self._limit(step)
+            ):
+                found.append(step)
+            return estimate
+
+        self.program.evaluate(watch)
+        return str([*found, self.program.outputs[output]][0].place)
+
+    def _estimate(self, step: Step, args: list[Estimate]) -> Estimate:
+        if step.op == "divide":
+            args[1] = self._rounded(step, primitives.reciprocal(args[1]), is_part=True).settled()
+        if step.op not in ("move", "sum", "max"):
+            ends = slice(-2) if step.op == "matmul" else slice(None)
+            for place, source in enumerate(step.args):
+                if step.op == "gather" or np.prod(source.shape[ends]) < np.prod(step.shape[ends]):
+                    # A reciprocal's errors are not those of its operand.
+                    key = (source, "reciprocal") if step.op == "divide" and place else source
+                    args[place] = args[place].for_copies(key)
+        result = self._rounded(step, self._in_float32(step, args))
+        self.overflows |= bool((np.abs(result.value) > self._limit(step)).any())
+        return result.settled()
+
+    def _in_float32(self, step: Step, args: list[Estimate]) -> Estimate:
+        match step.op:
+            case "input":
+                return Estimate(self.inputs[step.detail].astype(F64))
+            case "constant":
+                return primitives.constant(step.detail)
+            case "move" | "gather":
+                return moved(step.detail, args)
+            case "may_round":
+                return args[0]
+            case "add" | "subtract":
+                return primitives.add(args[0], args[1], 1 if step.op == "add" else -1)
+            case "negative":
+                return primitives.negative(args[0])
+            case "multiply" | "divide":
+                return primitives.multiply(args[0], args[1], 1 if step.op == "multiply" else 2)
+            case "maximum" | "minimum":
+                return primitives.maximum(getattr(np, step.op), *args)
+            case "where":
+                return primitives.where(*args)
+            case "either":
+                return primitives.either(step, *args)
+            case "max":
+                return self._peak(step, args[0])
+            case "sum" | "cumsum":
+                return primitives.summed(step, args[0], rescales=_is_under_a_peak(step.args[0]))
+            case "matmul":
+                return primitives.matmul(step, *args)
+            case op if op in COMPARISONS | LOGIC:
+                model: Any = primitives.logic if op in LOGIC else primitives.compare
+                return model(getattr(np, op), *args)
+        return primitives.function(step.op, args[0])
+
+    def _peak(self, step: Step, terms: Estimate) -> Estimate:
+        """A shift that no output depends on, as in a softmax, may be off by any amount."""
+        peak = primitives.peak(terms)
+        if not (np.any(peak.drift) and np.any(peak.value + 1 != peak.value)):
+            return peak
+        usual, shifted = (
+            replay(self.program, self.inputs, lambda s, _, v, by=by: v + by * (s is step), F64)  # type: ignore[misc]
+            for by in (0, 1)
+        )
+        is_free = all(
+            np.allclose(usual[n], shifted[n], 1e-8, 1e-300, equal_nan=True) for n in usual
+        )
+        return Estimate(peak.value, shared=peak.shared) if is_free else peak
+
+    def _rounded(self, step: Step, estimate: Estimate, is_part: bool = False) -> Estimate:
+        """With the rounding to 16 bits that the profile allows here. A reciprocal `is_part`."""
+        if step not in self._roundable or (is_part and not step.args[1].is_data):
+            return estimate
+        if not (step.is_data or is_part):
+            return primitives.rounded_as_it_is(step, estimate, self.dtype)
+        if step.op == "may_round" and not (step.detail.scaled or self._feeds_a_product(step)):
+            return primitives.rounded_as_it_is(step, estimate, self.dtype)
+        is_last = not self._users[step] and not is_part  # the output's own rounding is that one
+        if is_last or (step.op in _KEEP_VALUES and not is_part):
+            return estimate
+        if is_part:  # its overflow is no step's, so nothing else would see it
+            estimate = estimate.erring(
+                np.where(np.abs(estimate.value) > self._limit(step), np.inf, 0)
+            )
+        return primitives.rounded_at_any_scale((step, is_part), estimate, self.dtype)
+
+    def _feeds_a_product(self, step: Step) -> bool:
+        return any(
+            user.op == "matmul" or (user.op in ("move", "gather") and self._feeds_a_product(user))
+            for user in self._users[step]
+        )
+
+
+def _is_under_a_peak(step: Step, reach: int = 8) -> bool:
+    """Whether these are exponentials, and a maximum went into them shortly before."""
+
+    def comes_from_a_peak(one: Step, left: int) -> bool:
+        return one.op == "max" or (
+            left > 0 and any(comes_from_a_peak(a, left - 1) for a in one.args)
+        )
+
+    if step.op in ("move", "may_round"):
+        return _is_under_a_peak(step.args[0])
+    return step.op == "exp" and comes_from_a_peak(step, reach)
