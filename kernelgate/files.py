@@ -117,8 +117,3 @@ def _write_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise GateError(f"{path}: cannot write it: {cause}") from error
-
-
-def refuse_overwriting(source: Path, target: Path) -> None:
-    if source.resolve() == target.resolve():
-        raise GateError(f"{target}: -o would overwrite the file that is read")

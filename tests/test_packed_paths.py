@@ -9,7 +9,7 @@ from conftest import cases
 
 from kernelgate.gen.audit.trials import findings, outputs_of
 from kernelgate.gen.build import build_case
-from kernelgate.gen.define.operation import varied
+from kernelgate.gen.define.operation import call, varied
 from kernelgate.gen.define.popular import FFN_WIDTHS, MANY_ROWS, WIDTHS
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.ops.matvec import matvec
@@ -86,7 +86,7 @@ def test_a_row_index_that_wraps_at_16_bits_fails(op, output, axis):
     tall = (d for d in operation.drafts() if fnmatchcase(d.id, "*/many-rows/*"))
     case = build_case(operation, next(d for d in tall if d.repeated[output][axis] == count), 0)
     arguments = {name: tiled.tile for name, tiled in case.tiles.items()} | dict(case.params)
-    tiles = operation.expected(arguments, case.profiles[0]).outputs
+    tiles = call(operation.expect, arguments, case.profiles[0]).outputs
     outputs = {name: Tiled(tile, case.outputs[name].shape).whole() for name, tile in tiles.items()}
     assert case.judge(**outputs)
     outputs[output] = outputs[output].take(np.arange(count) & 0xFFFF, axis)

@@ -141,14 +141,14 @@ def _try_case(job: _Job) -> list[Attempt]:
         case = with_allclose(operation, case)
     trials = []
     plain = (
-        outputs_of(operation, operation.variants[0], case, case.profiles[0])
+        outputs_of(operation.variants[0], case, case.profiles[0], operation)
         if operation.finds_cases
         else None
     )
     for profile in case.profiles:
         for subject, model in _subjects(operation, profile).items():
             if subject not in job.skipped and (
-                outputs := outputs_of(operation, model, case, profile)
+                outputs := outputs_of(model, case, profile, operation)
             ):
                 worst = max(findings(case.rules[profile], outputs), key=lambda one: one.used)
                 changes = not plain or any(

@@ -43,7 +43,7 @@ class _Guesser:
         operands = self.operation.operands(case.tiles, case.params).values()
         tiles = [array.shape for array in operands] + [one.tile for one in case.outputs.values()]
         self.work -= _CALL_WORK + sum(map(math.prod, tiles))
-        return outputs_of(self.operation, mistake, case, self.profile)
+        return outputs_of(mistake, case, self.profile, self.operation)
 
 
 def diagnose(

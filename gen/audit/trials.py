@@ -29,8 +29,11 @@ def in_profile(models: Iterable[Model], profile: str) -> list[Model]:
     return [model for model in models if model.profiles is None or profile in model.profiles]
 
 
-def outputs_of(operation: Operation, model: Model, case: Case, profile: str) -> Arrays | None:
+def outputs_of(
+    model: Model, case: Case, profile: str, operation: Operation | None = None
+) -> Arrays | None:
     """What a kernel like `model` would store, or None where the model does not apply."""
+    operation = operation or operations()[case.op]
     inputs = {name: a.copy() for name, a in operation.operands(case.tiles, case.params).items()}
     try:
         result = call(model.compute, {**inputs, **case.params}, profile)

@@ -40,7 +40,7 @@ def expected(
     *,
     picky: bool = False,
 ) -> Expected:
-    """`picky` refuses NaN, overflow and useless bounds. Else a row with NaN is unspecified."""
+    """`picky` refuses NaN, overflow and useless bounds."""
     arguments = {**operation.operands(tiles, params), **params}
     if operation.expect:
         return call(operation.expect, arguments, profile)
@@ -52,7 +52,7 @@ def expected(
     for name, estimate in estimates.items():
         window = operation.window(name, tiles, params)
         estimate = moved(itemgetter(window), [estimate])
-        outputs[name], axis = cast(estimate.value, types[name]), operation.roles(params)[name].batch
+        outputs[name] = cast(estimate.value, types[name])
         if not np.isfinite(estimate.radius).all() or (
             picky and not _is_sound(run, estimate, outputs[name])
         ):
@@ -62,10 +62,15 @@ def expected(
             raise Unbounded(
                 f"{place}: {name} has no useful bound in profile {profile}: it is all error"
             )
+        is_nan, specified = np.isnan(estimate.value), None
+        if is_nan.any() and any(step.op in ("sum", "max") for step in program.steps):
+            batch = operation.roles(params)[name].batch  # a reduction may spread it, or drop it
+            others = tuple(axis for axis in range(is_nan.ndim) if axis != batch)
+            specified = np.broadcast_to(~is_nan.any(others, keepdims=True), is_nan.shape).copy()
         if operation.tensors[name].exact:
             rules.append(Exact(name, outputs[name]))
         else:
-            rules.append(_rule(name, estimate, types[name], axis))
+            rules.append(_rule(name, estimate, types[name], specified))
     return Expected(outputs, rules, operation.notes)
 
 
@@ -88,11 +93,7 @@ def _is_vague(estimate: Estimate) -> bool:
     return bool(sizes.size and np.mean(is_vague | np.zeros(sizes.shape, bool)) > 0.5)
 
 
-def _rule(name: str, estimate: Estimate, dtype: np.dtype, batch: int | None) -> Rule:
-    want, specified = estimate.value, None
-    if (is_nan := np.isnan(want)).any():
-        others = tuple(axis for axis in range(want.ndim) if axis != batch)
-        specified = np.broadcast_to(~is_nan.any(axis=others, keepdims=True), want.shape).copy()
+def _rule(name: str, estimate: Estimate, dtype: np.dtype, specified: np.ndarray | None) -> Rule:
     estimate = estimate.keeping(lambda key, _: isinstance(key, primitives.WorkedOut))
     groups: dict[Step, list[np.ndarray]] = {}
     for key, one in estimate.shared.items():
@@ -101,7 +102,7 @@ def _rule(name: str, estimate: Estimate, dtype: np.dtype, batch: int | None) -> 
     is_noise = SIGMAS * estimate.noise < estimate.cap
     return bounded(
         name,
-        want,
+        estimate.value,
         dtype,
         noise=np.where(is_noise, estimate.noise, 0),
         drift=estimate.drift + np.where(is_noise, 0, estimate.cap),

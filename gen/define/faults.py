@@ -12,7 +12,7 @@ from kernelgate.errors import Unsupported
 
 from .bounds import U32
 from .operation import Arrays, Model, Operation, Stage
-from .reading import read
+from .reading import FormulaError, read
 from .replay import replay, roundable
 from .roundings import in_lanes, to_bf16, to_f16, truncated, without_f16_subnormals
 from .trace import Place, Program, Step
@@ -216,7 +216,10 @@ def _in_argument(operation: Operation, name: str, wrong: Stage, /, **case: Any) 
     if case.get(name) is None:
         raise Unsupported
     case[name] = wrong(case[name])
-    return replay(read(operation, case), case)
+    try:
+        return replay(read(operation, case), case)
+    except FormulaError as error:  # an option on which the shapes depend
+        raise Unsupported from error
 
 
 def derived_mistakes(operation: Operation, programs: Sequence[Program]) -> Iterator[Model]:

@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 from kernelgate.errors import GateError
+from kernelgate.processes import die_with_parent, exit_words
 from kernelgate.terminal import say
 
 from ..options import Options
-from ..processes import die_with_parent, exit_words
 
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _UNDECIDED = 255

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from kernelgate.errors import GateError
+from kernelgate.processes import exit_words
 
 from ..job import Job
 from ..options import DEFAULT_TIMEOUT_SECONDS, Options
-from ..processes import exit_words
 from ..protocol import Channel, Ending, Finish, Loaded, Outcome, Request
 
 _COMMAND = sys.executable, "-P", "-u", "-m", "kernelgate.run.worker.main"

@@ -17,11 +17,11 @@ from typing import Any
 from kernelgate.decorator import Kernel
 from kernelgate.dtypes import U8
 from kernelgate.errors import GateError, Unsupported
+from kernelgate.processes import die_with_parent, exit_words
 from kernelgate.terminal import printable
 from kernelgate.tiled import Layout, Tiled
 
 from ..job import Job
-from ..processes import die_with_parent, exit_words
 from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
 from ..worker.buffers import NAN_POISON, Fault
 from ..worker.execute import Announce, Crash, execute

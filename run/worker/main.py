@@ -9,8 +9,8 @@ import threading
 from contextlib import suppress
 
 from kernelgate.errors import GateError
+from kernelgate.processes import die_with_parent
 
-from ..processes import die_with_parent
 from ..protocol import Channel, Finish
 
 
