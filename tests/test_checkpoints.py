@@ -18,6 +18,7 @@ from sources import LFS_POINTER, assert_no_variant_fails, cases_of
 import kernelgate
 from kernelgate import GateError, ggml
 from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.gen import build
 from kernelgate.gen.formats.gguf import row_bytes
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
@@ -378,3 +379,11 @@ def test_absurd_counts_before_a_gigabyte_of_zeros_are_refused(tmp_path, header, 
 def test_an_absurd_count_of_shards_is_refused(tmp_path):
     with pytest.raises(GateError, match="one of 999,999 files"):
         from_safetensors.read(tmp_path / "a-00001-of-999999.safetensors")
+
+
+def test_a_layer_past_the_limit_is_left_out_before_it_is_read(tmp_path, monkeypatch):
+    save_file(exl3("a", 128, 256, 2), tmp_path / "a.safetensors")
+    monkeypatch.setattr(build, "MAX_REPEATED_BYTES", 512 * 256 * 2 - 1)
+    monkeypatch.delattr(from_safetensors.Stored, "read")
+    with pytest.raises(GateError, match=r"nothing to test: a: .* y would take 262,144 bytes"):
+        from_safetensors.read(tmp_path)

@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 from conftest import cases
 
+from kernelgate import GateError
 from kernelgate.gen.audit.trials import findings, outputs_of
-from kernelgate.gen.build import build_case
-from kernelgate.gen.define.operation import call, varied
+from kernelgate.gen.build import build_case, check_sizes, generate
+from kernelgate.gen.define.derive import expected
+from kernelgate.gen.define.draws import Draws
+from kernelgate.gen.define.operation import varied
 from kernelgate.gen.define.popular import FFN_WIDTHS, MANY_ROWS, WIDTHS
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.ops.matvec import matvec
-from kernelgate.gen.ops.matvec.cases import QTYPES
+from kernelgate.gen.ops.matvec.cases import QTYPES, draft
 from kernelgate.gen.registry import operations
+from kernelgate.gen.sources import from_shape
 from kernelgate.tiled import Tiled
 
 built = cache(cases)
@@ -85,8 +89,7 @@ def test_a_row_index_that_wraps_at_16_bits_fails(op, output, axis):
     assert len(sizes(op, output, axis) & set(MANY_ROWS)) >= 3
     tall = (d for d in operation.drafts() if fnmatchcase(d.id, "*/many-rows/*"))
     case = build_case(operation, next(d for d in tall if d.repeated[output][axis] == count), 0)
-    arguments = {name: tiled.tile for name, tiled in case.tiles.items()} | dict(case.params)
-    tiles = call(operation.expect, arguments, case.profiles[0]).outputs
+    tiles = expected(operation, case.tiles, case.params, case.profiles[0]).outputs
     outputs = {name: Tiled(tile, case.outputs[name].shape).whole() for name, tile in tiles.items()}
     assert case.judge(**outputs)
     outputs[output] = outputs[output].take(np.arange(count) & 0xFFFF, axis)
@@ -133,5 +136,31 @@ def test_a_nan_that_spreads_in_one_type_alone(qtype):
 
 
 def test_a_cast_whose_scalar_tail_alone_does_not_saturate():
-    (case,) = built("cast_e4m3/overflow/1x3")
+    (case,) = built("cast_e4m3/scalar-overflow/1x3")
     assert is_caught(listed("cast_e4m3", "values past the last whole 4 overflow to NaN"), case)
+
+
+@pytest.mark.parametrize(
+    ("family", "spec", "tensor"),
+    [
+        ("matvec", "2000000000x1048576", "w"),
+        ("matvec", "4097x1048576,qtype=f32", "w"),  # its count of elements alone would fit
+        ("matvec", "1x1048576,n=4097", "x"),
+        ("matvec", "70000x256,n=70000", "y"),
+        ("quant", "4097x1048576,qtype=q2_K", "y"),
+        ("act", "1x65536x131200", "w"),  # only trellis_decode has it
+        ("act", "131073x65536x128", "x"),
+    ],
+)
+def test_a_shape_past_the_limit_is_refused_before_anything_is_drawn(
+    tmp_path, monkeypatch, family, spec, tensor
+):
+    monkeypatch.delattr(Draws, "_raw")
+    with pytest.raises(GateError, match=f": {tensor} would take"):
+        generate([family], tmp_path, 0, from_shape.read([family], [spec]))
+
+
+def test_packed_weights_count_as_bytes_against_the_limit():
+    check_sizes(matvec.OPERATION, draft("model", "q8_0", 15000, 1 << 20, 1))
+    with pytest.raises(GateError, match="w would take"):
+        check_sizes(matvec.OPERATION, draft("model", "q8_0", 16000, 1 << 20, 1))

@@ -15,9 +15,11 @@ from kernelgate.dtypes import F16, F32, F64, U32
 from kernelgate.errors import GateError
 from kernelgate.terminal import count, say
 
+from ..build import check_sizes
 from ..define.geometry import checked, require
 from ..define.operation import Arrays, Draft
 from ..ops.act import cases as act_cases
+from ..ops.act.act import OPERATION
 from ..ops.act.rotate_quant import BLOCK
 from ..ops.act.trellis_decode import LayerGeometry
 from .source import Source, json_object, labelled, notable_first, reading, with_weights
@@ -127,6 +129,7 @@ def _layer(name: str, kind: str, contents: Mapping[str, Stored]) -> Layer:
     bits = words // 16 if words % 16 == 0 else words / 16
     try:
         g = checked(LayerGeometry, m=1, ic=16 * tiles_in, oc=16 * tiles_out, bits=bits)
+        check_sizes(OPERATION, act_cases.draft("model", g.bits, max(ROWS), g.ic, g.oc))
     except GateError as error:
         raise Unusable(str(error)) from error
     if kind == "trellis":

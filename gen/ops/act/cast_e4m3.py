@@ -4,28 +4,24 @@ Infinity saturates too, and NaN stays NaN, as in CUDA's cvt.rn.satfinite.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
-from kernelgate.rules import Exact
+from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, rounded
 
 from ...define.axes import tensor
 from ...define.draws import Draws
-from ...define.operation import Draft, Expected, Model, operation
+from ...define.operation import Draft, Model, operation
 from ...define.popular import MANY_ROWS
 from ...define.roundings import stepped, ties_away, truncated
 from ...formats.fp8 import LARGEST, SMALLEST_NORMAL, TIES, VALUES, without_subnormals
 
 
-def reference(x: np.ndarray) -> np.ndarray:
-    return rounded(x, E4M3)
-
-
-def expect(x: np.ndarray) -> Expected:
-    a = cast(reference(x), E4M3)
-    return Expected({"a": a}, [Exact("a", a)])
+@operation(x=tensor("rows columns", "f32"), a=tensor("rows columns", "e4m3", exact=True))
+def cast_e4m3(x: Any) -> Any:
+    return x  # storing it rounds it
 
 
 _BESIDE_TIES = np.concatenate([np.nextafter(TIES, F32.type(limit)) for limit in (0, 512)])
@@ -61,7 +57,7 @@ def drafts() -> Iterator[Draft]:
     for kind, (hazard, magnitudes) in _MAGNITUDES.items():
         row = np.asarray(magnitudes, F32)
         yield _draft(kind, hazard, 2, len(row), np.stack([row, -row]))
-        yield _draft(kind, hazard, 1, 3, -row[None, [1, -2, len(row) // 5]])  # all in a scalar tail
+        yield _draft(f"scalar-{kind}", hazard, 1, 3, -row[None, [1, -2, len(row) // 5]])
         everything += row, -row
     for rows, n in (1, 1), (1, 3), (3, 5), (1, 255), (1, 256), (1, 257), (7, 769), (33, 1025):
         yield _draft("tails", "Lengths that fill no whole vector, warp or block.", rows, n)
@@ -101,23 +97,15 @@ MISTAKES = (
     Model("the cast truncates", lambda x: truncated(x, E4M3)),
     Model("ties round away from zero", lambda x: ties_away(x, E4M3)),
     Model("ties round toward zero", lambda x: stepped(x, E4M3, lambda n: np.ceil(n - 0.5))),
-    Model("the cast rounds to f16 first", lambda x: reference(rounded(x, F16))),
-    Model("the cast rounds to bf16 first", lambda x: reference(rounded(x, BF16))),
+    Model("the cast rounds to f16 first", lambda x: rounded(x, F16)),
+    Model("the cast rounds to bf16 first", lambda x: rounded(x, BF16)),
     Model("overflow gives NaN instead of 448", lambda x: np.where(abs(x) > 464, np.nan, x)),
     Model("values past the last whole 4 overflow to NaN", _unclamped_tail),
     Model("the cast saturates at 240, as e4m3fnuz does", lambda x: x.clip(-240, 240)),
-    Model("subnormals are flushed to zero", lambda x: without_subnormals(reference(x))),
+    Model("subnormals are flushed to zero", lambda x: without_subnormals(rounded(x, E4M3))),
     Model("a min/max clamp turns NaN into a number", lambda x: np.fmin(x, LARGEST)),
 )
 
-OPERATION = operation(x=tensor("rows columns", "f32"), a=tensor("rows columns", "e4m3"))(
-    reference
-).using(
-    name="cast_e4m3",
-    family="act",
-    profiles=["exact"],
-    expect=expect,
-    cases=drafts,
-    variants=VARIANTS,
-    mistakes=MISTAKES,
+OPERATION = cast_e4m3.using(
+    family="act", profiles=["exact"], cases=drafts, variants=VARIANTS, mistakes=MISTAKES
 )

@@ -328,14 +328,17 @@ MISTAKES = (
 )
 
 OPERATION = operation(
-    w=tensor(lambda qtype: "rows terms" if qtype == "f32" else "rows bytes"),
+    w=tensor(
+        lambda qtype: "rows terms" if qtype == "f32" else "rows bytes",
+        lambda qtype: "f32" if qtype == "f32" else "u8",
+    ),
     x=tensor("columns terms", "f32"),
     y=tensor("columns rows", "f32"),
 )(reference).using(
     name="matvec",
     family="matvec",
     profiles=["f32", "f16", "q8"],
-    expect=expect,
+    expect=expect,  # by hand: kernels split x into parts, and sum the minimum apart
     cases=drafts,
     at_shape=at_shape,
     variants=VARIANTS,

@@ -195,7 +195,7 @@ OPERATION = operation(q=tensor("rows bytes", "u8"), y=tensor("rows columns", "f3
     name="dequantize",
     family="quant",
     profiles=["exact"],
-    expect=expect,
+    expect=expect,  # by hand: gguf's decoder is the formula
     cases=drafts,
     at_shape=at_shape,
     variants=VARIANTS,

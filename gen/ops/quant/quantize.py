@@ -325,7 +325,7 @@ OPERATION = operation(x=tensor("rows columns", "f32"), q=tensor("rows bytes", "u
     name="quantize",
     family="quant",
     profiles=["minmax", "search"],
-    expect=expect,
+    expect=expect,  # by hand: many different outputs are right
     cases=drafts,
     at_shape=at_shape,
     variants=VARIANTS,
