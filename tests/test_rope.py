@@ -33,7 +33,7 @@ ANY_SCALING = st.sampled_from([None, *(scaling for _, _, scaling in SCALINGS.val
 def test_a_quarter_turn_of_pair_0(mode, want):
     head = np.array([1.0, 2, 3, 4], ndmin=4)
     cos, sin = np.array([[0, 1, 0, 1]]), np.array([[1, 0, 1, 0]])
-    turned = rope_apply.reference(head, head, cos, sin, mode)
+    turned = rope_apply.OPERATION(head, head, cos, sin, mode=mode)
     assert turned["q_out"].ravel().tolist() == turned["k_out"].ravel().tolist() == want
 
 
@@ -41,7 +41,7 @@ def test_a_quarter_turn_of_pair_0(mode, want):
 def test_a_score_depends_only_on_the_distance(start, distance, mode, scaling):
     q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 1, 64)).repeat(4, axis=2)
     positions = np.array([[0, distance, start, start + distance]])
-    out = rope.reference(q, k, positions, 1e4, mode, rotary_dim=48, scaling=scaling)
+    out = rope.reference(q, positions, 1e4, 48, scaling, k=k, mode=mode)
     near, far = (out["q_out"][0, 1::2] * out["k_out"][0, ::2]).sum(axis=(1, 2))
     assert near == pytest.approx(far, abs=1e-7)
 
@@ -124,7 +124,8 @@ def test_the_gate_fails_rope_in_the_wrong_mode(gate, vectors, impl):
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
-def test_transformers_passes_in_both_profiles(gate, family):
-    ran = gate("run", family("rope"), "--impl", PEER, "--strict")
+@pytest.mark.parametrize("ids", ["rope*-s[78]-*", pytest.param("rope*", marks=pytest.mark.slow)])
+def test_transformers_passes_in_both_profiles(gate, vectors, ids):
+    ran = gate("run", vectors(ids), "--impl", PEER, "--strict")
     assert ran.status == 0, ran.out + ran.err
     assert {case["profile"] for case in ran.cases} == {"f32", "half"}

@@ -187,6 +187,8 @@ def _shared() -> Iterator[Layer]:
     for dtype, layout, mode in product(DTYPES, LAYOUTS, MODES):
         if dtype == BF16 or (dtype == F16) == (mode == "half"):
             yield replace(strides, dtype=dtype, layout=layout, mode=mode)
+    hazard = "Batch and tokens are equal, so no shape gives the layout away."
+    yield replace(strides, name="square", hazard=hazard, tokens=2, layout="SBND")
 
     hazard = "A head whose halves fill no whole vector or warp."
     for n, width in enumerate((2, 6, 20, 40, 66, 72, 80, 96, 130, 576, 256, 192)):

@@ -15,14 +15,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from kernelgate.dtypes import F32, F64, rounded
+from kernelgate.dtypes import F32, F64, cast, rounded
 
-from ...define.bounds import U32
+from ...define.axes import tensor
+from ...define.bounds import U32, bounded
 from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
+from ...define.primitives import SINE_ERROR
 from ...define.roundings import to_bf16, to_f16, truncated
 from . import rope_apply
 from .cases import CONTEXT, rope_at_shape, rope_drafts
-from .rope_apply import Pair, Table, expect_rotation, rotate
+from .rope_apply import Pair, rotate
 
 Scaling = Mapping[str, Any]
 
@@ -84,33 +86,20 @@ def gain(scaling: Scaling) -> float:
 
 
 def reference(
-    q: np.ndarray,
-    k: np.ndarray,
-    positions: np.ndarray,
-    theta: float,
-    mode: str = "half",
-    layout: str = "BSND",
-    rotary_dim: int | None = None,
-    scaling: Scaling | None = None,
-    *,
-    frequencies: Stage = frequencies,
-    rescale: Stage = rescale,
-    angles: Stage = angles,
-    cos_sin: Stage = cos_sin,
-    gain: Stage = gain,
-    **stages: Stage,
-) -> Arrays:
+    q: np.ndarray, positions: np.ndarray, theta: float, rotary_dim: int | None = None,
+    scaling: Scaling | None = None, *, frequencies: Stage = frequencies, rescale: Stage = rescale,
+    angles: Stage = angles, cos_sin: Stage = cos_sin, gain: Stage = gain, **rest: Any,
+) -> Arrays:  # fmt: skip
     frequency = frequencies(theta, rotary_dim or q.shape[-1], q.shape[-1])
     if scaling:
         frequency = rescale(frequency, theta, scaling)
     tables = cos_sin(angles(positions, frequency))
     cos, sin = (table.astype(F64) * (gain(scaling) if scaling else 1) for table in tables)
-    return rotate(q, k, cos, sin, mode, layout, **stages)
+    return rotate(q, cos=cos, sin=sin, **rest)
 
 
-# CUDA's fast sine is 9 U off within ±π; reducing an angle to that range, and from there to the
-# turns that the hardware takes, rounds values of up to 2π several times.
-SINE_ERROR = 24 * U32
+# The bounds are derived by hand. Running the formula would give pair 0's angle an error, which
+# hides a sine without range reduction, and would not admit frequencies by repeated multiplication.
 
 
 def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: int) -> Pair:
@@ -139,32 +128,52 @@ def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: 
     return scaled, scaled * (relative + 4 * U32) + frequency * kept_error
 
 
+def _product_drift(values: np.ndarray, table: Pair, profile: str) -> np.ndarray:
+    """The worst error of values times a table, given as its exact entries and their errors.
+
+    Every head shares a table's error, so none of it averages out. Rounding is monotonic: whatever
+    lies between two ends is rounded to something between their roundings.
+    """
+    wide, (exact, error) = values.astype(F64), (part[:, :, None] for part in table)
+    drift = np.abs(wide) * error
+    if profile == "half" and values.dtype != F32:
+        for end in exact - error, exact + error:
+            for factor in end, rounded(end, values.dtype):
+                for product in wide * factor, rounded(wide * factor, values.dtype):
+                    drift = np.maximum(drift, np.abs(product - wide * exact))
+    # In float32 the product rounds, and so does the sum, by at most U of its terms.
+    return drift + 2 * U32 * (np.abs(wide * exact) + drift)
+
+
 def expect(
-    q: np.ndarray,
-    k: np.ndarray,
-    positions: np.ndarray,
-    theta: float,
-    mode: str = "half",
-    layout: str = "BSND",
-    rotary_dim: int | None = None,
-    scaling: Scaling | None = None,
-    *,
+    q: np.ndarray, k: np.ndarray, positions: np.ndarray, theta: float, mode: str = "half",
+    layout: str = "BSND", rotary_dim: int | None = None, scaling: Scaling | None = None, *,
     profile: str,
-) -> Expected:
+) -> Expected:  # fmt: skip
     dim = rotary_dim or q.shape[-1]
     frequency, frequency_error = _frequency_and_error(theta, dim, scaling, positions.max())
-    cos, sin = cos_sin(angles(positions, frequency))
+    waves = cos_sin(angles(positions, frequency))
     off, factor = np.abs(angles(positions, frequency_error)), gain(scaling or {})
     # A gain and its product round. Applied after the tables, products or sums have been rounded, it
     # moves those three roundings to values that the bounds do not follow.
     unit = float(ml_dtypes.finfo(q.dtype if profile == "half" else F32).eps) / 2
     gain_error = 0 if factor == 1 else 4 * unit
 
-    def table(value: np.ndarray, slope: np.ndarray) -> Table:
+    def table(value: np.ndarray, slope: np.ndarray) -> Pair:
         error = np.abs(slope) * off + off**2 / 2 + SINE_ERROR  # Taylor's theorem
-        return Table(factor * value, factor * (error + gain_error * (np.abs(value) + error)))
+        return factor * value, factor * (error + gain_error * (np.abs(value) + error))
 
-    return expect_rotation(q, k, table(cos, sin), table(sin, cos), mode, layout, profile)
+    def turn_drift(x: np.ndarray, y: np.ndarray, *_: Any) -> Pair:
+        of = partial(_product_drift, profile=profile)
+        return of(x, cos) + of(y, sin), of(y, cos) + of(x, sin)
+
+    cos, sin = table(*waves), table(*waves[::-1])
+    turned = partial(rotate, q, k, cos[0], sin[0], mode, layout)
+    exact, drifts = turned(), turned(turn=turn_drift)
+    for drift in drifts.values():
+        drift[..., dim:] = 0  # copies must be exact
+    rules = [bounded(name, want, q.dtype, drift=drifts[name]) for name, want in exact.items()]
+    return Expected({name: cast(want, q.dtype) for name, want in exact.items()}, rules)
 
 
 def _exponents(dim: int) -> np.ndarray:
@@ -300,7 +309,9 @@ _WRONG_ANGLES: dict[str, Stages] = {
     },
 }
 
-OPERATION = operation(**rope_apply.TENSORS, positions="sequences tokens")(reference).using(
+OPERATION = operation(**rope_apply.TENSORS, positions=tensor("sequences tokens", "i32"))(
+    reference
+).using(
     name="rope",
     family="rope",
     batch="tokens",

@@ -7,35 +7,30 @@ and i + D/2 of a table both hold pair i, in either mode. `layout` orders the axe
 Profile `f32` rounds once, to the output type; `half` may also round tables and products to it.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
+from kernelgate.dtypes import BF16, F16, F32, F64, rounded
 
-from ...define.bounds import U32, bounded
-from ...define.operation import (
-    Arrays,
-    Expected,
-    Model,
-    Stage,
-    Stages,
-    models,
-    operation,
-    varied,
-)
+from ...define.operation import Arrays, Model, Stage, Stages, models, operation
 from ...define.roundings import truncated, without_f16_subnormals
+from ...define.traced import may_round
 from .cases import rope_apply_at_shape, rope_apply_drafts
 
-AXES = {"B": "sequences", "S": "tokens", "N": "heads", "D": "columns"}
-
-Pair = tuple[np.ndarray, np.ndarray]
+Pair = tuple[Any, Any]
 
 
-def to_bsnd(tensor: np.ndarray, layout: str) -> np.ndarray:
-    return tensor.transpose([layout.index(axis) for axis in AXES])
+def _axes(heads: str, layout: str) -> str:
+    names = {"B": "sequences", "S": "tokens", "N": heads, "D": "columns"}
+    return " ".join(names[axis] for axis in layout)
+
+
+TENSORS: dict[str, Any] = {
+    **dict.fromkeys(["q", "q_out"], lambda layout: _axes("heads", layout)),
+    **dict.fromkeys(["k", "k_out"], lambda layout: _axes("kv_heads", layout)),
+}
 
 
 def pairs(mode: str, count: int, width: int) -> tuple[slice, slice]:
@@ -45,106 +40,40 @@ def pairs(mode: str, count: int, width: int) -> tuple[slice, slice]:
     return slice(0, count), slice(count, 2 * count)
 
 
-def turn(x: np.ndarray, y: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> Pair:
-    return x * cos - y * sin, y * cos + x * sin
+def turn(x: Any, y: Any, cos: Any, sin: Any) -> Pair:
+    xc, ys, yc, xs = (may_round(term, "half") for term in (x * cos, y * sin, y * cos, x * sin))
+    return xc - ys, yc + xs
 
 
 def rotate(
-    q: np.ndarray,
-    k: np.ndarray,
-    cos: np.ndarray,
-    sin: np.ndarray,
-    mode: str,
-    layout: str,
-    *,
-    to_bsnd: Stage = to_bsnd,
-    pairs: Stage = pairs,
-    turn: Stage = turn,
-    finish: Stage = lambda turned, given, name: turned,
-) -> Arrays:
-    """Turn the pairs that float64 tables [B or 1, S, pairs] cover, and copy the other elements."""
+    q: Any, k: Any, cos: Any, sin: Any, mode: str = "half", layout: str = "BSND", *,
+    pairs: Stage = pairs, turn: Stage = turn, finish: Stage = lambda turned, given, name: turned,
+) -> Arrays:  # fmt: skip
+    """Turn the pairs that tables [B or 1, S, pairs] cover, and copy the other elements."""
     outputs = {}
     first, second = pairs(mode, cos.shape[-1], q.shape[-1])
     for name, tensor in ("q", q), ("k", k):
-        outputs[f"{name}_out"] = out = tensor.astype(F64, order="C")
-        given, turned = to_bsnd(tensor, layout), to_bsnd(out, layout)
-        x, y = given[..., first], given[..., second]
-        turned[..., first], turned[..., second] = turn(x, y, cos[:, :, None], sin[:, :, None])
-        turned[:] = finish(turned, given, name)
+        given = tensor.transpose([layout.index(axis) for axis in "BSND"])
+        x, y, out = given[..., first], given[..., second], given.astype(F64)
+        out[..., first], out[..., second] = turn(x, y, cos[:, :, None], sin[:, :, None])
+        outputs[f"{name}_out"] = finish(out, given, name).transpose([*map("BSND".index, layout)])
     return outputs
 
 
-def columns(table: np.ndarray) -> np.ndarray:
+def columns(table: Any) -> Any:
     return table[None, :, : table.shape[1] // 2]
 
 
-def reference(
-    q: np.ndarray,
-    k: np.ndarray,
-    cos: np.ndarray,
-    sin: np.ndarray,
-    mode: str = "half",
-    layout: str = "BSND",
-    *,
-    columns: Stage = columns,
-    **stages: Stage,
-) -> Arrays:
-    return rotate(q, k, columns(cos.astype(F64)), columns(sin.astype(F64)), mode, layout, **stages)
+@operation(**TENSORS, cos="tokens columns", sin="tokens columns")
+def rope_apply(
+    q: Any, k: Any, cos: Any, sin: Any, *, mode: str = "half", layout: str = "BSND"
+) -> Any:
+    return rotate(q, k, columns(cos), columns(sin), mode, layout)
 
 
-@dataclass(frozen=True)
-class Table:
-    """Exact cosines or sines [B or 1, S, pairs], and how far a kernel's float32 ones may be off."""
-
-    exact: np.ndarray
-    error: np.ndarray | float = 0.0
-
-
-def _product_drift(values: np.ndarray, table: Table, profile: str) -> np.ndarray:
-    """The worst error of values · table.
-
-    Every head shares a table's error, so none of it averages out. Rounding is monotonic: whatever
-    lies between two ends is rounded to something between their roundings.
-    """
-    wide, exact = values.astype(F64), table.exact[:, :, None]
-    error = np.broadcast_to(table.error, table.exact.shape)[:, :, None]
-    drift = np.abs(wide) * error
-    if profile == "half" and values.dtype != F32:
-        for end in exact - error, exact + error:
-            for factor in end, rounded(end, values.dtype):
-                for product in wide * factor, rounded(wide * factor, values.dtype):
-                    drift = np.maximum(drift, np.abs(product - wide * exact))
-    # In float32 the product rounds, and so does the sum, by at most U of its terms.
-    return drift + 2 * U32 * (np.abs(wide * exact) + drift)
-
-
-def expect_rotation(
-    q: np.ndarray, k: np.ndarray, cos: Table, sin: Table, mode: str, layout: str, profile: str
-) -> Expected:
-    drift_of = partial(_product_drift, profile=profile)
-    first, second = pairs(mode, cos.exact.shape[-1], q.shape[-1])
-    exact, rules = rotate(q, k, cos.exact, sin.exact, mode, layout), []
-    for (name, want), tensor in zip(exact.items(), (q, k), strict=True):
-        given, drift = to_bsnd(tensor, layout), np.zeros(tensor.shape)  # copies must be exact
-        x, y = given[..., first], given[..., second]
-        to_bsnd(drift, layout)[..., first] = drift_of(x, cos) + drift_of(y, sin)
-        to_bsnd(drift, layout)[..., second] = drift_of(y, cos) + drift_of(x, sin)
-        rules.append(bounded(name, want, q.dtype, drift=drift))
-    return Expected({name: cast(want, q.dtype) for name, want in exact.items()}, rules)
-
-
-def expect(
-    q: np.ndarray,
-    k: np.ndarray,
-    cos: np.ndarray,
-    sin: np.ndarray,
-    mode: str = "half",
-    layout: str = "BSND",
-    *,
-    profile: str,
-) -> Expected:
-    cos_table, sin_table = (Table(columns(table.astype(F64))) for table in (cos, sin))
-    return expect_rotation(q, k, cos_table, sin_table, mode, layout, profile)
+def reference(cos: np.ndarray, sin: np.ndarray, columns: Stage = columns, **rest: Any) -> Arrays:
+    """The formula in float64, with stages that variants and mistakes replace."""
+    return rotate(cos=columns(cos.astype(F64)), sin=columns(sin.astype(F64)), **rest)
 
 
 def _rounding(*, tables: Any = F32, first: Any = F32, second: Any = F32) -> Stages:
@@ -189,8 +118,9 @@ def _reusing_x(x: np.ndarray, y: np.ndarray, cos: np.ndarray, sin: np.ndarray) -
     return new_x, turn(new_x, y, cos, sin)[1]
 
 
-def _misread(tensor: np.ndarray, layout: str) -> np.ndarray:
-    return tensor.reshape(to_bsnd(tensor, layout).shape)
+def _misread(reference: Stage, q: Any, k: Any, layout: str = "BSND", **rest: Any) -> Arrays:
+    q, k = (t.reshape([t.shape[layout.index(axis)] for axis in "BSND"]) for t in (q, k))
+    return reference(q=q, k=k, **rest)
 
 
 _CORRECT_TURNS: dict[str, Stages] = {
@@ -206,7 +136,6 @@ _CORRECT_TURNS_IN_HALF: dict[str, Stages] = {
 _WRONG_TURNS: dict[str, Stages] = {
     "pairs are interleaved, not half-split": _in_mode("interleaved"),
     "pairs are half-split, not interleaved": _in_mode("half"),
-    "every layout is read as BSND": {"to_bsnd": _misread},
     "pairs turn backwards": _turning(lambda x, y, c, s: turn(x, y, c, -s)),
     "cos and sin are swapped": _turning(lambda x, y, c, s: turn(x, y, s, c)),
     "the minus sign is lost": _turning(lambda x, y, c, s: (x * c + y * s, y * c + x * s)),
@@ -232,11 +161,13 @@ _WRONG_TURNS: dict[str, Stages] = {
 _WRONG_TURNS_IN_F32: dict[str, Stages] = {
     "products are rounded to the tensors' type": _rounding(first=None, second=None),
 }
-_WRONG_COLUMNS: dict[str, Stage] = {
-    "tables are read as interleaved": lambda table: table[None, :, ::2],
-    "tables are read with rows of D/2": lambda t: t.reshape(1, 2 * len(t), -1)[:, : len(t)],
-    "every token reads the tables' first row": lambda table: columns(table[:1]),
-    "tables are clamped to ±1": lambda table: columns(np.clip(table, -1, 1)),
+_WRONG_COLUMNS: dict[str, Stages] = {
+    "tables are read as interleaved": {"columns": lambda table: table[None, :, ::2]},
+    "tables are read with rows of D/2": {
+        "columns": lambda t: t.reshape(1, 2 * len(t), -1)[:, : len(t)]
+    },
+    "every token reads the tables' first row": {"columns": lambda table: columns(table[:1])},
+    "tables are clamped to ±1": {"columns": lambda table: columns(np.clip(table, -1, 1))},
 }
 
 
@@ -246,21 +177,17 @@ def correct_turns(reference: Stage) -> list[Model]:
 
 
 def wrong_turns(reference: Stage) -> list[Model]:
-    return models(reference, _WRONG_TURNS) + models(reference, _WRONG_TURNS_IN_F32, "f32")
+    wrong = models(reference, _WRONG_TURNS) + models(reference, _WRONG_TURNS_IN_F32, "f32")
+    return [*wrong, Model("every layout is read as BSND", partial(_misread, reference))]
 
 
-TENSORS = dict.fromkeys(
-    ["q", "k", "q_out", "k_out"], lambda layout: " ".join(AXES[a] for a in layout)
-)
-
-OPERATION = operation(**TENSORS, cos="tokens columns", sin="tokens columns")(reference).using(
-    name="rope_apply",
+OPERATION = rope_apply.using(
     family="rope",
     batch="tokens",
-    expect=expect,
+    separable=["sequences", "tokens", "heads", "kv_heads"],
+    multiples={"columns": 2},
     cases=rope_apply_drafts,
     at_shape=rope_apply_at_shape,
     variants=correct_turns(reference),
-    mistakes=wrong_turns(reference)
-    + [varied(reference, name, columns=stage) for name, stage in _WRONG_COLUMNS.items()],
+    mistakes=wrong_turns(reference) + models(reference, _WRONG_COLUMNS),
 )
