@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from itertools import accumulate, cycle, pairwise, product
+from itertools import accumulate, cycle, product
 from typing import Annotated, Any, NamedTuple
 
 import click
@@ -15,9 +15,9 @@ from kernelgate.dtypes import BF16, F32, cast, label
 from ...define import popular
 from ...define.draws import Draws
 from ...define.geometry import Count, Flag, require
+from ...define.kinds import Values, as_drawn
 from ...define.operation import Arrays, Draft
 
-Edit = Callable[[Draws, np.ndarray, "Router"], None]  # changes normal logits in place
 Bias = Callable[[Draws, "Router"], np.ndarray]
 DTYPES = F32, BF16
 
@@ -84,148 +84,109 @@ MODELS = {
 }
 
 
-def _by_row(x: np.ndarray, *values: float) -> np.ndarray:
-    return np.resize(values, (len(x), 1))
+@dataclass(frozen=True)
+class Logits(Values):
+    router: Router
+
+    def ranks(self) -> np.ndarray:
+        """Each row's experts, numbered in a random order."""
+        return self.draw.words("spots", self.x.shape).argsort(kind="stable").argsort()
 
 
-def _spots(draw: Draws, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """An index of `count` distinct random experts in each row."""
-    order = np.argsort(draw.words("spots", x.shape), axis=1, kind="stable")
-    return np.arange(len(x))[:, None], order[:, :count]
-
-
-def _all_equal(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[:] = _by_row(x, 0, 1, -3.5, 0.3)
-
-
-def _twelve_way_tie(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[::2] *= 0.75  # so that the tie lies across the cut in most of these rows
-    x[_spots(draw, x, 12)] = 2
-
-
-def _one_dominant(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[:] = 0
-    x[_spots(draw, x, 1)] = 20
-
-
-def _near_ties(draw: Draws, x: np.ndarray, r: Router) -> None:
+def _near_ties(v: Logits) -> np.ndarray:
     """The leaders are evenly spaced: by one float32 step in some rows, by thousands in others."""
-    x -= 3
-    gap = np.ldexp(1.0, _by_row(x, -22, -18, -17, -16, -14, -12, -10, -6))
-    leaders = min(r.k + 4, x.shape[1])
-    x[_spots(draw, x, leaders)] = 2 + gap * np.arange(leaders)
+    gap = np.ldexp(1.0, v.by_row(-22, -18, -17, -16, -14, -12, -10, -6))
+    return np.where(v.ranks() < v.router.k + 4, 2 + gap * v.ranks(), v.x - 3)
 
 
-def _few_values(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[:] = np.rint(x)
-
-
-def _signed_zeros(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[:] = np.where(np.abs(x) < 1, 0 * x, -np.abs(x))
-
-
-def _clustered(draw: Draws, x: np.ndarray, r: Router) -> None:
+def _clustered(v: Logits) -> np.ndarray:
     """Winners are neighbours or a stride apart, from either end: one thread may hold them all."""
-    for row, stride in zip(x, np.resize([1, -1, 32, -32, 16, -8, 4, -64], len(x)), strict=True):
-        row[::stride][: r.k + 1] += 6
+    stride = v.by_row(1, -1, 32, -32, 16, -8, 4, -64)
+    steps, rest = np.divmod(np.where(stride > 0, v.column, v.last - v.column), abs(stride))
+    return v.x + 6 * ((rest == 0) & (steps <= v.router.k))
 
 
-def _sorted(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[:] = np.sort(x, axis=1) * _by_row(x, 1, -1, 3)
-
-
-def _shifted(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x += _by_row(x, 100, -110, 0, -8, 12, -14, -200)
-
-
-def _spread(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x *= _by_row(x, 8, 30, 200, 2.0**-8)
-
-
-def _huge(draw: Draws, x: np.ndarray, r: Router) -> None:
+def _huge(v: Logits) -> np.ndarray:
     """On a coarse grid: at this size only a tie or a vanishing score has a float32 meaning."""
-    x[1::2] = -np.abs(x[1::2]) - 1
-    x[:] = np.ldexp(np.rint(64 * x), _by_row(x, 11, 34, 94))
+    return np.ldexp(np.rint(64 * v.by_row(v.x, -np.abs(v.x) - 1)), v.by_row(11, 34, 94))
 
 
-def _masked(draw: Draws, x: np.ndarray, r: Router) -> None:
-    half = x.shape[1] // 2
-    x[0::4, :half] = x[1::4, half:] = x[2::4, ::2] = -np.inf
+def _masked(v: Logits) -> np.ndarray:
+    is_early = v.column < v.n // 2
+    return np.where(v.by_row(is_early, ~is_early, v.column % 2 == 0, False), -np.inf, v.x)
 
 
-def _few_unmasked(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[_spots(draw, x, x.shape[1] - max(1, r.k // 2))] = -np.inf
+def _non_finite_rows(v: Logits) -> np.ndarray:
+    x = v.x
+    x[1::10], x[3::10, 5 % v.n], x[8::10, 0] = np.nan, np.nan, -np.nan
+    x[5::10, -1], x[7::10] = np.inf, -np.inf
+    return x
 
 
-def _non_finite_rows(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[1::10], x[3::10, 5 % x.shape[1]], x[5::10, -1], x[7::10], x[8::10, 0] = (
-        np.nan, np.nan, np.inf, -np.inf, -np.nan,
-    )  # fmt: skip
-
-
-def _flat(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x *= _by_row(x, 0, 1, 2.0**-7)
-
-
-def _tied_groups(draw: Draws, x: np.ndarray, r: Router) -> None:
+def _tied_groups(v: Logits) -> np.ndarray:
     """Groups are alike, except that in odd rows the later half win by two equal leaders."""
-    size = r.group_size
-    x[:] = np.tile(x[:, :size], x.shape[1] // size)
-    first, second = size // 10, size * 5 // 8
+    size = v.router.group_size
+    x, first, second = np.tile(v.x[:, :size], v.n // size), size // 10, size * 5 // 8
     x[1::2, first::size] = x[1::2, second::size] = 5
-    x[1::2, second : x.shape[1] // 2 : size] = 4.5
+    x[1::2, second : v.n // 2 : size] = 4.5
+    return x
 
 
-def _last_wins(draw: Draws, x: np.ndarray, r: Router) -> None:
-    x[::2, -1] += 4
-    x[1::3] -= 6  # padding of zeros would win
+def _last_wins(v: Logits) -> np.ndarray:
+    """Every third row is so low that a padding of zeros would win."""
+    return v.x + v.by_row(4, 0) * (v.column == v.last) - v.by_row(0, 6, 0)
 
 
-def _duels(draw: Draws, x: np.ndarray, r: Router) -> None:
+def _duels(v: Logits) -> np.ndarray:
     """The first and the last expert contest the k-th place; in odd rows, the first and the last
     group contest the last place among groups. Near 0, even bf16 holds the tiny gap between them.
     """
-    size, gap = r.group_size, _by_row(x, *np.repeat([2**-18, -(2**-17), 2**-16, 2**-13], 2))
-    x -= 20
+    x, r, gap = v.x - 20, v.router, v.by_row(*np.repeat([2**-18, -(2**-17), 2**-16, 2**-13], 2))
     x[::2, 1 : r.k], x[:, 0], x[:, -1:] = 1, 0, gap
-    if size == r.experts:
+    if r.group_size == r.experts:
         x[1::2, -r.k : -1] = 1
     else:
-        clear = np.arange(1, r.options["top_groups"]) * size
+        clear = np.arange(1, r.options["top_groups"]) * r.group_size
         x[1::2, [*clear, *clear + 1]], x[1::2, 1], x[1::2, -2:] = 1, 0, gap[1::2]
+    return x
 
 
 class Kind(NamedTuple):
     """A kind of logits."""
 
     hazard: str
-    edit: Edit | None = None
+    edit: Callable[[Logits], Any] = as_drawn
     rows: int = 1  # that show all of it
 
 
 KINDS = {
-    "normal": Kind("Ordinary logits.", None, 2),
-    "all-equal": Kind("Every expert ties: the smallest indices win.", _all_equal),
-    "twelve-way-tie": Kind(
-        "A tie across the k-th place: the smallest indices win.", _twelve_way_tie
-    ),
-    "one-dominant": Kind("Tiny weights must be as accurate as large ones.", _one_dominant),
+    "normal": Kind("Ordinary logits.", rows=2),
+    "all-equal": Kind("Every expert ties: the smallest indices win.",
+        lambda v: v.by_row(0, 1, -3.5, 0.3)),
+    "twelve-way-tie": Kind("A tie across the k-th place: the smallest indices win.",
+        lambda v: np.where(v.ranks() < 12, 2, v.x * v.by_row(0.75, 1))),
+    "one-dominant": Kind("Tiny weights must be as accurate as large ones.",
+        lambda v: 20 * (v.ranks() == 0)),
     "near-ties": Kind("Keys that only float32 tells apart.", _near_ties, 6),
-    "few-values": Kind("Ties at every place, within and across threads.", _few_values),
-    "signed-zeros": Kind("+0 and -0 tie, above negative logits.", _signed_zeros),
+    "few-values": Kind("Ties at every place, within and across threads.", lambda v: np.rint(v.x)),
+    "signed-zeros": Kind("+0 and -0 tie, above negative logits.",
+        lambda v: np.where(np.abs(v.x) < 1, 0 * v.x, -np.abs(v.x))),
     "clustered": Kind("One thread or one warp holds all the winners.", _clustered, 4),
-    "sorted": Kind("Each expert in turn displaces the best so far, or none does.", _sorted, 2),
-    "shifted": Kind("Rows far from 0, where exp overflows or every score underflows.", _shifted, 6),
-    "spread": Kind("Most scores underflow or saturate, and ids must stay distinct.", _spread, 3),
+    "sorted": Kind("Each expert in turn displaces the best so far, or none does.",
+        lambda v: np.sort(v.x) * v.by_row(1, -1, 3), 2),
+    "shifted": Kind("Rows far from 0, where exp overflows or every score underflows.",
+        lambda v: v.x + v.by_row(100, -110, 0, -8, 12, -14, -200), 6),
+    "spread": Kind("Most scores underflow or saturate, and ids must stay distinct.",
+        lambda v: v.x * v.by_row(8, 30, 200, 2.0**-8), 3),
     "huge": Kind("Logits beyond any finite sentinel, and beyond f16.", _huge, 6),
     "masked": Kind("Whole slices of a row are -inf.", _masked, 3),
-    "few-unmasked": Kind("Fewer than k finite logits: -inf cannot mark the chosen.", _few_unmasked),
-    "non-finite-rows": Kind(
-        "A NaN row has distinct ids, and changes no other.", _non_finite_rows, 9
-    ),
+    "few-unmasked": Kind("Fewer than k finite logits: -inf cannot mark the chosen.",
+        lambda v: np.where(v.ranks() < v.n - max(1, v.router.k // 2), -np.inf, v.x)),
+    "non-finite-rows": Kind("A NaN row has distinct ids, and changes no other.",
+        _non_finite_rows, 9),
     "tails": Kind("The last expert wins, and padding must not.", _last_wins, 2),
     "duels": Kind("Far apart, two keys nearly tie: no penalty by index may decide.", _duels, 8),
-}
+}  # fmt: skip
 REQUIRED_KINDS = "normal", "all-equal", "twelve-way-tie", "one-dominant", "near-ties"
 _PLAIN_KINDS = "normal", "few-values", "tails", "duels"
 _BIASES: dict[str, tuple[str, Bias]] = {
@@ -245,31 +206,29 @@ _BIASES: dict[str, tuple[str, Bias]] = {
 _TIED_GROUPS = Kind("Groups tie: the smallest indices win.", _tied_groups)
 
 
-def _inputs(draw: Draws, router: Router, tokens: int, dtype: np.dtype, edit: Edit | None) -> Arrays:
-    logits = draw.normal("logits", (tokens, router.experts))
-    if edit:
-        edit(draw, logits, router)
+def _edited(kind: Kind, x: np.ndarray, draw: Draws, router: Router) -> np.ndarray:
+    row, column = np.arange(len(x))[:, None], np.arange(router.experts)[None]
+    values = Logits(x, row, column, router.experts - 1, draw, F32, {}, 1, router)
+    return np.broadcast_to(kind.edit(values), x.shape).astype(float)
+
+
+def _inputs(draw: Draws, router: Router, tokens: int, dtype: np.dtype, kind: Kind) -> Arrays:
+    logits = _edited(kind, draw.normal("logits", (tokens, router.experts)), draw, router)
     bias = {"bias": cast(router.bias(draw, router), F32)} if router.bias else {}
     return {"logits": cast(logits, dtype), **bias}
 
 
 def draft(
-    name: str,
-    kind: Kind,
-    router: Router,
-    tokens: int,
-    dtype: np.dtype = F32,
-    *,
-    stored: int | None = None,
-    timed: bool = False,
-) -> Draft:
+    name: str, kind: Kind, router: Router, tokens: int, dtype: np.dtype = F32, *,
+    stored: int | None = None, timed: bool = False,
+) -> Draft:  # fmt: skip
     """A case of `tokens` rows, which repeat the first `stored`."""
     experts, k = router.experts, router.k
     shapes = {"logits": (tokens, experts), "ids": (tokens, k), "weights": (tokens, k)}
     return Draft(
         f"router/{label(dtype)}/{name}/t{tokens}-e{experts}-k{k}",
         kind.hazard,
-        partial(_inputs, router=router, tokens=stored or tokens, dtype=dtype, edit=kind.edit),
+        partial(_inputs, router=router, tokens=stored or tokens, dtype=dtype, kind=kind),
         {"k": k, **router.options},
         repeated=shapes if stored else {},
         flops=4 * tokens * experts if timed else None,
@@ -280,18 +239,15 @@ def _mixed(
     name: str, hazard: str, router: Router, dtype: np.dtype, kinds: Collection[str]
 ) -> Draft:
     """One case with a few rows of each kind. Such cases share their draws, to be stored once."""
-    ends = list(accumulate((KINDS[kind].rows for kind in kinds), initial=0))
-    spans = dict(zip(kinds, pairwise(ends), strict=True))
+    *starts, tokens = accumulate((KINDS[kind].rows for kind in kinds), initial=0)
 
-    def edit(draw: Draws, x: np.ndarray, r: Router) -> None:
-        for kind, (start, end) in spans.items():
-            if its_edit := KINDS[kind].edit:
-                its_edit(draw, x[start:end], r)
+    def edit(v: Logits) -> np.ndarray:
+        parts = zip(kinds, np.split(v.x, starts[1:]), strict=True)
+        return np.vstack([_edited(KINDS[kind], x, v.draw, router) for kind, x in parts])
 
-    starts = ", ".join(f"{kind} {start}" for kind, (start, _) in spans.items())
-    case = draft(
-        name, Kind(f"{hazard} First token of each kind: {starts}.", edit), router, ends[-1], dtype
-    )
+    where = ", ".join(f"{kind} {start}" for kind, start in zip(kinds, starts, strict=True))
+    kind = Kind(f"{hazard} First token of each kind: {where}.", edit)
+    case = draft(name, kind, router, tokens, dtype)
     return replace(case, inputs=lambda draw: case.inputs(draw.shared("router")))
 
 
@@ -314,8 +270,9 @@ def drafts() -> Iterator[Draft]:
     for cases in _combinations, _tails, _groups, _one_row_examples, _popular, _paths, _many_tokens:
         yield from cases()
     hazard = "Only nearly equal scores of over 2^14 · k experts bring their sum under the clamp."
+    flat = Kind(hazard, lambda v: v.x * v.by_row(0, 1, 2.0**-7))
     for experts, k, t in (16384, 1, BF16), (20000, 1, F32), (36000, 2, BF16):
-        yield draft("clamp", Kind(hazard, _flat), Router(experts, k), 3, t)
+        yield draft("clamp", flat, Router(experts, k), 3, t)
 
 
 def _combinations() -> Iterator[Draft]:
@@ -372,9 +329,7 @@ def _one_row_examples() -> Iterator[Draft]:
     logits, out = np.r_[0, [-9] * 199, 2**-13, [-9] * 55], -np.inf
     yield example("duel", "0.50003 at expert 200 beats 0.5 at expert 0.", 1, logits, [0] * 256)
     yield example("negative-keys", "Expert 3 wins with a key under -4.", 1, range(4), [-5] * 4)
-    yield example(
-        "excluded", "Three distinct ids, of one finite key.", 3, range(4), [out, out, 0, out]
-    )
+    yield example("excluded", "One finite key, three ids.", 3, range(4), [out, out, 0, out])
 
 
 def _router_of(g: "popular.Routing | RouterGeometry") -> Router:
@@ -404,9 +359,8 @@ def _paths() -> Iterator[Draft]:
     ):
         if experts > 256 and not (grouped and t == F32):
             continue
-        routing = popular.Routing(
-            experts, k, scoring, False, True, 1.0, groups**grouped, top**grouped
-        )
+        counts = (groups, top) if grouped else (1, 1)
+        routing = popular.Routing(experts, k, scoring, False, True, 1.0, *counts)
         name, router = f"paths/{scoring}{'-grouped' * grouped}", _router_of(routing)
         yield _mixed(name, "Every kind of logits.", router, t, KINDS)
         biased = replace(router, bias=_mirrored)

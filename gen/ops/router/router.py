@@ -53,13 +53,9 @@ def best_two(grouped: np.ndarray) -> np.ndarray:
 
 
 def keep_groups(
-    key: np.ndarray,
-    groups: int,
-    top_groups: int,
-    rank: Stage = best_two,
-    select: Stage = largest,
-    masked: float = -np.inf,
-) -> np.ndarray:
+    key: np.ndarray, groups: int, top_groups: int,
+    rank: Stage = best_two, select: Stage = largest, masked: float = -np.inf,
+) -> np.ndarray:  # fmt: skip
     grouped = key.reshape(len(key), groups, -1)
     kept = np.zeros((len(key), groups), bool)
     np.put_along_axis(kept, select(rank(grouped), top_groups), True, axis=1)
@@ -75,25 +71,13 @@ def normalize(chosen: np.ndarray) -> np.ndarray:
 
 
 def reference(
-    logits: np.ndarray,
-    k: int,
-    bias: np.ndarray | None = None,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    scale: float = 1.0,
-    groups: int = 1,
-    top_groups: int = 1,
-    *,
-    dtype: np.dtype = F64,
-    softmax: Stage = softmax,
-    sigmoid: Stage = sigmoid,
-    add_bias: Stage = np.add,
-    keep_groups: Stage = keep_groups,
-    select: Stage = largest,
-    gather: Stage = gather,
-    normalize: Stage = normalize,
-    rescale: Stage = np.multiply,
-) -> Arrays:
+    logits: np.ndarray, k: int, bias: np.ndarray | None = None, scoring: str = "softmax",
+    renormalize: bool = True, scale: float = 1.0, groups: int = 1, top_groups: int = 1, *,
+    dtype: np.dtype = F64, softmax: Stage = softmax, sigmoid: Stage = sigmoid,
+    add_bias: Stage = np.add, keep_groups: Stage = keep_groups, select: Stage = largest,
+    gather: Stage = gather, normalize: Stage = normalize, rescale: Stage = np.multiply,
+) -> Arrays:  # fmt: skip
+    """The formula. Variants and mistakes replace its keyword-only stages."""
     score = {"softmax": softmax, "sigmoid": sigmoid}[scoring](logits.astype(dtype))
     key = score if bias is None else add_bias(score, bias)
     ids = select(keep_groups(key, groups, top_groups), k)
@@ -159,17 +143,11 @@ def clamp_proof(experts: int, k: int) -> str:
 
 
 def expect(
-    logits: np.ndarray,
-    k: int,
-    bias: np.ndarray | None = None,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    scale: float = 1.0,
-    groups: int = 1,
-    top_groups: int = 1,
-    *,
+    logits: np.ndarray, k: int, bias: np.ndarray | None = None, scoring: str = "softmax",
+    renormalize: bool = True, scale: float = 1.0, groups: int = 1, top_groups: int = 1, *,
     profile: str,
-) -> Expected:
+) -> Expected:  # fmt: skip
+    """A choice has no error bound that running the formula could give, so its rule is by hand."""
     exact = reference(logits, k, bias, scoring, renormalize, scale, groups, top_groups)
     x = logits.astype(F64)
     score = sigmoid(x) if scoring == "sigmoid" else softmax(x)
