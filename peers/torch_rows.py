@@ -44,12 +44,15 @@ def rms_norm(
     residual: torch.Tensor | None = None,
     *,
     eps: float,
+    weight_offset: float = 0.0,
     weight_dtype: str | None = None,
     out_dtype: str | None = None,
 ) -> dict[str, torch.Tensor]:
     def norm(h: torch.Tensor) -> torch.Tensor:
-        common = torch.float32 if weight_dtype or out_dtype else x.dtype  # it takes one type
-        y = torch.nn.functional.rms_norm(h.to(common), weight.shape, weight.to(common), eps)
+        # PyTorch's takes one type, and no offset.
+        common = torch.float32 if weight_offset or weight_dtype or out_dtype else x.dtype
+        gain = weight.to(common) + weight_offset
+        y = torch.nn.functional.rms_norm(h.to(common), weight.shape, gain, eps)
         return y.to(_TYPES.get(out_dtype, x.dtype))
 
     return _add_then(norm, x, residual)
