@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kernelgate import Unsupported
-from kernelgate.gen import diagnose as diagnosis
+from kernelgate.gen.audit import diagnose as diagnosis
 from kernelgate.gen.audit.trials import in_profile, outputs_of
 from kernelgate.gen.define.operation import Model
 from kernelgate.gen.registry import operations
@@ -193,7 +193,7 @@ def test_twins_are_told_apart_by_passing_cases_or_not_at_all(names_given, monkey
 
     def with_mistakes(*mistakes):
         monkeypatch.setattr(
-            diagnosis, "operation_of", lambda _: replace(operation, mistakes=mistakes)
+            diagnosis, "operation_of", lambda *_: replace(operation, mistakes=mistakes)
         )
         return names_given("cast_e4m3", "exact", wide.compute)
 

@@ -16,11 +16,12 @@ from kernelgate.errors import GateError
 from .axes import names_in
 from .draws import Draws
 from .faults import derived_mistakes, derived_variants
+from .fitting import MOST_WORK, Meter, fitted
 from .kinds import Kind, draft
 from .operation import Arrays, Operation
 from .reading import FormulaError, blaming, read
 from .replay import replay
-from .space import derived_at_shape, derived_cases, fitted, settings, work_of
+from .space import derived_at_shape, derived_cases, settings
 from .trace import Program, TooLarge
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)  # so that no axis fits in for another
@@ -30,7 +31,6 @@ _RANGES = {
     (0, 1): "drawn from 0 to 1",
     (1, np.inf): "drawn from 1 up",
 }
-_PROBE_WORK = 1 << 26
 
 
 def completed(operation: Operation) -> Operation:
@@ -134,7 +134,8 @@ def _with_multiples(operation: Operation) -> Operation:
         trial = operation.using(multiples=multiples)
         try:
             for kind in _fullest(trial):
-                _read_blank(trial, kind)
+                if Meter(trial).work(kind, _sizes(trial), 4 * MOST_WORK) == np.inf:
+                    raise TooLarge
         except FormulaError as error:
             return error
         return None
@@ -159,12 +160,6 @@ def _with_multiples(operation: Operation) -> Operation:
                     ]
                     return operation.using(multiples=multiples, notes=[*operation.notes, *notes])
     raise first
-
-
-def _read_blank(operation: Operation, kind: Kind) -> None:
-    made = draft(operation, "probe", kind, F32, _sizes(operation))
-    if work_of(operation, made, _PROBE_WORK) == np.inf:
-        raise TooLarge
 
 
 def _results(operation: Operation, arguments: Mapping[str, Any]) -> Arrays:
@@ -198,11 +193,12 @@ def _with_ranges(operation: Operation) -> Operation:
 def _with_separable_axes(operation: Operation) -> Operation:
     """Only along such an axis may a case repeat a tile, or a guard regroup a batch."""
     tensors = operation.tensors.values()
-    if any(one.role in ("offsets", "state") for one in tensors):
-        return operation
+    ragged = [one for one in tensors if one.role == "offsets"]
     pointed = {axis for one in tensors for axis in one.over}
+    pointed |= {axis for one in ragged for axis in one.axes(operation.usual)}
     separable = [a for a in operation.axes if a not in pointed and _is_separable(operation, a)]
-    has_batch = operation.batch_axis in separable
+    is_pooled = ragged or any(map(operation.writes_through, operation.inputs))
+    has_batch = is_pooled or operation.batch_axis in separable
     return operation.using(separable=separable, batch=operation.batch if has_batch else "")
 
 

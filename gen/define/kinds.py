@@ -170,7 +170,7 @@ def _inputs(
         x = (
             _floats(operation, name, shape, draw, known)
             if one.is_float
-            else _integers(operation, name, shape, draw, known)
+            else integers(operation, name, shape, draw, known)
         )
         if name in kind.edits and x.size:
             grids = np.indices(shape, sparse=True)
@@ -209,7 +209,7 @@ def _within(x: np.ndarray, one: Tensor) -> np.ndarray:
     return centre + reach * x / (1 + np.abs(x))
 
 
-def _integers(
+def integers(
     operation: Operation, name: str, shape: Shape, draw: Draws, known: Mapping[str, Any]
 ) -> np.ndarray:
     one = operation.tensors[name]

@@ -24,7 +24,7 @@ from ..define.kinds import Kind, Values, as_drawn, kind, probes
 from ..define.operation import Draft, operation
 from ..define.primitives import CHAIN
 from ..define.roundings import ties_away, to_f16, truncated
-from ..define.space import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
+from ..define.sizes import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
 from ..define.traced import either, may_round
 
 

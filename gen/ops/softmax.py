@@ -25,7 +25,7 @@ from ..define.operation import Draft, Stage, operation
 from ..define.popular import VOCABULARIES
 from ..define.primitives import CHAIN
 from ..define.roundings import in_lanes, to_bf16, to_f16, truncated
-from ..define.space import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
+from ..define.sizes import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
 from ..define.traced import may_round
 
 
