@@ -9,7 +9,7 @@ PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
 
 MANY_ELEMENTS = (1 << 31) + (1 << 22)
 _MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
-_MOST_BYTES = 1 << 35
+_MOST_BYTES = 36 << 30  # four tensors of 2^31 floats, and a little more
 
 # The most bytes of a batch of many rows, and its most work (see Batch.member_work).
 Budget = tuple[int, int]

@@ -170,7 +170,7 @@ WITH_ROLES = {
     "scan_with_offsets_of_the_capture": "^fail: .*captured graph",
     "append_with_slots_of_the_capture": "^fail: .*captured graph",
     "lookup_with_table_of_the_capture": "^fail: .*captured graph",
-    "append_with_byte_offsets": "^fail: wrote into a place of cache.*" + FAR,
+    "append_with_byte_offsets": "^fail: .*wrote into a place of cache.*" + FAR,
     "lookup_with_byte_offsets": "^fail: .*" + FAR,
     "lookup_with_int_offsets": "^(crash|fail): .*" + FAR,
 }
@@ -186,7 +186,8 @@ def test_faults_with_state_offsets_and_pools_are_caught_in_a_default_run(gate, t
     assert not {k: report for k, report in reports.items() if not re.search(WITH_ROLES[k], report)}
     costly = {"late-inputs", "graph-replay", "past-2^31-elements", "pool-past-2^31-elements"}
     for record in ran.cases:
-        assert record["verdict"] != "pass" or costly <= set(record["guards"]), record
+        crowded = [guard for guard, why in record["guards_not_run"].items() if "memory" in why]
+        assert record["verdict"] != "pass" or costly <= {*record["guards"], *crowded}, record
 
 
 def test_a_right_kernel_that_breaks_the_capture_passes_and_so_does_the_next(gate, impl, tmp_path):

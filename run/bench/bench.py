@@ -58,7 +58,8 @@ class _Attempt:
         self.entrant = entrant
         case = entrant.task.vectors.read(entrant.task.entry)
         self.job = job_for(case, entrant.task.kernel_index)
-        self._gated = launch(entrant.worker, entrant.options, entrant.task, case)
+        # The costly guards are `gate run`'s. A call on another stream is timed, though with events.
+        self._gated = launch(entrant.worker, entrant.options, entrant.task, replace(case, marks=()))
         self.result = judge(entrant.options, self._gated).result
 
     def can_be_captured(self) -> bool:

@@ -76,7 +76,7 @@ def whole_rows(fault):
 
 
 def split_rows(fault):
-    own_counters, epochs = cupy.zeros(1 << 17, "u4"), itertools.count()
+    own_counters, epochs = cupy.zeros(1 << 10, "u4"), itertools.count()
 
     def rmsnorm(x, weight, y, scratch, *, eps):
         rows, arrivals = len(x), scratch.data
