@@ -218,10 +218,11 @@ def test_show_and_verify(gate, path):
 
 
 @pytest.fixture
-def old(tmp_path):
-    (tmp_path / "act.h5").write_bytes(b"the old file")
+def old(tmp_path, vectors):
+    (tmp_path / "act.h5").write_bytes(data := vectors("cast_e4m3/ties/*").read_bytes())
+    assert len(data) < 1e5
     yield tmp_path
-    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("act.h5", b"the old file")]
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("act.h5", data)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
