@@ -241,7 +241,8 @@ def test_a_gen_that_cannot_write_leaves_the_old_file(gate, old):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
 
-    assert gate("gen", "act", "-o", old, preexec_fn=small_disk).refused("act.h5", "cannot write")
+    ran = gate("gen", "act", "-o", old, preexec_fn=small_disk, timeout=60)
+    assert ran.refused("act.h5", "cannot write")
 
 
 def test_an_unknown_family_is_told_the_known_ones(gate):
