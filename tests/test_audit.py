@@ -23,13 +23,21 @@ def written(tmp_path, found):
 
 
 def test_a_good_file_catches_every_mistake_with_its_margin(gate, vectors):
-    ran = gate("audit", vectors(SMALL_CASTS, "rotate_quant/*/m6-384", "rotate_quant/*/m9-5120"))
+    ran = gate(
+        "audit",
+        vectors(
+            SMALL_CASTS,
+            "cast_e4m3/scalar-overflow/*",
+            "rotate_quant/*/m6-384",
+            "rotate_quant/*/m9-5120",
+        ),
+    )
     assert ran.status == 0, ran.out + ran.err
-    assert row(ran, "clamp turns NaN into a number")[:5] == ["caught", "1", "of", "8", "outright"]
+    assert row(ran, "clamp turns NaN into a number")[:5] == ["caught", "1", "of", "9", "outright"]
     verdict, *_, margin = row(ran, "activations are truncated to e4m3")
     assert (verdict, float(margin)) == ("caught", pytest.approx(2, abs=0.01))
     assert row(ran, "float32 butterflies")[:4] == ["passes", "0", "of", "18"]
-    assert re.search(r"cast_e4m3 +9 of 9 +3 of 3", ran.out)
+    assert re.search(r"cast_e4m3 +10 of 10 +9 of 9", ran.out)
 
 
 def test_a_survivor_fails_the_audit(gate, vectors):
@@ -46,14 +54,14 @@ def test_a_mistake_that_survives_in_two_profiles_counts_once(gate, vectors):
 
 
 def test_a_rule_that_fails_a_correct_variant_fails_the_audit(gate, tmp_path):
-    first, *rest = cases(SMALL_CASTS)
+    first, *rest = cases(SMALL_CASTS, "cast_e4m3/scalar-overflow/*")
     (rule,) = first.rules["exact"]
     spoiled = replace(first, rules={"exact": [Exact("a", -rule.want)]})
     ran = gate("audit", written(tmp_path, [spoiled, *rest]))
     assert ran.status == 1
-    assert row(ran, "binary search among the ties")[:4] == ["FAILS", "1", "of", "8"]
+    assert row(ran, "binary search among the ties")[:4] == ["FAILS", "1", "of", "9"]
     assert f"{first.id}   wrong value" in ran.out
-    assert "0 survivors, 3 variants failed" in ran.out
+    assert "0 survivors, 9 variants failed" in ran.out
 
 
 def test_a_variant_that_never_runs_is_no_pass(gate, vectors):

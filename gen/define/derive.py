@@ -201,13 +201,21 @@ class _Run:
             case "max":
                 return self._peak(step, args[0])
             case "sum" | "cumsum":
-                return primitives.summed(step, args[0], rescales=_is_under_a_peak(step.args[0]))
+                return self._sum(step, args[0])
             case "matmul":
                 return primitives.matmul(step, *args)
             case op if op in COMPARISONS | LOGIC:
                 model: Any = primitives.logic if op in LOGIC else primitives.compare
                 return model(getattr(np, op), *args)
         return primitives.function(step.op, args[0])
+
+    def _sum(self, step: Step, terms: Estimate) -> Estimate:
+        source = step.args[0].origin
+        rescales = source.op == "exp" and source.follows("max")
+        is_moment = source.kind != "square" or source.follows("sum")  # a mean, or a variance
+        return primitives.summed(
+            step, terms, rescales=rescales, updates=bool(step.detail) and is_moment
+        )
 
     def _peak(self, step: Step, terms: Estimate) -> Estimate:
         """A shift that no output depends on, as in a softmax, may be off by any amount."""
@@ -245,16 +253,3 @@ class _Run:
             user.op == "matmul" or (user.op in ("move", "gather") and self._feeds_a_product(user))
             for user in self._users[step]
         )
-
-
-def _is_under_a_peak(step: Step, reach: int = 8) -> bool:
-    """Whether these are exponentials, and a maximum went into them shortly before."""
-
-    def comes_from_a_peak(one: Step, left: int) -> bool:
-        return one.op == "max" or (
-            left > 0 and any(comes_from_a_peak(a, left - 1) for a in one.args)
-        )
-
-    if step.op in ("move", "may_round"):
-        return _is_under_a_peak(step.args[0])
-    return step.op == "exp" and comes_from_a_peak(step, reach)

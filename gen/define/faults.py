@@ -192,15 +192,9 @@ _WRONG_WEIGHTS: dict[str, Stage] = {
 }
 
 
-def _kind_of(step: Step) -> str:
-    if step.op == "multiply" and step.args[0] is step.args[1]:
-        return "square"
-    return "mean" if step.op == "divide" and step.detail else step.op
-
-
 def _in_step(operation: Operation, kind: str, place: Place, wrong: Stage, /, **case: Any) -> Arrays:
     def change(step: Step, args: list[np.ndarray], value: np.ndarray) -> Any:
-        is_it = step.place == place and _kind_of(step) == kind and value.size and args[0].size
+        is_it = step.place == place and step.kind == kind and value.size and args[0].size
         return wrong(*args) if is_it else value
 
     return replay(read(operation, case), case, change)
@@ -231,10 +225,10 @@ def derived_mistakes(operation: Operation, programs: Sequence[Program]) -> Itera
         return Model(name, partial(compute, operation, *given), profiles, is_derived=True)
 
     for kind, (noun, faults) in _WRONG_STEPS.items():
-        steps = [s for p in programs for s in p.steps if s.is_data and _kind_of(s) == kind]
+        steps = [s for p in programs for s in p.steps if s.is_data and s.kind == kind]
         places = list({step.place: step for step in steps if not step.is_inner}.items())
         for place, step in places:
-            of = " of squares" * (kind == "sum" and _kind_of(_unmarked(step.args[0])) == "square")
+            of = " of squares" * (kind == "sum" and step.args[0].origin.kind == "square")
             on_line = [other for other, _ in places if other.line == place.line]
             number = f" no. {on_line.index(place) + 1}" * (len(on_line) > 1)
             where = f"{number} in line {place.line}" * (len(places) > 1)
@@ -254,10 +248,6 @@ def derived_mistakes(operation: Operation, programs: Sequence[Program]) -> Itera
         if name not in operation.tensors and name not in operation.type_parameters:
             words = f"is fixed at {default}" if name in signature.params else "is ignored"
             yield model(f"{name} {words}", _in_argument, name, lambda _, default=default: default)
-
-
-def _unmarked(step: Step) -> Step:
-    return _unmarked(step.args[0]) if step.op in ("may_round", "move") else step
 
 
 def _variant(

@@ -220,11 +220,12 @@ def _partial_sums(total: Any, sizes: Any, squares: Any) -> tuple[Any, Any]:
     return np.minimum(largest, np.sqrt(total**2 + squares)), largest
 
 
-def summed(step: Step, a: Estimate, rescales: bool) -> Estimate:
+def summed(step: Step, a: Estimate, *, rescales: bool, updates: bool) -> Estimate:
     """An addition loses at most U of its partial sum, and at most the term that it adds.
 
     Terms of one sign may all lose one way. So a row with few large terms is held tightly at any
     width. `rescales` if the terms are relative to a peak, which an online sum finds as it goes.
+    `updates` if a kernel may keep a running mean, as Welford's method does: zeros round that too.
     """
     a, t, running = a.for_a_sum(-1), a.value, step.op == "cumsum"
     total: Any = (lambda terms: np.cumsum(terms, axis=-1)) if running else _row_sum
@@ -243,6 +244,8 @@ def summed(step: Step, a: Estimate, rescales: bool) -> Estimate:
         losses = total(np.abs(lost))
         one_way = np.maximum(_share(value, sizes), _share(total(lost), losses))
     drift = np.minimum(one_way * losses, np.inf if running else CHAIN * U32 * usual)
+    if updates:
+        drift = np.maximum(drift, min(t.shape[-1], CHAIN) * U32 * usual)
     if rescales and t.size:  # 4 U at each later record, and at each level of a tree
         is_record = np.diff(np.maximum.accumulate(t, axis=-1), axis=-1, prepend=0) > 0
         later = _row_sum(is_record) - is_record.cumsum(axis=-1)

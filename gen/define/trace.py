@@ -55,6 +55,23 @@ class Step:
     def known(self) -> np.ndarray | None:
         return self.detail if self.op == "constant" and self.detail.dtype.kind in "biu" else None
 
+    @property
+    def kind(self) -> str:
+        """Its op, but a square and the division of a mean have names of their own."""
+        if self.op == "multiply" and self.args[0] is self.args[1]:
+            return "square"
+        return "mean" if self.op == "divide" and self.detail else self.op
+
+    @property
+    def origin(self) -> "Step":
+        """The step that computed its values, before any move or mark."""
+        return self.args[0].origin if self.op in ("move", "may_round") else self
+
+    def follows(self, op: str, reach: int = 6) -> bool:
+        """Whether such a step went into it shortly before."""
+        before = (argument.origin for argument in self.args if reach)
+        return any(one.op == op or one.follows(op, reach - 1) for one in before)
+
 
 @dataclass(frozen=True)
 class Mark:

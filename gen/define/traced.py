@@ -195,7 +195,9 @@ def _power(base: Any, exponent: Any) -> Traced:
     return 1 / product if exponent < 0 else Traced(product.step)
 
 
-def _reduced(op: str, a: Traced, axis: Any = None, *, keepdims: bool = False, **rest: Any) -> Any:
+def _reduced(
+    op: str, a: Traced, axis: Any = None, *, keepdims: bool = False, of: str = "", **rest: Any
+) -> Any:
     if (initial := rest.pop("initial", None)) is not None and op == "max":
         return np.maximum(_reduced(op, a, axis, keepdims=keepdims, **rest), initial)
     if initial is not None or rest.keys() - {"dtype"}:
@@ -209,14 +211,14 @@ def _reduced(op: str, a: Traced, axis: Any = None, *, keepdims: bool = False, **
         terms = terms.reshape(*others, length)
     if op == "max" and not length:
         raise ValueError("an empty axis has no maximum")
-    result = Traced(record(op, [terms.step], (*others, 1)))
+    result = Traced(record(op, [terms.step], (*others, 1), of))
     kept = tuple(1 if place in axes else size for place, size in enumerate(a.shape))
     shape = kept if keepdims else tuple(others)
     return result if result.shape == shape else result.reshape(shape)
 
 
 def _mean(a: Traced, axis: Any = None, *, ddof: int = 0, **options: Any) -> Traced:
-    total = _reduced("sum", a, axis, **options)
+    total = _reduced("sum", a, axis, of="mean", **options)
     length = _inner(constant(float(a.size // max(total.size, 1) - ddof)))
     return _step("divide", total, length, detail="mean")
 
