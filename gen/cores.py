@@ -34,8 +34,9 @@ def on_all_cores(
         if processes < 2:
             yield map(work, items)
             return
-        _inherited[:] = work, items
-        pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _settle_in)
+        forking = multiprocessing.get_context("fork")
+        _inherited[:] = work, items, (is_over := forking.Event())
+        pool = ProcessPoolExecutor(processes, forking, _settle_in)
         futures = (pool.submit(_run_from, start) for start in starts)
         try:
             yield _in_order(deque(islice(futures, 3 * processes)), futures)
@@ -44,9 +45,8 @@ def on_all_cores(
                 "a process of the generator was killed, perhaps for its memory"
             ) from error
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            for process in multiprocessing.active_children():
-                process.kill()
+            is_over.set()  # a process that was killed while it wrote would leave the pool waiting
+            pool.shutdown(cancel_futures=True)
 
 
 def _in_order(
@@ -64,5 +64,5 @@ def _settle_in() -> None:
 
 
 def _run_from(start: int) -> list[Any]:
-    work, items = _inherited
-    return [work(item) for item in items[start : start + _NEIGHBOURS]]
+    work, items, is_over = _inherited
+    return [work(item) for item in items[start : start + _NEIGHBOURS] if not is_over.is_set()]

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -21,8 +22,11 @@ GATE = [sys.executable, "-m", "kernelgate"]
 
 @cache
 def has_gpu():
-    probe = "import cupy; cupy.cuda.runtime.getDeviceProperties(0)"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+    """By the driver, so that a broken CuPy fails the tests and does not skip them."""
+    listed = shutil.which("nvidia-smi") and subprocess.run(
+        ["nvidia-smi", "-L"], capture_output=True
+    )
+    return bool(listed) and b"GPU" in listed.stdout
 
 
 def pytest_runtest_setup(item):

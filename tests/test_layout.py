@@ -9,7 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SIDES = {"gen", "run", "kernels"}
-PUBLIC = {"kernel", "load", "Unsupported", "Mismatch", "GateError"}
+PUBLIC = {"kernel", "load", "Unsupported", "Mismatch", "GateError", "note"}
+
+
+def sources(folder):
+    paths = list((ROOT / folder).rglob("*.py"))
+    assert paths, folder
+    return paths
 
 
 def imported(path):
@@ -18,6 +24,8 @@ def imported(path):
         if isinstance(node, ast.ImportFrom):
             package = ("kernelgate", *path.relative_to(ROOT).parts)[: -node.level or 0]
             names = [".".join(filter(None, [*package, node.module, a.name])) for a in node.names]
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "kernelgate":
+            names = [f"kernelgate.{node.attr}"]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         yield from (name.split(".")[1] for name in names if name.startswith("kernelgate."))
@@ -25,20 +33,20 @@ def imported(path):
 
 @pytest.mark.parametrize("folder", ["kernelgate", "gen", "run"])
 def test_no_side_imports_another(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+    for path in sources(folder):
         assert not set(imported(path)) & (SIDES - {folder}), path
 
 
 def test_kernels_and_peers_use_only_the_public_api():
     for folder in "kernels", "peers", "examples":
-        for path in (ROOT / folder).rglob("*.py"):
+        for path in sources(folder):
             assert set(imported(path)) <= PUBLIC | {"gen" if folder == "examples" else folder}, path
 
 
 def test_the_runner_names_no_operation():
     from kernelgate.gen.registry import operations
 
-    for path in (ROOT / "run").rglob("*.py"):
+    for path in sources("run"):
         nodes = ast.walk(ast.parse(path.read_text()))
         strings = {node.value for node in nodes if isinstance(node, ast.Constant)}
         assert not strings & operations().keys(), path

@@ -23,6 +23,11 @@ def listed(op, name):
 
 
 def is_caught(mistake, found, profile=None):
+    assert not fails(operations()[found[0].op].variants[0], found[:1], profile)
+    return fails(mistake, found, profile)
+
+
+def fails(mistake, found, profile):
     return any(
         not finding.passed
         for case in found

@@ -2,6 +2,7 @@
 
 import math
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import BF16, F16, F32, cast
+from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
+from kernelgate.gen.build import build_case
+from kernelgate.gen.define import popular
 from kernelgate.gen.define.draws import Draws
-from kernelgate.gen.define.operation import call
-from kernelgate.gen.ops import rmsnorm, softmax
-from kernelgate.gen.ops.rows import CHAIN, in_lanes, sum_drift, total
+from kernelgate.gen.define.operation import Draft
+from kernelgate.gen.ops.rmsnorm import rmsnorm
+from kernelgate.gen.ops.softmax import softmax
+from kernelgate.gen.registry import operations
 
 PEER = Path(__file__).parent.parent / "peers" / "torch_rows.py"
 needs_torch = pytest.mark.skipif(
@@ -26,13 +31,13 @@ seeds = st.integers(0, 2**32)
 
 def test_rmsnorm_of_a_row_worked_by_hand():
     x, residual, weight = (np.array(v, F32) for v in ([[1, -2]], [[2, -2]], [1, -0.5]))
-    outputs = rmsnorm.reference(x, weight, residual, eps=3.5, weight_offset=1)
-    assert outputs["residual_out"].tolist() == [[3, -4]]
-    assert outputs["y"].tolist() == [[1.5, -0.5]]  # √((9 + 16) / 2 + 3.5) = 4
+    y, residual_out = rmsnorm(x, weight, residual, eps=3.5, weight_offset=1)
+    assert residual_out.tolist() == [[3, -4]]
+    assert y.tolist() == [[1.5, -0.5]]  # √((9 + 16) / 2 + 3.5) = 4
 
 
 def test_softmax_of_a_row_worked_by_hand():
-    y = softmax.reference(np.array([[1001, -np.inf, 1000]], F32), scale=math.log(3))
+    y = softmax(np.array([[1001, -np.inf, 1000]]), scale=math.log(3))
     assert y.tolist() == [[pytest.approx(0.75), 0, pytest.approx(0.25)]]
 
 
@@ -43,31 +48,21 @@ def test_the_required_cases_exist():
         (row,) = cases(f"softmax/{name}/basic/1x32")
         want = row.rules["f32"][0].want
         assert (want > 0).all() and want.sum() == pytest.approx(1)
-    for operation in rmsnorm.OPERATION, softmax.OPERATION:
-        widths = {int(draft.id.rpartition("x")[2]) for draft in operation.drafts()}
+    for op in "rmsnorm", "softmax":
+        widths = {int(draft.id.rpartition("x")[2]) for draft in operations()[op].drafts()}
         assert widths >= {1, 769, 3584, 4096, 151936}
 
 
-@given(seeds, st.integers(1, CHAIN), st.sampled_from([1, 4, 32]), st.sampled_from([0, 1e-3, 1]))
-def test_the_bound_on_a_sum_holds_in_any_order(seed, n, lanes, spread):
-    draw = Draws(seed, "sum")
-    terms = draw.uniform("level", (3, 1), 0.1, 9) + spread * draw.normal("terms", (3, n)) ** 4
-    terms[1, 0] *= 1e7
-    terms = terms.astype(F32).astype(float)
-    assert (np.abs(in_lanes(terms, lanes) - total(terms)) <= sum_drift(terms)).all()
-
-
-def assert_variants_pass(operation, arguments):
-    for profile in operation.signature.profiles:
-        expected = call(operation.expect, arguments, profile)
-        for variant in operation.variants:
-            if profile in (variant.profiles or [profile]):
-                got = call(variant.compute, arguments, profile)
-                got = got if isinstance(got, dict) else {"y": got}
-                outputs = {name: cast(v, arguments["x"].dtype) for name, v in got.items()}
-                for rule in expected.rules:
-                    finding = rule.judge(outputs)
-                    assert finding.passed, f"{variant.name}, in {profile}: {finding}"
+def assert_variants_pass(op, arguments):
+    operation = operations()[op]
+    inputs = {name: v for name, v in arguments.items() if name in operation.tensors}
+    params = {name: v for name, v in arguments.items() if name not in inputs}
+    case = build_case(operation, Draft(f"{op}/drawn", "", lambda _: inputs, params), 0)
+    assert case.profiles == ["f32", "half"] and len(operation.variants) >= 6
+    for profile in case.profiles:
+        for variant in in_profile(operation.variants, profile):
+            for finding in findings(case.rules[profile], outputs_of(variant, case, profile)):
+                assert finding.passed, f"{variant.name}, in {profile}: {finding}"
 
 
 @given(
@@ -78,7 +73,7 @@ def test_correct_rmsnorms_pass_on_any_input(seed, dtype, n, exponent, fused, off
     tensors = {name: draw.normal(name, (3, n)) * 2.0**exponent for name in ("x", "residual")}
     tensors["weight"] = 1 - offset + draw.normal("weight", n) * 2.0 ** -(seed % 10)
     inputs = {k: cast(v, dtype) for k, v in tensors.items() if fused or k != "residual"}
-    assert_variants_pass(rmsnorm.OPERATION, inputs | {"eps": 1e-5, "weight_offset": offset})
+    assert_variants_pass("rmsnorm", inputs | {"eps": 1e-5, "weight_offset": offset})
 
 
 @given(seeds, types, st.integers(1, 600), st.integers(-6, 3), st.sampled_from([1, 0.09, 1.3]))
@@ -87,13 +82,13 @@ def test_correct_softmaxes_pass_on_any_input(seed, dtype, n, exponent, scale):
     x = draw.normal("x", (3, n)) * 2.0**exponent + 20 * draw.normal("shift", (3, 1))
     x[1].sort()
     x[2, : n // 2] = -np.inf
-    assert_variants_pass(softmax.OPERATION, {"x": cast(x, dtype), "scale": scale})
+    assert_variants_pass("softmax", {"x": cast(x, dtype), "scale": scale})
 
 
 def test_a_factor_near_one_may_round_a_whole_row_one_way():
     x = cast(Draws(0, "near one").normal("x", (1, 8192)), BF16)
     eps = 1.0019**-2 * 4 - np.mean(x.astype(float) ** 2)
-    assert_variants_pass(rmsnorm.OPERATION, {"x": x, "weight": np.full(8192, 2, BF16), "eps": eps})
+    assert_variants_pass("rmsnorm", {"x": x, "weight": np.full(8192, 2, BF16), "eps": eps})
 
 
 @pytest.mark.parametrize("pattern", ["rmsnorm/f32/long-rows/2x131076", "softmax/f32/*/2x131076"])
@@ -104,6 +99,47 @@ def test_a_long_row_is_held_as_tightly_as_a_short_one(pattern):
     assert not case.judge(y=cast(want * 1.00002, F32))
 
 
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [("rmsnorm", popular.WIDTHS), ("softmax", popular.WIDTHS + popular.VOCABULARIES)],
+)
+def test_every_popular_size_comes_in_every_type_and_rows_pass_powers_of_two(op, sizes):
+    ids = [draft.id.split("/") for draft in operations()[op].drafts()]
+    shapes = [(dtype, *map(int, shape.split("x"))) for _, dtype, *_, shape in ids]
+    assert {(t, n) for t, _, n in shapes} >= set(product(["f32", "f16", "bf16"], sizes))
+    assert {rows for _, rows, _ in shapes} >= set(popular.MANY_ROWS)
+
+
+def test_a_vocabulary_that_repeats_a_tile_still_shows_a_lost_last_logit():
+    (case,) = cases("softmax/bf16/vocabulary/1x128256")
+    terms = np.exp(case.inputs["x"].astype(float))
+    assert case.judge(y=cast(terms / terms.sum(), BF16))
+    assert not case.judge(y=cast(terms / terms[:, :-1].sum(), BF16))
+
+
+@pytest.mark.parametrize("block", [1024, 32768, 65536, 131072])
+def test_an_online_softmax_that_starts_on_masked_logits_fails(block):
+    for case in cases("softmax/*/leading-mask/2x151936"):
+        x = case.inputs["x"].astype(float)
+        y = softmax(x)
+        assert case.judge(y=cast(y, case.outputs["y"].dtype))
+        y[np.isinf(x[:, :block]).all(axis=1)] = np.nan
+        assert not case.judge(y=cast(y, case.outputs["y"].dtype))
+
+
+def test_mixed_types_are_skipped_by_a_kernel_that_does_not_name_them(gate, impl, vectors):
+    mine = impl("""
+        @kernelgate.kernel("rmsnorm")
+        def rmsnorm(x, weight, *, eps):
+            h = x.astype(np.float32)
+            h = h / np.sqrt((h * h).mean(axis=1, keepdims=True) + eps)
+            return (h * weight.astype(np.float32)).astype(x.dtype)
+    """)
+    path = vectors("rmsnorm/bf16/basic/*", "rmsnorm/bf16/weight-f32-out-*/2x24")
+    assert gate("run", path, "--impl", mine).verdicts == ["pass", "skip", "skip", "skip"]
+    assert set(gate("run", path, "--impl", "cpu").verdicts) == {"pass"}
+
+
 def test_eps_outside_the_root_fails_where_rows_are_tiny(gate, impl, vectors):
     mine = impl("""
         @kernelgate.kernel("rmsnorm")
@@ -111,7 +147,7 @@ def test_eps_outside_the_root_fails_where_rows_are_tiny(gate, impl, vectors):
             h = x.astype(np.float32)
             y[:] = h / (np.sqrt((h * h).mean(axis=1, keepdims=True)) + eps) * weight
     """)
-    ran = gate("run", vectors("rmsnorm/bf16/basic/*", "rmsnorm/*/tiny/*"), "--impl", mine)
+    ran = gate("run", vectors("rmsnorm/bf16/basic/*", "rmsnorm/*/tiny/5x*"), "--impl", mine)
     assert ran.status == 1
     assert ran.verdicts == ["pass", "fail", "fail", "fail"]
 
@@ -130,18 +166,17 @@ def test_a_softmax_of_zeros_fails_though_it_is_close(gate, impl, vectors):
 
 
 def test_scaling_in_the_tensors_type_passes_only_as_half():
-    (case,) = cases("softmax/bf16/scale-attention/*")
+    (case,) = cases("softmax/bf16/scale-attention/7x255")
     z = cast(case.inputs["x"].astype(F32) * case.params["scale"], BF16)
-    y = cast(softmax.reference(z), BF16)
+    y = cast(softmax(z.astype(float)), BF16)
     assert "it would pass in profile 'half'" in str(case.judge(y=y))
 
 
 @needs_torch
-@pytest.mark.parametrize(("name", "kernels"), [("rmsnorm", 3), ("softmax", 2)])
-def test_pytorch_and_transformers_pass(gate, family, name, kernels):
-    ran = gate("run", family(name), "--impl", PEER)
+@pytest.mark.parametrize("pattern", ["*x[237]?", pytest.param("*", marks=pytest.mark.slow)])
+def test_pytorch_and_transformers_pass(gate, vectors, pattern):
+    ran = gate("run", vectors(f"rmsnorm/{pattern}", f"softmax/{pattern}"), "--impl", PEER)
     assert ran.status == 0, ran.out + ran.err
-    assert ran.out.count(f"{PEER.name}:") == kernels
+    assert ran.out.count(f"{PEER.name}:") >= 5
     passed = {case["id"] for case in ran.cases if case["verdict"] == "pass"}
-    left = {case["id"] for case in ran.cases} - passed
-    assert all("/offset-other/" in case_id for case_id in left)  # no model has such an offset
+    assert passed == {case["id"] for case in ran.cases}

@@ -1,0 +1,202 @@
+"""Bounds, cases and mistakes that follow from a formula."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate.dtypes import BF16, F16, F32, cast
+from kernelgate.gen import may_round, operation
+from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
+from kernelgate.gen.build import build_case
+from kernelgate.gen.define.complete import completed
+from kernelgate.gen.define.derive import Unbounded
+from kernelgate.gen.define.draws import Draws
+from kernelgate.gen.define.operation import Draft
+from kernelgate.gen.define.primitives import CHAIN
+from kernelgate.gen.define.reading import read
+from kernelgate.gen.define.replay import replay
+from kernelgate.gen.registry import operations
+
+HERE = Path(__file__).parent
+FORMULAS = operations(HERE / "formulas.py", HERE.parent / "examples" / "layernorm_op.py")
+seeds = st.integers(0, 2**32)
+
+
+@cache
+def drafts(name):
+    return FORMULAS[name].drafts()
+
+
+def built(name, chosen, seed=0):
+    for draft in chosen:
+        with suppress(Unbounded):
+            yield build_case(FORMULAS[name], draft, seed)
+
+
+def assert_variants_pass(operation, case):
+    for profile in case.profiles:
+        for variant in in_profile(operation.variants, profile):
+            outputs = outputs_of(variant, case, profile, operation)
+            for finding in findings(case.rules[profile], outputs):
+                assert finding.passed, f"{case.id}: {variant.name}, in {profile}: {finding}"
+
+
+def is_small(draft):
+    return sum(np.prod(shape) for shape in draft.tiles.values()) < 3000
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_variants_pass_a_sample_of_the_cases(name):
+    found = list(built(name, list(filter(is_small, drafts(name)))[::11]))
+    assert len(found) > 10
+    for case in found:
+        assert_variants_pass(FORMULAS[name], case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 11))
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_variants_pass_on_other_seeds(name, seed):
+    for case in built(name, drafts(name), seed):
+        assert_variants_pass(FORMULAS[name], case)
+
+
+def test_what_a_formula_needs_is_found_by_trying_it():
+    assert FORMULAS["geglu"].multiples == {"both": 2}
+    assert [n for n, t in FORMULAS["rmsprop"].tensors.items() if t.between] == ["v"]
+    assert FORMULAS["layernorm"].separable == ["rows"]
+    assert FORMULAS["swiglu"].separable == ["rows", "n"]
+    assert FORMULAS["turn"].separable == ["tokens"]  # its angles depend on the column
+    assert {role.batch for role in FORMULAS["batchnorm"].roles({}).values()} == {None}
+
+
+def test_options_are_tried_at_other_values():
+    assert {draft.params["kind"] for draft in drafts("geglu")} == {"erf", "tanh"}
+    assert {draft.params.get("limit") for draft in drafts("swiglu")} == {None, 7.0}
+    assert {draft.params["eps"] for draft in drafts("layernorm")} == {1e-5, 7e-6}
+
+
+def layernorm(x, weight, bias, eps, gain=1, outside=False, one_pass=False):
+    x, weight, bias = (array.astype(F32) for array in (x, weight, bias))
+    mean = x.mean(-1, keepdims=True)
+    variance = (x * x).mean(-1, keepdims=True) - mean**2 if one_pass else x.var(-1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        spread = np.sqrt(variance) + eps if outside else np.sqrt(variance + eps)
+    return ((x - mean) / spread * weight + bias) * F32.type(gain)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_quiet_faults_of_layernorm_fail_in_each_type(dtype):
+    small = (d for d in drafts("layernorm") if is_small(d) and d.id.split("/")[1] == dtype)
+    found = [case for case in built("layernorm", small) if not case.id.count("many-rows")]
+
+    def failures(**fault):
+        results = ((c, layernorm(**c.inputs, **c.params, **fault)) for c in found)
+        return sum(not c.judge(y=cast(y, c.outputs["y"].dtype)) for c, y in results)
+
+    assert failures() == 0
+    assert failures(gain=1.002) > len(found) / 4
+    assert failures(outside=True) and failures(one_pass=True)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_large_values_overflow_a_naive_sigmoid(dtype):
+    chosen = (d for d in drafts("swiglu") if d.id.startswith(f"swiglu/{dtype}/large-gate/"))
+    case = next(built("swiglu", chosen))
+    gate, up = (case.inputs[name].astype(F32) for name in ("gate", "up"))
+    with np.errstate(all="ignore"):
+        right, naive = gate / (1 + np.exp(-gate)), gate * np.exp(gate) / (1 + np.exp(gate))
+    assert case.judge(y=cast(right * up, case.outputs["y"].dtype))
+    assert not case.judge(y=cast(naive * up, case.outputs["y"].dtype))
+
+
+def test_a_state_keeps_its_bits_where_the_formula_does_not_write():
+    case = next(built("append", drafts("append")))
+    cache, places = case.inputs["cache"].copy(), case.inputs["places"]
+    cache[places] = case.inputs["k"]
+    assert len(set(places)) == len(places) and case.judge(cache=cache)
+    idle = min(set(range(len(cache))) - set(places))
+    cache[idle, 0] = np.nextafter(cache[idle, 0], np.inf)
+    assert not case.judge(cache=cache)
+
+
+def case_of(formula, x, y="rows n"):
+    made = completed(operation(x="rows n", y=y)(formula).using(name="f", family="f", cases=list))
+    return made, build_case(made, Draft("f/drawn", "", lambda _: {"x": x}), 0)
+
+
+@given(seeds, st.integers(1, CHAIN), st.sampled_from([0, 1e-3, 1]), st.sampled_from([0, 0.3, 9]))
+def test_the_bound_on_a_sum_holds_in_any_order(seed, n, spread, level):
+    draw = Draws(seed, "sum")
+    terms = level * draw.uniform("level", (4, 1)) + spread * draw.normal("terms", (4, n)) ** 3
+    terms[1, 0] *= 1e7
+    terms[2].sort()
+    terms[3] = np.where(terms[3] > terms[3].mean(), 0.1, -0.3)
+    assert_variants_pass(*case_of(lambda x: x.sum(-1), cast(terms, F32), y="rows"))
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: a / (1.5 + b * b),
+    lambda a, b: a - b.mean(-1, keepdims=True),
+    lambda a, b: np.exp(a - a.max(-1, keepdims=True)),
+    lambda a, b: np.tanh(a) * 0.7,
+    lambda a, b: np.sqrt(abs(a) + 0.1) + np.log1p(b * b),
+    lambda a, b: np.where(a > b, a, 0.3 * b),
+    lambda a, b: np.clip(a, -1.1, np.cos(b) + 2),
+    lambda a, b: may_round(a) * b.sum(-1, keepdims=True),
+    lambda a, b: np.cumsum(a, -1) / a.shape[-1],
+    lambda a, b: may_round(a) @ b.T @ a / a.size,
+    lambda a, b: np.concatenate([a[:, 1:], -b[:, :1]], -1),
+]
+chains = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9)), min_size=1, max_size=5)
+
+
+def chained(chain, x):
+    values = [x]
+    for step, other in chain:
+        values.append(step(values[-1], values[other % len(values)]))
+    return values[-1]
+
+
+@given(
+    chains, seeds, st.sampled_from([F32, F16, BF16]), st.integers(1, 300), st.sampled_from([0, 3])
+)
+def test_correct_variants_pass_any_chain_of_steps(chain, seed, dtype, n, offset):
+    x = cast(offset + Draws(seed, "chain").normal("x", (3, n)), dtype)
+    with suppress(Unbounded):
+        assert_variants_pass(*case_of(lambda x: chained(chain, x), x))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: np.einsum("ij,kj,kl->il", x, x, x),
+        lambda x: np.einsum("...j,...j", x, x)[:, None] * np.einsum("ij->j", x),
+        lambda x: np.pad(x, ((0, 0), (2, 0)), constant_values=-1)[:, :-2] + np.tril(x),
+        lambda x: x.reshape(-1, 2, 3).transpose(0, 2, 1).reshape(4, 6) * x.std(0, ddof=1),
+        lambda x: np.take_along_axis(x, np.arange(24).reshape(4, 6) % 5, 1) - x.min(),
+        lambda x: np.logaddexp(x, 1) + 2**x + np.log2(abs(x) ** 1.3 + 1) + (x > 0) * np.round(x, 1),
+        lambda x: x / np.linalg.norm(x, axis=1, keepdims=True) + np.outer(x @ x[0], x.cumsum(0)[2]),
+    ],
+)
+def test_a_formula_is_read_as_numpy_runs_it(formula):
+    x = Draws(0, "reading").normal("x", (4, 6))
+    program = read(operation(x="rows n", y="rows n")(formula), {"x": x})
+    got = replay(program, {"x": x}, dtype=np.dtype(float))["y"]
+    np.testing.assert_allclose(got, formula(x), rtol=1e-12)
+
+
+def test_a_shared_error_cancels_as_the_true_one_does():
+    """A row's scale is off by up to n U / 2. Through a product, that must stay a scale."""
+    x = cast(Draws(0, "shared").normal("x", (2, 4096)), F32)
+    w = Draws(0, "shared").integers("w", (4096, 64), -1, 1)
+    _, case = case_of(lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True)) @ w, x, y="rows 64")
+    (rule,) = case.rules["f32"]
+    assert np.median(rule.bound) < 5e-4 * rule.want.std()
