@@ -17,7 +17,7 @@ from kernelgate.files import check_vector_target, is_same_file, replacing
 from kernelgate.judge import worst_finding
 from kernelgate.terminal import count, progress, say
 from kernelgate.tiled import Layout, Tiled
-from kernelgate.writer import write_vectors
+from kernelgate.writer import write_in_place
 
 from .cores import on_all_cores
 from .define.derive import Unbounded, expected
@@ -162,15 +162,13 @@ def generate(
         results = stack.enter_context(on_all_cores(build, every))
         if not folder.exists():
             stack.push(lambda failure, *_: _remove_if_empty(folder) if failure else None)
-        staged = {path: stack.enter_context(replacing(path)) for path in files}
         for path, jobs in files.items():
+            staged = stack.enter_context(replacing(path))
             left_out: list[Draft] = []
             with progress(str(path), len(jobs)) as step:
                 cases = _made(islice(results, len(jobs)), left_out, step)
-                written = write_vectors(staged[path], cases, origin)
-            lines.append(
-                f"{path}: {count(written, 'case')}, {staged[path].stat().st_size / 1e6:.1f} MB"
-            )
+                written = write_in_place(staged, cases, origin)
+            lines.append(f"{path}: {count(written, 'case')}, {staged.stat().st_size / 1e6:.1f} MB")
             lines += dict.fromkeys(f"  {note}" for one, _ in jobs for note in one.notes)
             if kinds := Counter(
                 draft.id.split("/")[-2 - bool(source)].split("-")[0] for draft in left_out

@@ -22,17 +22,22 @@ from kernelgate.rules import Rule
 
 def write_vectors(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) -> int:
     """Write the cases and return their count. `origin` records where they came from (the seed)."""
+    with replacing(path) as partial:
+        return write_in_place(partial, cases, origin)
+
+
+def write_in_place(path: Path, cases: Iterable[Case], origin: Mapping[str, Any]) -> int:
+    """For a temporary path, which the caller puts in its place."""
     # Through a Python file, a full disk is a plain OSError; HDF5's own driver fails to close.
     with (
-        replacing(path) as partial,
-        partial.open("w+b") as stream,
+        path.open("w+b") as stream,
         fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
     ):
         tensors = _Tensors(file.create_group("tensors"))
         operations, entries, candidates = {}, {}, []
         for case in cases:
             if case.id in entries:
-                raise GateError(f"{path}: two cases are called {case.id}")
+                raise GateError(f"two cases are called {case.id}")
             operations[case.op] = asdict(case.signature)
             entries[case.id] = _record(case, tensors)
             entry = Entry.from_record(entries[case.id], tensors.index)

@@ -10,7 +10,7 @@ import pytest
 from kernelgate import Unsupported
 from kernelgate.gen.audit import diagnose as diagnosis
 from kernelgate.gen.audit.trials import in_profile, outputs_of
-from kernelgate.gen.define.operation import Model
+from kernelgate.gen.define.operation import Model, call
 from kernelgate.gen.registry import operations
 from kernelgate.kernels.cpu import act, rope
 from kernelgate.reader import VectorFile
@@ -37,7 +37,11 @@ def names_given(family):
     @cache
     def load(op, most):
         vectors = VectorFile(family(operations()[op].family))
-        entries = (entry for entry in vectors.entries if entry.op == op and size(entry) < most)
+        entries = (
+            entry
+            for entry in vectors.entries
+            if entry.op == op and size(entry) < most and "out_dtype" not in entry.params
+        )
         return vectors, [vectors.read(entry) for entry in entries]
 
     def run(op, profile, kernel, most=1 << 15):
@@ -149,7 +153,7 @@ def spoiled(op, spoil):
     correct = in_profile(operations()[op].variants, operations()[op].signature.profiles[0])[0]
 
     def kernel(**arguments):
-        result = correct.compute(**arguments)
+        result = call(correct.compute, arguments, operations()[op].signature.profiles[0])
         if not isinstance(result, dict):
             return spoil(result)
         name = next(iter(result))

@@ -46,13 +46,13 @@ def assert_variants_pass(operation, case):
                 assert finding.passed, f"{case.id}: {variant.name}, in {profile}: {finding}"
 
 
-def is_small(draft):
-    return sum(np.prod(shape) for shape in draft.tiles.values()) < 3000
+def is_small(draft, most=3000):
+    return sum(np.prod(shape) for shape in draft.tiles.values()) < most
 
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_the_variants_pass_a_sample_of_the_cases(name):
-    found = list(built(name, list(filter(is_small, drafts(name)))[::11]))
+    found = list(built(name, [d for d in drafts(name) if is_small(d, 12000)][::11]))
     assert len(found) > 10
     for case in found:
         assert_variants_pass(FORMULAS[name], case)
@@ -125,8 +125,10 @@ def test_a_state_keeps_its_bits_where_the_formula_does_not_write():
     assert not case.judge(cache=cache)
 
 
-def case_of(formula, x, y="rows n"):
-    made = completed(operation(x="rows n", y=y)(formula).using(name="f", family="f", cases=list))
+def case_of(formula, x, y="rows n", **parts):
+    made = completed(
+        operation(x="rows n", y=y)(formula).using(name="f", family="f", cases=list, **parts)
+    )
     return made, build_case(made, Draft("f/drawn", "", lambda _: {"x": x}), 0)
 
 
@@ -197,6 +199,11 @@ def test_a_shared_error_cancels_as_the_true_one_does():
     """A row's scale is off by up to n U / 2. Through a product, that must stay a scale."""
     x = cast(Draws(0, "shared").normal("x", (2, 4096)), F32)
     w = Draws(0, "shared").integers("w", (4096, 64), -1, 1)
-    _, case = case_of(lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True)) @ w, x, y="rows 64")
+    _, case = case_of(
+        lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True)) @ w,
+        x,
+        y="rows 64",
+        sizes={"n": [4096]},
+    )
     (rule,) = case.rules["f32"]
     assert np.median(rule.bound) < 5e-4 * rule.want.std()

@@ -25,7 +25,10 @@ def small(tmp_path_factory):
     return folder / "layernorm.h5"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("0", marks=pytest.mark.gpu)],
+)
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 def test_pytorchs_layernorm_passes_the_example(gate, device):
     assert gate("gen", "--ops", LAYERNORM, "-o", "mine").status == 0

@@ -32,6 +32,7 @@ class Unbounded(GateError):
     """A correct kernel could give anything for these inputs."""
 
 
+@np.errstate(all="ignore")
 def expected(
     operation: Operation,
     tiles: Mapping[str, Tiled],
@@ -46,7 +47,7 @@ def expected(
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)
     program = read(operation, arguments)
-    run = _Run(program, arguments, profile, operation.case_type(arguments))
+    run = _Run(program, arguments, profile, operation.case_type(arguments), types)
     estimates, outputs = run.outputs(), {}
     rules: list[Rule] = []
     for name, estimate in estimates.items():
@@ -120,6 +121,7 @@ class _Run:
     inputs: Mapping[str, Any]
     profile: str
     dtype: np.dtype
+    types: Mapping[str, np.dtype]
     overflows: bool = False
 
     @cached_property
@@ -239,7 +241,10 @@ class _Run:
             return primitives.rounded_as_it_is(step, estimate, self.dtype)
         if step.op == "may_round" and not (step.detail.scaled or self._feeds_a_product(step)):
             return primitives.rounded_as_it_is(step, estimate, self.dtype)
-        is_last = not self._users[step] and not is_part  # the output's own rounding is that one
+        stored = [self.types[name] for name, one in self.program.outputs.items() if one is step]
+        is_last = not (self._users[step] or is_part) and set(stored) == {
+            self.dtype
+        }  # rounds anyway
         if is_last or (step.op in _KEEP_VALUES and not is_part):
             return estimate
         if is_part:  # its overflow is no step's, so nothing else would see it

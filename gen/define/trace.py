@@ -20,6 +20,7 @@ from kernelgate.tiled import Shape
 
 _OURS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
 _STEP_COST = 2000  # Python's time for a step, in elements
+_MOST_STEPS = 3000  # where the work is limited: a loop over a long axis would take minutes
 
 
 class Refused(Exception):
@@ -91,16 +92,17 @@ class Program:
 
     def spend(self, elements: int) -> None:
         self.work += elements + _STEP_COST
-        if self.work > self.most_work:
+        if self.work > self.most_work or (
+            len(self.steps) > _MOST_STEPS and self.most_work < math.inf
+        ):
             raise TooLarge
 
     def place(self) -> Place:
         """The innermost line that is neither NumPy's nor ours."""
-        frames = list(_callers())
         self.frame = self.frame or next(
-            (frame for frame in frames if frame.f_code is self.formula.__code__), None
+            (frame for frame in _callers() if frame.f_code is self.formula.__code__), None
         )
-        theirs = next(f for f in frames if not f.f_code.co_filename.startswith(_OURS))
+        theirs = next(f for f in _callers() if not f.f_code.co_filename.startswith(_OURS))
         return Place(theirs.f_code.co_filename, theirs.f_lineno, theirs.f_lasti)
 
     def keep_needed(self) -> None:

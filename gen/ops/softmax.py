@@ -122,7 +122,11 @@ def _cases() -> Iterator[Draft]:
     for name, hazard, size in row_sizes():
         yield _draft(name, replace(_ENDS, hazard=hazard), size)
     for dtype, n in product(TYPES, VOCABULARIES):
-        yield _draft("vocabulary", _ENDS, Size(dtype, 1, n, tile=1021))
+        yield _draft(
+            "vocabulary",
+            _logits(_ENDS.hazard, lambda v: v.ends(15, 16)),
+            Size(dtype, 1, n, tile=1021),
+        )
     for dtype, n in (
         *((t, 151936) for t in TYPES),
         *zip(TYPES, (4100, 40000, 262147), strict=True),
