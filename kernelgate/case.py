@@ -30,6 +30,7 @@ class Signature:
     outputs: Sequence[str]
     profiles: Sequence[str]  # the first is the default
     optional_outputs: Sequence[str] = ()  # judged only if a kernel names or returns them
+    optional_inputs: Sequence[str] = ()  # the options that are tensors
 
 
 @dataclass(frozen=True)

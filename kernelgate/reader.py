@@ -23,6 +23,8 @@ from kernelgate.files import placeholder
 from kernelgate.rules import RULES, Rule
 from kernelgate.tiled import Shape, Tiled
 
+_FORMAT_1_OPTIONAL_INPUTS = {"rmsnorm": ["residual"], "router": ["bias"]}
+
 
 class VectorFile:
     """An open vector file. Every fault in it is a GateError that names the file and the cause."""
@@ -35,11 +37,7 @@ class VectorFile:
             self._file = stack.enter_context(self._open())
             self.sha256, self.manifest = self._read_manifest()
             self._tensors = self._child(self._file.id, "tensors")
-            operations = self.manifest["operations"]
-            self.signatures = {
-                name: Signature(**{"optional_outputs": [], **record})
-                for name, record in operations.items()
-            }
+            self.signatures = {op: self._signature(op) for op in self.manifest["operations"]}
             self.entries = [self._entry(record) for record in self.manifest["cases"]]
             distinct = {entry.id for entry in self.entries}
             if not 0 < len(distinct) == len(self.entries) == self.manifest["case_count"]:
@@ -191,6 +189,14 @@ class VectorFile:
     def _check_size(self, what: str, dtype: np.dtype, shape: Sequence[int], limit: int) -> None:
         if (size := math.prod(shape) * dtype.itemsize) > limit:
             raise self._error(f"{what} declares {size:,} bytes, past the limit of {limit:,}")
+
+    def _signature(self, op: str) -> Signature:
+        record = self.manifest["operations"][op]
+        if "optional_inputs" not in record:  # format 1 does not say which options are tensors
+            used = (case["inputs"] for case in self.manifest["cases"] if case["op"] == op)
+            tensors = set(_FORMAT_1_OPTIONAL_INPUTS.get(op, ())).union(*used)
+            record = record | {"optional_inputs": [n for n in record["options"] if n in tensors]}
+        return Signature(**{"optional_outputs": [], **record})
 
     def _entry(self, record: Mapping[str, Any]) -> Entry:
         if self.manifest["format_version"] == 1:

@@ -1,7 +1,6 @@
 """Holds a kernel's names against its operation's: which are mistakes, and which cases it takes."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 from kernelgate.case import Signature
 from kernelgate.catalog import load_catalog
@@ -51,23 +50,10 @@ def check_names(options: Options, kernel: KernelInfo, signature: Signature) -> N
         raise GateError(f"{options.impl}: a promise names {unknown[0]!r}, but {have}")
 
 
-def tensor_inputs(files: Iterable[VectorFile]) -> Mapping[str, Collection[str]]:
-    """For each operation, the names that are tensors in some case, and so no parameters."""
-    names: dict[str, set[str]] = defaultdict(set)
-    for vectors in files:
-        for entry in vectors.entries:
-            names[entry.op] |= entry.inputs.keys()
-    return names
-
-
 def skip_reason(
-    options: Options,
-    kernel: KernelInfo,
-    signature: Signature,
-    entry: Entry,
-    tensors: Collection[str],
+    options: Options, kernel: KernelInfo, signature: Signature, entry: Entry
 ) -> str | None:
-    """Why the kernel cannot take the case, if so. `tensors` is from `tensor_inputs`."""
+    """Why the kernel cannot take the case, if so."""
     if options.delivered:
         return None
 
@@ -81,7 +67,7 @@ def skip_reason(
     used = [name for name in (*entry.inputs, *entry.params) if name in signature.options]
     if missing := [name for name in used if not takes(name)]:
         return f"the kernel takes no {', '.join(missing)}"
-    optional = [name for name in signature.options if name in tensors]
-    if absent := [name for name in optional if name in kernel.requires and name not in used]:
+    required = [name for name in signature.optional_inputs if name in kernel.requires]
+    if absent := [name for name in required if name not in used]:
         return f"the kernel requires {', '.join(absent)}, which these cases do not have"
     return None

@@ -225,7 +225,7 @@ def bench(impls: tuple[str, ...], **options: Any) -> None:
     """Check kernels, then time them on the model-sized cases, or on those that -k selects."""
     from .bench.bench import run_bench
 
-    sys.exit(run_bench([Options(impl=impl, **options) for impl in impls]))
+    sys.exit(run_bench([Options(impl=impl, is_timed=True, **options) for impl in impls]))
 
 
 @click.command()

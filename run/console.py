@@ -49,7 +49,7 @@ def _rerun(options: Options, result: Result) -> str:
     return shlex.join([*words, "--", *options.program] if options.program else words)
 
 
-def _lost_guard_lines(results: Sequence[Result]) -> Iterator[str]:
+def lost_guard_lines(results: Sequence[Result]) -> Iterator[str]:
     """Operations that lost the same guards for the same reason share a line.
 
     Where other cases of the operation had those guards, it says how many did not.
@@ -72,7 +72,7 @@ def summary_lines(
 ) -> Iterator[str]:
     skips = Counter(f"{r.op}: {r.lines[0]}" for r in results if r.verdict == "skip")
     yield from (f"skipped {count(number, 'case')} of {why}" for why, number in skips.items())
-    yield from _lost_guard_lines(results)
+    yield from lost_guard_lines(results)
     if skips and options.strict:
         yield "--strict: skipped cases fail the run"
     known = Counter(result.known_failure for result in results if result.status == "known")

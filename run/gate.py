@@ -68,8 +68,7 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
     for fault in faults_at_exit(endings, results[-1]):
         results.append(fault)
         say(*failure_lines(options, fault))
-    if not options.delivered:
-        say(*unmet_lines(results, options.stress))
+    say(*unmet_lines(results))
     say(*summary_lines(options, results, len(plan.tasks), time.perf_counter() - start))
     findings.complete = has_all
 

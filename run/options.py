@@ -1,8 +1,9 @@
 """What the user asked of a run."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -43,6 +44,7 @@ class Options:
     profiles: Sequence[str] = ()  # each [OP=]NAME
     promises: Sequence[str] = ()
     ops: Sequence[Path] = ()  # files of operations, whose mistakes can then be named
+    is_timed: bool = False  # by `gate bench`
 
     @property
     def is_bundled(self) -> bool:
@@ -58,8 +60,7 @@ class Options:
         for folder in self.paths:
             yield from folder.glob("*.h5")
         if self.program:
-            yield Path(shutil.which(self.program[0]) or self.program[0])
-            yield from (Path(word.rpartition("=")[2]) for word in self.program[1:])
+            yield from named_files(self.program).values()
         elif self.delivered:
             yield from exported_files(self.delivered)
         elif not self.is_bundled:
@@ -99,6 +100,17 @@ def _visible_device(variable: str, number: int) -> str:
     if number >= len(devices := visible.replace(",", " ").split()):
         raise GateError(f"no GPU {number}: {variable} is {visible!r}")
     return devices[number]
+
+
+def named_files(words: Iterable[str]) -> dict[str, Path]:
+    """Whatever in a command line may be a file: also in --flag=FILE, `sh -c '...'`, or on PATH."""
+    files = {}
+    for word in words:
+        for name in word, word.rpartition("=")[2], *re.split(r"""[\s=;&|<>()'"]+""", word):
+            files[name] = Path(name)
+            if program := shutil.which(name):
+                files[program] = Path(program)
+    return files
 
 
 def exported_files(folder: Path) -> Iterator[Path]:

@@ -14,7 +14,7 @@ from kernelgate.files import vector_files
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count
 
-from .binding import check_names, check_operations, skip_reason, tensor_inputs
+from .binding import check_names, check_operations, skip_reason
 from .options import Options
 from .protocol import KernelInfo, Loaded
 
@@ -119,14 +119,13 @@ def _tasks(
     profiles: Mapping[int, str],
 ) -> Iterator[Task]:
     """`profiles` has the one that each kernel promises, by its place."""
-    tensors = tensor_inputs(dict.fromkeys(vectors for vectors, _ in selection))
     copies: Counter[str] = Counter()
     for vectors, entry in selection:
         copies[entry.id] += 1
         signature = vectors.signatures[entry.op]
         for index, profile in profiles.items():
             if (kernel := kernels[index]).op == entry.op and profile in entry.profiles:
-                skip = skip_reason(options, kernel, signature, entry, tensors[entry.op])
+                skip = skip_reason(options, kernel, signature, entry)
                 yield Task(vectors, entry, index, kernel, profile, skip, copies[entry.id])
 
 

@@ -41,6 +41,7 @@ class KernelInfo:
     requires: frozenset[str] = frozenset()  # the arguments without a default
     free_gpu_bytes: int = 0  # once it was loaded; none for a kernel on the CPU
     may_be_prepared: frozenset[str] = frozenset()  # arguments that `prepare` might supply
+    on_gpu: bool = False  # the gate holds its arrays there, as some guards need
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Result:
     known_failure: str | None = None  # the reason, if --known-failures lists the case
     error_map: ErrorMap | None = None  # where the wrong elements lie
     saved: str | None = None  # the file that --save-failures wrote
+    on_gpu: bool = False  # as in `KernelInfo`
 
     @property
     def status(self) -> str:

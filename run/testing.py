@@ -3,9 +3,10 @@
 import fcntl
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import NoReturn
@@ -18,7 +19,7 @@ from kernelgate.terminal import printable
 
 from .causes import find_causes
 from .commands import parse_run
-from .console import failure_lines
+from .console import failure_lines, lost_guard_lines
 from .decision import conclude, fails
 from .known_failures import read_known_failures
 from .options import Options
@@ -26,9 +27,18 @@ from .plan import make_plan, selected
 from .pool.runners import open_runner
 from .pool.watch import exit_is_a_failure
 from .results import Result, faults_at_exit
+from .unmet import unmet_lines
 from .verdict import run_task
 
-RunCase = Callable[[str], list[Result]]
+
+class NotChecked(UserWarning):
+    """Names the kernels and the guards that a `gate_tests` left out."""
+
+
+@dataclass(frozen=True)
+class _Running:
+    run_case: Callable[[str], list[Result]]
+    notes: Sequence[str]
 
 
 def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
@@ -41,7 +51,7 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
         with selected(options) as selection:
             ids = list(dict.fromkeys(entry.id for _, entry in selection))
     # The worker starts with the first test, so that collecting needs no GPU.
-    started: list[RunCase | GateError] = []
+    started: list[_Running | GateError] = []
     journals: dict[Path, _Journal] = {}
 
     @pytest.mark.parametrize("case_id", ids)
@@ -58,12 +68,13 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
         if (path := _journal_path(request)) not in journals:
             journals[path] = _Journal(path, _selected_cases(request.node))
         with _as_failure():
-            if isinstance(run_case := started[0], GateError):
-                raise run_case
-            results = run_case(case_id)
+            if isinstance(running := started[0], GateError):
+                raise running
+            results = running.run_case(case_id)
             if (whole := journals[path].add(case_id, results)) is not None:
                 if not whole:
                     raise GateError(f"no case passed: {options.impl} has no kernel for these tests")
+                _tell(request, [*running.notes, *unmet_lines(whole), *lost_guard_lines(whole)])
                 conclude(options, whole)
             _report(options, results)
 
@@ -71,25 +82,25 @@ def gate_tests(*arguments: str | PathLike[str]) -> Callable[..., None]:
 
 
 @contextmanager
-def _running(options: Options) -> Iterator[RunCase]:
+def _running(options: Options) -> Iterator[_Running]:
     known = read_known_failures(options.known_failures)
     if options.ops:
         load_catalog(options.ops)
     with open_runner(options) as runner, selected(options) as selection:
         with exit_is_a_failure(options):
-            tasks = make_plan(options, selection, runner.load()).tasks
+            plan = make_plan(options, selection, runner.load())
         latest: list[Result] = []
 
         def run_case(case_id: str) -> list[Result]:
             """One result for each kernel."""
-            own = [task for task in tasks if task.entry.id == case_id]
+            own = [task for task in plan.tasks if task.entry.id == case_id]
             with exit_is_a_failure(options):
                 finished = [run_task(runner, options, task, known) for task in own]
             results = [find_causes([one], options.ops)[0][0] for one in finished]
             latest[:] = results or latest
             return results
 
-        yield run_case
+        yield _Running(run_case, plan.notes)
         if latest and (faults := faults_at_exit([runner.finish()], latest[0])):
             _fail(list(failure_lines(options, faults[0])))
 
@@ -123,9 +134,13 @@ def _journal_path(request: pytest.FixtureRequest) -> Path:
     folder = request.getfixturevalue("tmp_path_factory").getbasetemp()
     if hasattr(request.config, "workerinput"):  # xdist gives each process a folder in the run's
         folder = folder.parent
-    name = request.node.nodeid.partition(f"::{request.node.originalname}[")[0]
-    key = hashlib.sha256(f"{name}::{request.node.originalname}".encode()).hexdigest()
+    key = hashlib.sha256(_function_id(request.node).encode()).hexdigest()
     return folder / f"kernelgate-{key}.jsonl"
+
+
+def _function_id(test: pytest.Function) -> str:
+    """The test's id without its case."""
+    return "".join(test.nodeid.partition(f"::{test.originalname}[")[:2]).removesuffix("[")
 
 
 def _selected_cases(test: pytest.Function) -> list[str]:
@@ -137,6 +152,16 @@ def _selected_cases(test: pytest.Function) -> list[str]:
         and (item.path, item.originalname) == (test.path, test.originalname)
         and not item.get_closest_marker("skip")
     ]
+
+
+def _tell(request: pytest.FixtureRequest, lines: Sequence[str]) -> None:
+    """In the summary of warnings, which xdist passes on. `warnings.warn` would fail -W error."""
+    if lines:
+        text = "\n".join(map(printable, lines))
+        message = warnings.WarningMessage(NotChecked(text), NotChecked, str(request.path), 0)
+        about = {"when": "runtest", "nodeid": _function_id(request.node), "location": None}
+        hook = request.config.hook.pytest_warning_recorded
+        hook.call_historic(kwargs={"warning_message": message, **about})
 
 
 def _report(options: Options, results: Sequence[Result]) -> None:

@@ -2,27 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelgate.huge import PAST_2_31, PAST_65535_ROWS
+from kernelgate.huge import PAST_2_31, PAST_8192_ROWS, PAST_65535_ROWS
 
 from .results import Result
 
-_COSTLY = ("late-inputs", "graph-replay", PAST_65535_ROWS, PAST_2_31)
+_ON_GPU = (PAST_2_31, "late-inputs", "graph-replay")
 
 
-def unmet_lines(results: Sequence[Result], stress: bool = False) -> Iterator[str]:
+def unmet_lines(results: Sequence[Result]) -> Iterator[str]:
     """Guards that were tried and could not run have a line already, with their own reason."""
-    tried: dict[tuple[str, str], set[str]] = {}
+    passes: dict[tuple[str, str], list[Result]] = {}
     for result in results:
-        if result.verdict == "pass":
-            names = tried.setdefault((result.op, result.kernel), set())
-            names.update(result.guards, result.guards_not_run)
-    operations: dict[tuple[str, ...], dict[str, None]] = {}
-    for (op, kernel), names in tried.items():
-        if unmet := tuple(guard for guard in _COSTLY if guard not in names):
-            has_rivals = sum(other == op for other, _ in tried) > 1
-            operations.setdefault(unmet, {})[f"{op} ({kernel})" if has_rivals else op] = None
-    for unmet, ops in operations.items():
-        reason = "no case that passed is marked for that; --stress tries every case"
-        if stress or unmet == (PAST_65535_ROWS,):
-            reason = "the cases that were tried are too large to repeat so often"
-        yield f"{', '.join(ops)} ran without {', '.join(unmet)}: {reason}"
+        if result.verdict == "pass" and "repeat" in result.guards:  # `gate check` launches nothing
+            passes.setdefault((result.op, result.kernel), []).append(result)
+    kernels: dict[str, list[str]] = {}
+    for (op, kernel), own in passes.items():
+        has_rivals = sum(other == op for other, _ in passes) > 1
+        for words in _unmet(own):
+            kernels.setdefault(words, []).append(f"{op} ({kernel})" if has_rivals else op)
+    yield from (f"{', '.join(names)} ran without {words}" for words, names in kernels.items())
+
+
+def _unmet(passes: Sequence[Result]) -> Iterator[str]:
+    """Of one kernel: guards, and why it met none of them."""
+    tried = {guard for result in passes for guard in (*result.guards, *result.guards_not_run)}
+    if PAST_8192_ROWS in tried and PAST_65535_ROWS not in tried:
+        tried.add(PAST_65535_ROWS)
+        yield f"{PAST_65535_ROWS}: its cases are so large that they got only {PAST_8192_ROWS}"
+    possible = PAST_65535_ROWS, *_ON_GPU * any(result.on_gpu for result in passes)
+    if unmet := [guard for guard in possible if guard not in tried]:
+        these = "these guards" if len(unmet) > 1 else "this guard"
+        reason = f"no case that passed is among the few that get {these} by default"
+        yield f"{', '.join(unmet)}: {reason}; add --stress to try every case"

@@ -68,6 +68,7 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
         kernel=task.kernel.name,
         profile=task.profile,
         device=task.kernel.device,
+        on_gpu=task.kernel.on_gpu,
         hazard=task.entry.hazard,
         guards=outcome.guards,
         guards_not_run=outcome.guards_not_run,

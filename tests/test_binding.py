@@ -1,9 +1,12 @@
 """A kernel's names against its operation's: near misses, and the cases that it is not given."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
 
+import h5py
+import numpy as np
 import pytest
 from conftest import cases
 from hypothesis import given
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 
 from kernelgate import GateError
 from kernelgate.decorator import Kernel, Promises
+from kernelgate.fileformat import digest
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
 from kernelgate.run.protocol import KernelInfo, Loaded
@@ -60,6 +64,7 @@ def path(tmp_path_factory):
     (plain,) = cases("rmsnorm/f32/basic/4x32")
     options = {"eps": 1e-5, "residual": None, "scaling": None, "out_dtype": None}
     signature = replace(plain.signature, name="mynorm", params=["eps"], options=options)
+    assert signature.optional_inputs == ["residual"]
     plain = replace(plain, signature=signature, params={"eps": 1e-5})
     tiles = {**plain.tiles, "residual": plain.tiles["x"]}
     roles = {**plain.roles, "residual": plain.roles["x"]}
@@ -98,6 +103,19 @@ def described(function, prepare=None, op="mynorm"):
 def test_the_cases_that_a_function_is_given(path, function, prepare, taken):
     tasks = plan_for(path, described(function, prepare)).tasks
     assert [task.entry.id for task in tasks if not task.skip] == taken.split()
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_required_input_is_known_though_no_case_in_the_file_has_it(tmp_path, is_declared):
+    write_vectors(path := tmp_path / "a.h5", cases("rmsnorm/f32/basic/4x32"), {})
+    if not is_declared:  # as in format 1
+        with h5py.File(path, "r+") as file:
+            manifest = json.loads(file.pop("manifest")[:].tobytes())
+            del manifest["operations"]["rmsnorm"]["optional_inputs"]
+            file["manifest"] = text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+            file.attrs["manifest_sha256"] = np.bytes_(digest(text))
+    (task,) = plan_for(path, described(lambda x, residual, out_dtype: x, op="rmsnorm")).tasks
+    assert task.skip.startswith("the kernel requires residual, which")
 
 
 def test_a_program_takes_every_parameter_that_all_cases_pass(path):

@@ -2,16 +2,20 @@
 
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from types import ModuleType
 
 import pytest
 from conftest import GATE, cases
+from programs import c_example
 
 from kernelgate import GateError
 from kernelgate.run.options import Options
+from kernelgate.run.worker.sources import IMPL_FILE, Sources, program_digests
 from kernelgate.writer import write_vectors
 
 CAST = """
@@ -82,6 +86,35 @@ def test_shards_must_agree_on_the_modules_beside_the_file(gate, casts, three, tm
     assert ran.status == 2 and "helper.py changed" in ran.out
 
 
+def test_shards_must_agree_on_a_program_script(gate, vectors, tmp_path):
+    path, program = vectors("rmsnorm/*/basic/4x32"), c_example(tmp_path)
+    for index, remark in (1, "one"), (2, "two"):
+        (tmp_path / "start.sh").write_text(f"exec {program} # {remark}")
+        assert shard(gate, tmp_path, index, path, "--", "sh", "start.sh") == 0
+    ran = gate("report", "1.json", "2.json")
+    assert ran.status == 2 and "start.sh changed" in ran.out
+
+
+def test_the_scripts_that_a_command_line_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "a.jl", "b.py", "c d.sh", "run.log":
+        (tmp_path / name).write_text(name)
+    digests = program_digests(["sh", "-c", "cd .;x 'a.jl'>run.log", "--with=b.py", "c d.sh"])
+    assert {name for name in digests if "/" not in name} == {"a.jl", "b.py", "c d.sh"}
+
+
+def test_modules_count_behind_a_link_and_when_compiled(tmp_path, monkeypatch):
+    (folder := tmp_path / "real").mkdir()
+    (link := tmp_path / "link").symlink_to(folder)
+    (folder / "mine.py").touch()
+    for name, data in ("helper.py", b"A = 1"), ("extension.so", b"\0"):
+        (folder / name).write_bytes(data)
+        monkeypatch.setitem(sys.modules, name, type("Special", (ModuleType,), {})(name))
+        sys.modules[name].__file__ = str(link / name)
+    names = Sources(link / "mine.py").digests().keys()
+    assert names == {IMPL_FILE, "helper.py", f"extension.so on {platform.node()}"}
+
+
 def test_a_neighbour_is_never_taken_from_stale_bytecode(gate, casts, three, tmp_path):
     mine = casts(head="from helper import SIGN\n", cast="x = x * SIGN")
     for sign, status in ("+1", 0), ("-1", 1):
@@ -149,6 +182,13 @@ def test_no_kernel_can_end_the_gate_with_0(gate, casts, three, tmp_path, stateme
     assert json.loads((tmp_path / "results.json").read_text())["exit_status"] != 0
 
 
+def test_nor_can_it_under_a_debugger(casts, three):
+    traced = "import sys, kernelgate.__main__ as gate; sys.settrace(lambda *_: None); gate.main()"
+    words = [sys.executable, "-c", traced, "run", three, "--in-process", "--impl"]
+    done = subprocess.run([*words, casts(cast=EXITS[0])], capture_output=True, text=True)
+    assert done.returncode == 1 and "a kernel ended the process" in done.stderr
+
+
 @pytest.mark.parametrize("flags", [[], ["--in-process"]])
 def test_an_interrupted_run_keeps_its_verdicts(casts, three, tmp_path, flags):
     mine = casts(cast="if x.size == 257: time.sleep(0.5), os.write(2, b'.'), time.sleep(600)")
@@ -184,6 +224,23 @@ def test_in_pytest_the_selected_tests_need_the_pass(suite, casts, arguments, sta
     done = suite(casts(good="pass", picky=f"if x.size != 256: {SKIP}"), *arguments)
     assert done.returncode == status, done.stdout
     assert ("no case passed with picky" in done.stdout) == bool(status)
+
+
+@pytest.mark.parametrize("arguments", [[], ["-n2"]])
+def test_pytest_is_told_what_was_left_out(suite, casts, arguments):
+    casts("other.py", broken="x = -x")
+    done = suite(casts(head="import other\n", cast="pass"), "-Werror", *arguments)
+    assert done.returncode == 0, done.stdout
+    for words in "left out: other.broken", "cast_e4m3 ran without output-poison":
+        assert done.stdout.count(words) == 1, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("head", "body"), [("pytest.importorskip('absent')", "pass"), ("", "pytest.skip()")]
+)
+def test_no_kernel_can_skip_its_own_tests(suite, casts, head, body):
+    done = suite(casts(head=f"import pytest\n{head}\n", cast=body), flags=["--in-process"])
+    assert done.returncode == 1 and "3 failed" in done.stdout
 
 
 def test_in_pytest_a_bad_exit_is_an_error(suite, casts):

@@ -65,6 +65,7 @@ def contents():
         "run v.h5 --impl mine.py --junit hard",
         "run v.h5 --impl cpu --ops ops --junit ops",
         "run v.h5 --junit program -- false program",
+        "run v.h5 --junit program -- sh -c true;./program",
         f"check v.h5 cases --json cases/{CASE}/y.bin",
         "report result --junit result",
         "report result --junit golden.hdf5",
@@ -97,6 +98,13 @@ def test_no_command_writes_over_hdf5_or_its_input(line):
     before = contents()
     assert "would overwrite" in refusal(line)
     assert contents() == before
+
+
+def test_a_usage_error_spares_a_program_on_the_path(monkeypatch):
+    Path("program").rename("data/program").chmod(0o755)
+    monkeypatch.setenv("PATH", "data")
+    refusal("run v.h5 --shard 3/2 --junit data/program -- program")
+    assert Path("data/program").read_text() == "data"
 
 
 def test_two_reports_cannot_share_a_file():

@@ -8,6 +8,8 @@ from conftest import cases
 from guarded import rmsnorm_case, told
 
 import kernelgate
+from kernelgate.run.results import Result
+from kernelgate.run.unmet import unmet_lines
 from kernelgate.writer import write_vectors
 
 WRONG_PAST_65535 = """
@@ -50,8 +52,23 @@ def test_the_summary_says_what_a_file_without_marks_leaves_out(gate, tmp_path):
     shutil.copy(Path(__file__).parent / "data/format1/vectors.h5", tmp_path)
     ran = gate("run", "vectors.h5", "--impl", "cpu", "-k", "softmax/*")
     assert ran.status == 0
-    guards = "late-inputs, graph-replay, past-65535-rows, past-2^31-elements"
-    assert f"softmax ran without {guards}: no case that passed is marked" in ran.out
+    assert "softmax ran without past-65535-rows: no case that passed is among" in ran.out
+    assert "late-inputs" not in ran.out  # which --stress would not bring to a CPU
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "guards", "want"),
+    [
+        (True, [], ["past-65535-rows, past-2^31-elements, late-inputs, graph-replay: no case"]),
+        (True, ["late-inputs", "graph-replay", "past-2^31-elements"], ["past-65535-rows: no case"]),
+        (False, ["past-8192-rows"], ["past-65535-rows: its cases are so large"]),
+        (False, ["past-65535-rows"], []),
+    ],
+)
+def test_each_guard_that_a_kernel_never_met_has_its_true_reason(on_gpu, guards, want):
+    passed = Result("a", "op", "pass", *[""] * 6, guards=["repeat", *guards], on_gpu=on_gpu)
+    for line, words in zip(unmet_lines([passed]), want, strict=True):
+        assert line.startswith(f"op ran without {words}")
 
 
 def test_tiled_cases_get_huge_batches_and_large_ones_a_word(gate, tmp_path):

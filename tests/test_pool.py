@@ -16,6 +16,7 @@ from kernelgate.decorator import Promises
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
 from kernelgate.run.pool.schedule import Pool, worker_count
+from kernelgate.run.pool.worker import Worker
 from kernelgate.run.protocol import KernelInfo, Loaded, Outcome
 from kernelgate.run.worker.loader import _free_gpu_bytes
 from kernelgate.tiled import Layout
@@ -132,3 +133,16 @@ def test_a_gpu_that_another_process_holds_is_no_kernels_fault():
 @pytest.mark.parametrize("flag", ["-x", "--in-process"])
 def test_one_case_at_a_time_excludes_several_workers(gate, path, flag):
     assert gate("run", path, "--impl", "cpu", "--workers", 2, flag).refused(flag, "--workers")
+
+
+@pytest.mark.parametrize(("timed", "want"), [(False, "PASSIVE 7"), (True, "None 7")])
+def test_a_worker_idles_cheaply_unless_it_is_timed(impl, monkeypatch, timed, want):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "7")  # the user's own setting wins
+    mine = impl("""
+        from os import getenv
+        raise ValueError(f"{getenv('OMP_WAIT_POLICY')} {getenv('MALLOC_TRIM_THRESHOLD_')}")
+    """)
+    options = Options([], str(mine), is_timed=timed)
+    with Worker(options) as worker, pytest.raises(GateError, match=want):
+        worker.load()

@@ -130,6 +130,7 @@ class Operation:
             outputs=outputs,
             profiles=list(self.profiles),
             optional_outputs=[name for name in outputs if self.tensors[name].optional],
+            optional_inputs=[n for n in defaults if n in self.tensors and n not in needed],
         )
 
     def roles(self, params: Mapping[str, Any]) -> dict[str, Role]:

@@ -26,7 +26,8 @@ _UNDECIDED = 255
 def watched(options: Options, run: Callable[[Options], int]) -> int:
     """Both processes return, with their exit statuses."""
     if _is_debugged():  # a debugger would stay with the process that only waits
-        return run(options)
+        with exit_is_a_failure(options):
+            return run(options)
     decided = mmap.mmap(-1, 1)  # shared with the fork
     decided[0] = _UNDECIDED
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -80,7 +81,7 @@ def _verdict(options: Options, status: int, decided: int) -> int:
 
 @contextmanager
 def exit_is_a_failure(options: Options) -> Iterator[None]:
-    """For pytest, which cannot go on in a fork: here `exit` and `os._exit` end it with 1."""
+    """Under pytest or a debugger there is no fork: here `exit` and `os._exit` give status 1."""
     if not options.in_process:
         yield
         return

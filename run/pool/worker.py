@@ -26,6 +26,13 @@ _EXIT_GRACE_SECONDS = 2  # for a process that has closed its connection
 _LEAST_EXIT_SECONDS = 10
 _PROGRAM_START_SECONDS = 5
 _MEMORY_FOLDER, _ROOM_BYTES = "/dev/shm", 4 << 30
+# A worker allocates alike for case after case, and waits between them. By default glibc would give
+# that memory back and fault it in again, and OpenMP's idle threads would spin on the judge's cores.
+_THRIFTY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
 _LOST = (EOFError, ConnectionError, pickle.UnpicklingError, TimeoutError)
 
 
@@ -131,7 +138,8 @@ class Worker:
 
     def _spawn(self) -> None:
         options = self._options
-        environment = os.environ | options.device_environment()
+        defaults = {} if options.program or options.is_timed else _THRIFTY
+        environment = defaults | dict(os.environ) | options.device_environment()
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if self._is_closed:

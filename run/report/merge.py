@@ -82,9 +82,7 @@ def _unproved(shards: Sequence[Document]) -> Iterator[str]:
 
 
 def _unmet(shards: Sequence[Document]) -> Iterator[str]:
-    """`gate check` launches nothing, and so can repeat nothing."""
-    launched = [case for one in shards for case in one.cases if "repeat" in case.guards]
-    return unmet_lines(launched, shards[0].settings.get("stress", False))
+    return unmet_lines([case for one in shards for case in one.cases])
 
 
 def _edited_sources(shards: Sequence[Document]) -> Iterator[str]:

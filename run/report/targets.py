@@ -11,7 +11,7 @@ import click
 from kernelgate.errors import GateError
 from kernelgate.files import is_same_file, write_text
 
-from ..options import exported_files
+from ..options import exported_files, named_files
 
 _FORMS = ("json", "junit", "html")
 
@@ -66,8 +66,7 @@ class WritesReports(click.Command):
 
 
 def _possible_inputs(words: Iterable[str]) -> Iterator[Path]:
-    for word in words:
-        for path in {Path(word), Path(word.rpartition("=")[2])}:
-            yield path
-            with suppress(OSError):
-                yield from exported_files(path) if (path / "cases.txt").exists() else ()
+    for path in named_files(words).values():
+        yield path
+        with suppress(OSError):
+            yield from exported_files(path) if (path / "cases.txt").exists() else ()

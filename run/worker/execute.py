@@ -34,7 +34,7 @@ def execute(
         return trial.ended("fail", fault.args)
     except Crash as crash:
         return trial.ended("crash", crash.args)
-    except Stopped:
+    except (Stopped, KeyboardInterrupt):
         raise
     except SystemExit as stop:
         return trial.ended("crash", [f"the kernel called exit({stop.code!r})"])
@@ -42,7 +42,7 @@ def execute(
         raise GateError("the debugger quit; it can read commands only with --in-process") from None
     except GateError:
         raise
-    except Exception as error:
+    except BaseException as error:  # even pytest.skip, which would end a test without a verdict
         try:
             trial.library.synchronize()
         except Exception as fault:  # the context is lost, and only a new process gets another

@@ -34,9 +34,9 @@ class Functions:
                 _check_library(kernel, load.needs_gpu)
         except GateError as error:
             raise GateError(f"{impl}: {error}") from error
-        except Stopped:
+        except (Stopped, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             headline, *notes = explain(error)
             failure = GateError(f"{impl}: cannot load it: {headline}")
             for note in notes:
@@ -146,6 +146,7 @@ def _describe(kernel: Kernel, name: str) -> KernelInfo:
         requires=requires,
         free_gpu_bytes=_free_gpu_bytes(library),
         may_be_prepared=may_be_prepared,
+        on_gpu=library.ON_GPU,
     )
 
 

@@ -5,15 +5,19 @@ import importlib.machinery as machinery
 import importlib.util
 import os
 import platform
-import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from kernelgate.files import is_same_file
+
+from ..options import named_files
+
 IMPL_FILE = "the --impl file"  # its key among the digests, as each host may name it otherwise
 _INSTALLED = {"site-packages", "dist-packages"}
+_SCRIPTS = {".py", ".sh", ".bash", ".pl", ".rb", ".js", ".mjs", ".ts", ".jl", ".lua", ".mojo", ".R"}
 
 
 class _WaryLoader(machinery.SourceFileLoader):
@@ -31,7 +35,7 @@ def import_file(path: Path) -> ModuleType:
     folder = path.resolve().parent
 
     def find_neighbours(place: str) -> machinery.FileFinder:
-        if not (Path(place).is_dir() and _is_beside(Path(place), folder)):
+        if not (Path(place).is_dir() and _within(Path(place), folder)):
             raise ImportError
         extensions = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
         return machinery.FileFinder(place, extensions, (_WaryLoader, [".py"]))
@@ -47,13 +51,16 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _is_beside(path: Path, folder: Path) -> bool:
-    """A virtual environment or a Python may lie in the folder too, and is no part of its code."""
-    return (
-        path.is_relative_to(folder)
-        and not _INSTALLED.intersection(path.relative_to(folder).parts)
-        and not path.is_relative_to(Path(os.__file__).parent)
-    )
+def _within(place: Path, folder: Path) -> Path | None:
+    """Where a folder lies in another, by its name or behind a link.
+
+    A virtual environment or a Python may lie in there too, and is no part of its code.
+    """
+    for path in place, Path(os.path.realpath(place)):
+        if path.is_relative_to(folder) and not path.is_relative_to(Path(os.__file__).parent):
+            relative = path.relative_to(folder)
+            return None if _INSTALLED.intersection(relative.parts) else relative
+    return None
 
 
 class Sources:
@@ -62,32 +69,42 @@ class Sources:
     def __init__(self, path: Path | None) -> None:
         self._path = path and path.resolve()
         self._digests = {IMPL_FILE: _digest(path)} if path else {}
+        self._seen: set[str] = set()
 
     def digests(self) -> dict[str, str]:
         for module in list(sys.modules.values()) if self._path else ():
-            # Not getattr, which would make a lazy module import itself.
-            file = vars(module).get("__file__") if type(module) is ModuleType else None
-            if isinstance(file, str) and file.endswith(".py"):
-                self._add(Path(file))
+            if issubclass(type(module), ModuleType):
+                # Not getattr or vars, which would make a lazy module import itself.
+                file = object.__getattribute__(module, "__dict__").get("__file__")
+                if isinstance(file, str) and file not in self._seen and Path(file).is_file():
+                    self._seen.add(file)
+                    self._add(Path(file))
         return dict(self._digests)
 
     def _add(self, file: Path) -> None:
         assert self._path
-        if file != self._path and _is_beside(file, self._path.parent):
-            name = str(file.relative_to(self._path.parent))
-            self._digests[name] = self._digests.get(name) or _digest(file)
+        if (place := _within(file.parent, self._path.parent)) and not is_same_file(
+            file, self._path
+        ):
+            self._digests |= _entry(str(place / file.name), file)
 
 
 def program_digests(command: Sequence[str]) -> dict[str, str]:
-    """Of the programs and scripts that it names. Each host may build a binary of its own."""
-    digests = {}
-    for word in command:
-        path = Path(shutil.which(word) or word)
+    """Of the programs and scripts that it names, but not of other files, which it may write."""
+    digests: dict[str, str] = {}
+    for name, path in named_files(command).items():
         with suppress(OSError):
-            if path.is_file() and (os.access(path, os.X_OK) or path.suffix in (".py", ".sh")):
-                is_binary = b"\0" in path.read_bytes()
-                digests[word + f" on {platform.node()}" * is_binary] = _digest(path)
+            if path.is_file() and (os.access(path, os.X_OK) or path.suffix in _SCRIPTS):
+                digests |= _entry(name, path)
     return digests
+
+
+def _entry(name: str, path: Path) -> dict[str, str]:
+    """Each host may build a binary of its own, so that has the host in its name."""
+    with suppress(OSError):
+        if b"\0" in path.read_bytes():
+            name += f" on {platform.node()}"
+    return {name: _digest(path)}
 
 
 def _digest(path: Path) -> str:
