@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +41,32 @@ def check_sizes(operation: Operation, draft: Draft) -> None:
 
 
 def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
+    return next(build_cases(operation, draft, seed))
+
+
+def build_cases(operation: Operation, draft: Draft, seed: int) -> Iterator[Case]:
+    """One case; and a milder twin, if the first has no useful bound in some of the profiles."""
     check_sizes(operation, draft)
-    failures = []
+    failures: list[Unbounded] | None = []
     for inputs in draft.inputs, *draft.milder:
         try:
-            return _case_of(operation, draft, inputs(Draws(seed, draft.id)))
+            case = _case_of(operation, draft, inputs(Draws(seed, draft.id)))
         except Unbounded as error:
-            failures.append(error)
+            failures = None if failures is None else [*failures, error]
+            continue
         except GateError as error:
             raise GateError(f"{draft.id}: {error}") from error
-    raise Unbounded(f"{failures[0]}, in case {draft.id}")
+        yield case
+        wanted = draft.profiles or operation.signature.profiles
+        if not (lacking := [profile for profile in wanted if profile not in case.rules]):
+            return
+        folder, _, name = draft.id.rpartition("/")
+        draft, failures = (
+            replace(draft, id=f"{folder}/mild/{name}", profiles=lacking, flops=None),
+            None,
+        )
+    if failures:
+        raise Unbounded(f"{failures[0]}, in case {draft.id}")
 
 
 def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
@@ -80,7 +96,7 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
         flops=draft.flops,
         moved=draft.moved,
     )
-    if operation.finds_cases:
+    if operation.finds_cases and operation.profiles[0] in demands:
         _check_as_written(operation, case)
     return case
 
@@ -152,10 +168,10 @@ def generate(
     for job in every:
         check_sizes(*job)
 
-    def build(job: _Job) -> Case | Draft:
+    def build(job: _Job) -> list[Case]:
         with suppress(*[Unbounded] * job[1].is_dispensable):
-            return build_case(*job, seed)
-        return replace(job[1], inputs=dict, milder=())  # type: ignore[arg-type]
+            return list(build_cases(*job, seed))
+        return []
 
     lines = []
     with ExitStack() as stack:
@@ -164,15 +180,13 @@ def generate(
             stack.push(lambda failure, *_: _remove_if_empty(folder) if failure else None)
         for path, jobs in files.items():
             staged = stack.enter_context(replacing(path))
-            left_out: list[Draft] = []
+            left_out: list[str] = []
             with progress(str(path), len(jobs)) as step:
-                cases = _made(islice(results, len(jobs)), left_out, step)
+                cases = _made(zip(jobs, results, strict=False), left_out, step)
                 written = write_in_place(staged, cases, origin)
             lines.append(f"{path}: {count(written, 'case')}, {staged.stat().st_size / 1e6:.1f} MB")
             lines += dict.fromkeys(f"  {note}" for one, _ in jobs for note in one.notes)
-            if kinds := Counter(
-                draft.id.split("/")[-2 - bool(source)].split("-")[0] for draft in left_out
-            ):
+            if kinds := Counter(left_out):
                 listed = ", ".join(f"{number} {name}" for name, number in kinds.most_common())
                 lines.append(f"  left out, as even milder values have no useful bound: {listed}")
             if lost := [f"{k} {v}" for k, v in earlier[path].items() if origin.get(k) != v]:
@@ -196,13 +210,12 @@ def _replaced(
 
 
 def _made(
-    results: Iterator[Case | Draft], left_out: list[Draft], step: Callable[[], None]
+    results: Iterator[tuple[_Job, list[Case]]], left_out: list[str], step: Callable[[], None]
 ) -> Iterator[Case]:
-    for result in results:
-        if isinstance(result, Case):
-            yield result
-        else:
-            left_out.append(result)
+    """Notes the kind of each draft that gave no case."""
+    for (_, draft), cases in results:
+        yield from cases
+        left_out += [draft.id.split("/")[2]] * (not cases)
         step()
 
 

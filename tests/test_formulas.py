@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kernelgate.dtypes import BF16, F16, F32, cast
 from kernelgate.gen import may_round, operation
 from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
-from kernelgate.gen.build import build_case
+from kernelgate.gen.build import build_case, build_cases
 from kernelgate.gen.define.complete import completed
 from kernelgate.gen.define.derive import Unbounded
 from kernelgate.gen.define.draws import Draws
@@ -113,6 +113,28 @@ def test_large_values_overflow_a_naive_sigmoid(dtype):
         right, naive = gate / (1 + np.exp(-gate)), gate * np.exp(gate) / (1 + np.exp(gate))
     assert case.judge(y=cast(right * up, case.outputs["y"].dtype))
     assert not case.judge(y=cast(naive * up, case.outputs["y"].dtype))
+
+
+def test_a_case_without_a_useful_bound_in_half_gets_a_milder_twin():
+    (draft,) = (d for d in drafts("layernorm") if d.id == "layernorm/bf16/offset/4x24")
+    strong, mild = build_cases(FORMULAS["layernorm"], draft, 0)
+    assert (strong.profiles, mild.profiles) == (["f32"], ["half"])
+    assert mild.id == "layernorm/bf16/offset/mild/4x24"
+
+
+def test_an_integer_that_shapes_nothing_is_varied_and_passed_by_a_size():
+    def recent(x, *, window=1024, groups=8):
+        rows = np.where(np.arange(x.shape[1]) < window, x, 0).reshape(len(x), groups, -1)
+        return rows.sum(-1).max(-1)
+
+    found = completed(operation(x="rows n", y="rows")(recent)).drafts()
+    assert {(d.params["window"], d.params["groups"]) for d in found} == {(1024, 8), (19, 8)}
+    assert "recent/f16/edges/1x1040" in {d.id for d in found}
+
+
+def test_small_terms_that_a_rounded_addition_loses_add_up():
+    x = cast(100 * Draws(0, "lost").normal("x", (2, 16384)), BF16)
+    assert_variants_pass(*case_of(lambda x: (x + 0.05).sum(-1), x, y="rows"))
 
 
 def test_a_state_keeps_its_bits_where_the_formula_does_not_write():

@@ -95,6 +95,7 @@ def formula(body, tensors='x="rows n", y="rows n"', arguments="x"):
         (formula("h[:, 1:][:] = 0\n    return h"), "fails its own bounds .* through a view"),
         (formula("return (h"), "line 6: SyntaxError"),
         (HEAD + "raise SystemExit(0)", "line 3: SystemExit"),
+        (formula("return h", arguments="x, *, cap=np.inf"), "line 3: a file cannot hold cap=inf"),
         (HEAD, "no operations"),
     ],
 )

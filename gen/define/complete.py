@@ -33,6 +33,7 @@ _RANGES = {
 }
 
 
+@np.errstate(all="ignore")
 def completed(operation: Operation) -> Operation:
     if operation.expect:
         return operation
@@ -44,6 +45,7 @@ def completed(operation: Operation) -> Operation:
             operation = _with_separable_axes(
                 _with_ranges(_with_multiples(operation.using(finds_cases=True)))
             )
+            operation = _with_other_integers(operation)
             operation = operation.using(
                 cases=partial(derived_cases, operation),
                 at_shape=operation.at_shape or partial(derived_at_shape, operation),
@@ -82,6 +84,11 @@ def _check_declaration(operation: Operation) -> None:
             raise refuse(f'{name} needs axes, as in {name}="rows n", or a default value')
         if not isinstance(operation.usual.get(name), bool | int | float | str | None):
             raise refuse(f"the default of {name} must be a number, a truth, a string or None")
+    for name, value in operation.usual.items():
+        if isinstance(value, float) and not np.isfinite(value):
+            raise refuse(
+                f"a file cannot hold {name}={value}; make its default None, and test for that"
+            )
     if not (signature.inputs and signature.outputs):
         raise refuse("declare an input and an output; an output is a name that is no argument")
     for name, tensor in operation.tensors.items():
@@ -162,6 +169,22 @@ def _with_multiples(operation: Operation) -> Operation:
     raise first
 
 
+def _with_other_integers(operation: Operation) -> Operation:
+    """An integer that shapes nothing, such as a window, is also tried at a small value."""
+
+    def shapes(params: Mapping[str, int]) -> list[Any]:
+        with suppress(FormulaError):
+            return [
+                step.shape
+                for step in read(operation, _probe(operation, Kind("", {}, params))).steps
+            ]
+        return []
+
+    small = {n: 3 + v // 64 for n, v in operation.usual.items() if type(v) is int and v > 4}
+    free = {name: value for name, value in small.items() if shapes({name: value}) == shapes({})}
+    return operation.using(typical={**free, **operation.typical})
+
+
 def _results(operation: Operation, arguments: Mapping[str, Any]) -> Arrays:
     return replay(read(operation, arguments), arguments, dtype=F64)
 
@@ -229,7 +252,9 @@ def _is_separable(operation: Operation, axis: str) -> bool:
         return (
             []
             if given
-            else [(table.shape, table.tobytes()) for table in found if np.ptp(table.astype(float))]
+            else [
+                (table.shape, table.tobytes()) for table in found if (table != table.flat[:1]).any()
+            ]
         )
 
     for kind in _fullest(operation):

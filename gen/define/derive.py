@@ -46,8 +46,11 @@ def expected(
     if operation.expect:
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)
-    program = read(operation, arguments)
-    run = _Run(program, arguments, profile, operation.case_type(arguments), types)
+    program, chain = (
+        read(operation, arguments),
+        np.inf if operation.finds_cases else primitives.CHAIN,
+    )
+    run = _Run(program, arguments, profile, operation.case_type(arguments), types, chain)
     estimates, outputs = run.outputs(), {}
     rules: list[Rule] = []
     for name, estimate in estimates.items():
@@ -122,6 +125,7 @@ class _Run:
     profile: str
     dtype: np.dtype
     types: Mapping[str, np.dtype]
+    chain: float
     overflows: bool = False
 
     @cached_property
@@ -205,7 +209,9 @@ class _Run:
             case "sum" | "cumsum":
                 return self._sum(step, args[0])
             case "matmul":
-                return primitives.matmul(step, *args)
+                return primitives.matmul(
+                    step, args[0], args[1], self.dtype if step in self._roundable else None
+                )
             case op if op in COMPARISONS | LOGIC:
                 model: Any = primitives.logic if op in LOGIC else primitives.compare
                 return model(getattr(np, op), *args)
@@ -216,7 +222,11 @@ class _Run:
         rescales = source.op == "exp" and source.follows("max")
         is_moment = source.kind != "square" or source.follows("sum")  # a mean, or a variance
         return primitives.summed(
-            step, terms, rescales=rescales, updates=bool(step.detail) and is_moment
+            step,
+            terms,
+            chain=self.chain,
+            rescales=rescales,
+            updates=bool(step.detail) and is_moment,
         )
 
     def _peak(self, step: Step, terms: Estimate) -> Estimate:
@@ -251,6 +261,8 @@ class _Run:
             estimate = estimate.erring(
                 np.where(np.abs(estimate.value) > self._limit(step), np.inf, 0)
             )
+        if step.op in ("add", "subtract"):
+            estimate = primitives.absorbing(step, estimate, self.dtype)
         return primitives.rounded_at_any_scale((step, is_part), estimate, self.dtype)
 
     def _feeds_a_product(self, step: Step) -> bool:

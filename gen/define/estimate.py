@@ -27,6 +27,11 @@ class Shared:
 
     slope: Any
     label: Any = 0
+    is_noise: bool = False  # an element's noise covers it, but that of a sum does not
+
+    @property
+    def size(self) -> Any:
+        return 0.0 if self.is_noise else np.abs(self.slope)
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Estimate:
 
     @cached_property
     def radius(self) -> Any:
-        return sum((np.abs(one.slope) for one in self.shared.values()), self.spread + self.drift)
+        return sum((one.size for one in self.shared.values()), self.spread + self.drift)
 
     @cached_property
     def least(self) -> Any:
@@ -84,7 +89,7 @@ class Estimate:
     def keeping(self, keep: Callable[[Hashable, Shared], bool]) -> "Estimate":
         """With the other shared errors as drift."""
         kept = {key: one for key, one in self.shared.items() if keep(key, one)}
-        lost = (np.abs(one.slope) for key, one in self.shared.items() if key not in kept)
+        lost = (one.size for key, one in self.shared.items() if key not in kept)
         return replace(self, drift=sum(lost, self.drift), shared=kept)
 
     def for_a_sum(self, axis: int) -> "Estimate":
@@ -95,7 +100,10 @@ class Estimate:
             return label.take([0], axis) if is_spread else label
 
         kept = self.keeping(lambda _, one: bool(np.all(one.label == first(one.label))))
-        shared = {k: Shared(self.whole(s.slope), first(s.label)) for k, s in kept.shared.items()}
+        shared = {
+            k: replace(s, slope=self.whole(s.slope), label=first(s.label))
+            for k, s in kept.shared.items()
+        }
         return replace(kept, shared=shared)
 
     def whole(self, part: Any) -> np.ndarray:
@@ -123,7 +131,7 @@ class Estimate:
             change(part, *size) if np.ndim(part) or part else 0.0
             for part in (self.drift, self.noise, self.cap)
         )
-        shared = {k: Shared(change(s.slope, *slope), s.label) for k, s in self.shared.items()}
+        shared = {k: replace(s, slope=change(s.slope, *slope)) for k, s in self.shared.items()}
         return replace(self, drift=drift, noise=noise, cap=cap, shared=shared)
 
 
@@ -141,9 +149,9 @@ def combined(value: np.ndarray, *parts: Estimate) -> Estimate:
             if key not in shared:
                 shared[key] = one
             elif one.label is shared[key].label or np.all(one.label == shared[key].label):
-                shared[key] = Shared(shared[key].slope + one.slope, one.label)
+                shared[key] = replace(one, slope=shared[key].slope + one.slope)
             else:
-                drift = drift + np.abs(one.slope)
+                drift = drift + one.size
     total, latest = Estimate(value, drift, noise, cap, sources, shared), [*shared][-_MOST_SHARED:]
     return total.keeping(lambda key, _: key in latest) if len(latest) < len(shared) else total
 
@@ -159,7 +167,8 @@ def moved(function: Callable[..., np.ndarray], sources: Sequence[Estimate]) -> E
     shared = {}
     for key in {key: None for source in sources for key in source.shared}:
         each = [source.shared.get(key, Shared(0.0)) for source in sources]
-        shared[key] = Shared(move([one.slope for one in each]), move([one.label for one in each]))
+        slope, label = move([one.slope for one in each]), move([one.label for one in each])
+        shared[key] = Shared(slope, label, any(one.is_noise for one in each))
     return Estimate(
         np.asarray(function(*(source.value for source in sources))),
         move([source.drift for source in sources]),

@@ -83,7 +83,7 @@ def as_drawn(v: Values) -> np.ndarray:
 def probes(v: Values, height: tuple[float, float] | None = None) -> np.ndarray:
     """In row 0 the two ends hold much of a sum. Row 1 is sparse, so its bounds are tight."""
     top = min(1 + np.sqrt(v.n) / 4, 24) * v.strength
-    return v.ends(*height or (top, 1.125 * top)) * v.by_row(1, v.few(), 1)
+    return v.ends(*height or (top, 1.125 * top)) * v.by_row(1, v.few() | (v.strength < 0.5), 1)
 
 
 def _offset(v: Values) -> np.ndarray:
@@ -99,7 +99,7 @@ def _constant(v: Values) -> np.ndarray:
 
 
 def _outliers(v: Values) -> np.ndarray:
-    where = v.anywhere("outlier") | (v.column == v.last) & (v.row == 0)
+    where = np.where(v.row == 0, v.column == v.last, v.anywhere("outlier"))
     return np.where(where, v.by_row(240, -240, 100) * v.strength**4, v.x / 8)
 
 
@@ -122,7 +122,6 @@ HAZARDS: dict[str, tuple[str, Edit]] = {
         lambda v: v.x / 8 + v.column / v.n * v.by_row(8, -8, 150) * v.strength**2,
     ),
 }
-EQUAL_TERMS = ("offset", "constant")  # in a longer row than CHAIN they would outlaw a serial sum
 
 
 def draft(

@@ -18,7 +18,9 @@ from .estimate import Estimate, Shared, combined, moved
 from .trace import Step
 from .traced import STAIRS, erf
 
-CHAIN = 16384  # the most float32 additions in series that the bound of a sum allows for
+# The most float32 additions in series that a bound allows for, where an operation's own cases keep
+# equal terms out of longer rows. Else any number may be.
+CHAIN = 16384
 # CUDA's fast sine is 9 U off within ±π; reducing an angle to that range, and from there to the
 # turns that the hardware takes, rounds values of up to 2π several times.
 SINE_ERROR = 24 * U32
@@ -179,7 +181,8 @@ def maximum(ufunc: np.ufunc, a: Estimate, b: Estimate) -> Estimate:
 
 def peak(a: Estimate) -> Estimate:
     """It has the errors of the largest element, or those of any that may overtake it."""
-    a, best = a.for_a_sum(-1), np.argmax(a.value, axis=-1, keepdims=True)
+    a = a.keeping(lambda _, one: not one.is_noise).for_a_sum(-1)
+    best = np.argmax(a.value, axis=-1, keepdims=True)
     value = np.take_along_axis(a.value, best, -1)
     if not np.any(a.radius):
         return Estimate(value)
@@ -220,7 +223,7 @@ def _partial_sums(total: Any, sizes: Any, squares: Any) -> tuple[Any, Any]:
     return np.minimum(largest, np.sqrt(total**2 + squares)), largest
 
 
-def summed(step: Step, a: Estimate, *, rescales: bool, updates: bool) -> Estimate:
+def summed(step: Step, a: Estimate, *, chain: float, rescales: bool, updates: bool) -> Estimate:
     """An addition loses at most U of its partial sum, and at most the term that it adds.
 
     Terms of one sign may all lose one way. So a row with few large terms is held tightly at any
@@ -243,9 +246,9 @@ def summed(step: Step, a: Estimate, *, rescales: bool, updates: bool) -> Estimat
         lost = np.clip(t, -U32 * usual, U32 * usual)
         losses = total(np.abs(lost))
         one_way = np.maximum(_share(value, sizes), _share(total(lost), losses))
-    drift = np.minimum(one_way * losses, np.inf if running else CHAIN * U32 * usual)
+    drift = np.fmin(one_way * losses, (np.inf if running else chain) * U32 * usual)
     if updates:
-        drift = np.maximum(drift, min(t.shape[-1], CHAIN) * U32 * usual)
+        drift = np.maximum(drift, min(t.shape[-1], chain) * U32 * usual)
     if rescales and t.size:  # 4 U at each later record, and at each level of a tree
         is_record = np.diff(np.maximum.accumulate(t, axis=-1), axis=-1, prepend=0) > 0
         later = _row_sum(is_record) - is_record.cumsum(axis=-1)
@@ -258,6 +261,12 @@ def summed(step: Step, a: Estimate, *, rescales: bool, updates: bool) -> Estimat
     return (
         Estimate(value, result.spread + result.drift, shared=result.shared) if running else result
     )
+
+
+def _largest_errors(dtype: np.dtype) -> tuple[float, float]:
+    """Of one rounding: the relative one, and the absolute one among the subnormals."""
+    info = ml_dtypes.finfo(dtype)
+    return float(info.eps) / 2, float(info.smallest_subnormal) / 2
 
 
 def _through_product(a: Estimate, b: np.ndarray) -> Estimate:
@@ -275,8 +284,8 @@ def _through_product(a: Estimate, b: np.ndarray) -> Estimate:
     return replace(result, drift=result.drift + drift, cap=result.cap - drift)
 
 
-def matmul(step: Step, a: Estimate, b: Estimate) -> Estimate:
-    """On tensor cores, which cut their sums toward zero."""
+def matmul(step: Step, a: Estimate, b: Estimate, narrow: np.dtype | None) -> Estimate:
+    """On tensor cores, which cut their sums toward zero. Each term may be rounded to `narrow`."""
     x, w = a.value, b.value
     flip: Any = np.matrix_transpose
     parts = [_through_product(a, w)] if np.any(a.radius) else []
@@ -295,6 +304,10 @@ def matmul(step: Step, a: Estimate, b: Estimate) -> Estimate:
     drift = U32 * (terms * usual * _share(value, sizes) + cuts * np.abs(value) / 2)
     noise = U32 * np.sqrt(terms * (1.47 * usual) ** 2 / 3 + cuts**2 * squares / 12)
     result = result.erring(drift + FLUSHED * terms * (sizes > 0))
+    if narrow:
+        relative, absolute = _largest_errors(narrow)
+        result = result.erring(absolute * terms, relative)
+        result = result.noisy(step, relative * np.sqrt(squares / 3), relative * sizes)
     return result.noisy(step, noise, 2 * U32 * (terms * largest + sizes))
 
 
@@ -316,10 +329,15 @@ def rounded_as_it_is(step: Step, a: Estimate, dtype: np.dtype) -> Estimate:
 
 def rounded_at_any_scale(step: Any, a: Estimate, dtype: np.dtype) -> Estimate:
     """Where a kernel may round the value times some factor, only the size of the error is known."""
-    info, size = ml_dtypes.finfo(dtype), np.abs(a.value) + a.radius
-    relative, absolute = float(info.eps) / 2, float(info.smallest_subnormal) / 2
+    (relative, absolute), size = _largest_errors(dtype), np.abs(a.value) + a.radius
     cap = np.minimum(np.maximum(relative * size, absolute), size)
     return a.noisy(step, cap / math.sqrt(3), cap, (absolute, relative))
+
+
+def absorbing(step: Step, a: Estimate, dtype: np.dtype) -> Estimate:
+    """A rounded addition may lose its small term, whose sign may be the same all along a row."""
+    lost = np.nan_to_num(rounded(a.value, dtype) - a.value, posinf=0, neginf=0)
+    return replace(a, shared={**a.shared, (step, "lost"): Shared(lost, is_noise=True)})
 
 
 def either(step: Step, *forms: Estimate) -> Estimate:

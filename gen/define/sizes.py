@@ -53,7 +53,7 @@ def row_sizes(widths: Sequence[int] = popular.WIDTHS) -> Iterator[tuple[str, str
     hazard = "Rows too long for one block's registers or shared memory, or for a 16-bit index."
     for dtype, n in (
         (BF16, 16384), (F32, 16385), (F16, 16392), (F32, 32000), (BF16, 32776), (F16, 50257),
-        (F32, 131076), (BF16, 151936), (F32, 262147),
+        (F16, 70001), (F32, 131076), (BF16, 151936), (F32, 262147),
     ):  # fmt: skip
         yield "long-rows", hazard, Size(dtype, 2, n)
 
@@ -77,7 +77,7 @@ def rows_draft(operation: Operation, name: str, kind: Kind, size: Size, flops: i
     rows, n = operation.axes
     sizes, stored = (
         {rows: size.rows, n: size.n},
-        {rows: size.period or size.rows, n: size.tile or size.n},
+        {rows: size.period or size.rows, n: min(size.tile or size.n, size.n)},
     )
     made = draft(operation, name, kind, size.dtype, sizes, stored)
     return replace(made, flops=flops * size.rows * size.n or None)

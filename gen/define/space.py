@@ -15,12 +15,12 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 
 from kernelgate.dtypes import DTYPES, F32
+from kernelgate.terminal import say
 
 from . import popular
 from .fitting import EASY_WORK, MOST_WORK, Meter, Sizes, fitted
-from .kinds import EQUAL_TERMS, HAZARDS, Kind, as_drawn, draft, probes
+from .kinds import HAZARDS, Kind, as_drawn, draft, probes
 from .operation import Draft, Operation
-from .primitives import CHAIN
 from .reading import FormulaError
 from .sizes import PATHS, TYPES, Size, row_sizes
 
@@ -37,6 +37,7 @@ class _Point:
     kind: Kind
     size: Size
     axis: str
+    most: float = MOST_WORK
 
 
 def settings(operation: Operation) -> dict[str, Kind]:
@@ -108,6 +109,13 @@ def _points(operation: Operation) -> Iterator[_Point]:
             if name != "many-rows" or axis == inner[-1]:
                 yield _Point(name, Kind(hazard, dict.fromkeys(activations, probes)), size, axis)
 
+    for axis, dtype, edge in product(inner, types, operation.usual.values()):
+        if type(edge) is int and 64 < edge <= 1 << 16:
+            kind = Kind(
+                "A size just past an integer parameter.", dict.fromkeys(activations, probes)
+            )
+            yield _Point("edges", kind, Size(dtype, 1, edge + 9), axis, 2 * MOST_WORK)
+
     options, turn, axes = settings(operation), cycle(types), cycle(inner)
     targets = {f"-{one}": [one] for one in floats if [one] != activations}
     targets |= {"-all": floats} if floats != activations else {}
@@ -115,7 +123,7 @@ def _points(operation: Operation) -> Iterator[_Point]:
         kind = _on(name, activations)
         for axis, dtype, n in product(inner, types, PATHS):
             yield _Point(name, kind, Size(dtype, 4, n), axis)
-        yield _Point(name, kind, Size(next(turn), 2, CHAIN), next(axes))
+        yield _Point(name, kind, Size(next(turn), 2, 20000), next(axes))
         for (target, inputs), dtype, n in product(targets.items(), types, (33, 128)):
             yield _Point(name + target, _on(name, inputs), Size(dtype, 5, n), next(axes))
         for (setting, other), dtype in product(options.items(), types):
@@ -133,19 +141,18 @@ def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
     given = {batch: size.rows, point.axis: n} if batch != point.axis else {batch: n * size.rows}
     if not batch and point.name in ("many-rows", "model"):
         given[operation.axes[0]] = size.rows
-    if n > CHAIN and any(word in point.name for word in EQUAL_TERMS):
-        return None
     pool = _OTHER_SIZES[n % 8 > 0]
     turn, found = zlib.crc32(f"{point.name} {size.rows} {n}".encode()), None
     for shrink in 1, 4, 16, 128:
-        others = {
-            axis: max(usual // (1 if axis in operation.separable else shrink), 2)
-            for place, axis in enumerate(operation.axes)
-            for usual in [64 if axis.startswith("head_") else pool[(turn + place) % len(pool)]]
-        }
+        others = {}
+        for place, axis in enumerate(operation.axes):
+            usual = pool[(turn + place) % len(pool)]
+            others[axis] = usual if axis in operation.separable else max(usual // shrink, 2)
+            if axis.startswith("head_") and (found or shrink < 128):  # kernels take few others
+                others[axis] = 64
         sizes = fitted(operation, others | given)
         try:
-            stored, work = meter.tiled(point.kind, sizes)
+            stored, work = meter.tiled(point.kind, sizes, point.most)
             if work < math.inf and meter.work(point.kind, sizes, _KERNEL_WORK) < math.inf:
                 found = sizes, stored, work
         except FormulaError:
@@ -170,18 +177,27 @@ def derived_cases(operation: Operation) -> list[Draft]:
             dtype = point.size.dtype if point.size.dtype in types else F32
             made = draft(operation, point.name, point.kind, dtype, sizes, stored)
             made = _timed(meter, point.kind, sizes, made) if point.name == "model" else made
-            group = point.name, point.axis, point.size.n
+            group = point.name, point.axis, point.size.n >> 16, dtype, point.size.n
             found[made.id] = replace(made, is_dispensable=point.name != "basic"), work, group
 
     seen, rank = Counter[Any](), {}
     for case_id in sorted(found, key=lambda case_id: zlib.crc32(case_id.encode())):
         _, work, group = found[case_id]
-        seen.update([group, group[:2]])
-        # The first few of a kind on an axis stay, however dear: they may be its only long rows.
-        rank[case_id] = work * seen[group] ** 2 * (seen[group[:2]] > 3)
+        size, kind = (*group[:2], group[-1]), group[:-1]
+        seen.update([size, kind])
+        # The first of a kind on an axis stays, however dear: it may be its type's only long row.
+        rank[case_id] = work * seen[size] ** 2 / (1 if seen[kind] > 1 else 16)
     order = sorted(rank, key=rank.__getitem__)
     spent = accumulate(found[case_id][1] for case_id in order)
     kept = {case_id for case_id, total in zip(order, spent, strict=True) if total <= _FILE_WORK}
+    for place, axis in enumerate(operation.axes):
+        longest = max((int(i.rpartition("/")[2].split("x")[place]) for i in kept), default=0)
+        if (
+            longest < 8192
+            and _popular(operation, axis)[1] == math.inf
+            and axis not in operation.sizes
+        ):
+            say(f"{operation.name}: {axis} is too dear past {longest:,}; --shape goes further")
     return [made for made, *_ in found.values() if made.id in kept]
 
 
@@ -190,15 +206,10 @@ def derived_at_shape(operation: Operation, geometry: Any) -> Iterator[Draft]:
     given = {name: getattr(geometry, name) for name in operation.usual}
     params = {name: value for name, value in given.items() if value != operation.usual[name]}
     meter, activations = Meter(operation), _floats(operation)[1]
-    is_long = any(size > CHAIN for axis, size in sizes.items() if axis not in operation.separable)
     kinds = {
         "model": Kind("Ordinary values."),
         "tails": Kind("The ends of a row hold much of a sum.", dict.fromkeys(activations, probes)),
-        **{
-            name: _on(name, activations)
-            for name in HAZARDS
-            if not (is_long and name in EQUAL_TERMS)
-        },
+        **{name: _on(name, activations) for name in HAZARDS},
         **{name: kind for name, kind in settings(operation).items() if not kind.params},
     }
     types = [DTYPES[geometry.dtype]] if geometry.dtype else _types(operation)

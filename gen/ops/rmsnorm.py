@@ -22,6 +22,7 @@ from ..define.axes import tensor
 from ..define.faults import changed, narrowed
 from ..define.kinds import Kind, Values, as_drawn, kind, probes
 from ..define.operation import Draft, operation
+from ..define.popular import WIDTHS
 from ..define.primitives import CHAIN
 from ..define.roundings import ties_away, to_f16, truncated
 from ..define.sizes import TYPES, Size, on_each_path, row_sizes, rows_at, rows_draft
@@ -135,6 +136,9 @@ def _cases() -> Iterator[Draft]:
     for (name, one), size in product(_ON_EACH_PATH.items(), on_each_path(2, 16400)):
         yield _draft(name, one, size)
     fused = _ENDS.plus(residual=as_drawn)
+    yield from (
+        _draft("residual-widths", fused, Size(t, 2, n, tile=251)) for t in TYPES for n in WIDTHS
+    )
     shapes = (3, 1), (3, 128), (7, 769), (3, 3584), (3, 4096), (2, 8193), (2, 16392), (2, 33001)
     for dtype, shape in zip(cycle((F16, BF16, F32)), shapes):
         yield _draft("residual-tails", fused, Size(dtype, *shape))
