@@ -134,13 +134,14 @@ def _journal_path(request: pytest.FixtureRequest) -> Path:
     folder = request.getfixturevalue("tmp_path_factory").getbasetemp()
     if hasattr(request.config, "workerinput"):  # xdist gives each process a folder in the run's
         folder = folder.parent
-    key = hashlib.sha256(_function_id(request.node).encode()).hexdigest()
+    key = hashlib.sha256(f"{request.path} {_function_id(request.node)}".encode()).hexdigest()
     return folder / f"kernelgate-{key}.jsonl"
 
 
 def _function_id(test: pytest.Function) -> str:
     """The test's id without its case."""
-    return "".join(test.nodeid.partition(f"::{test.originalname}[")[:2]).removesuffix("[")
+    assert test.parent
+    return f"{test.parent.nodeid}::{test.originalname}"
 
 
 def _selected_cases(test: pytest.Function) -> list[str]:
@@ -149,9 +150,18 @@ def _selected_cases(test: pytest.Function) -> list[str]:
         str(item.callspec.params["case_id"])
         for item in test.session.items
         if isinstance(item, pytest.Function)
-        and (item.path, item.originalname) == (test.path, test.originalname)
-        and not item.get_closest_marker("skip")
+        and (item.parent, item.originalname) == (test.parent, test.originalname)
+        and not _is_marked_to_skip(item)
     ]
+
+
+def _is_marked_to_skip(test: pytest.Function) -> bool:
+    """A condition in a string counts as false, since only pytest can evaluate it."""
+    marks = test.iter_markers("skipif")
+    conditions = [c for mark in marks for c in mark.args or [mark.kwargs.get("condition", True)]]
+    return bool(test.get_closest_marker("skip")) or any(
+        condition for condition in conditions if not isinstance(condition, str)
+    )
 
 
 def _tell(request: pytest.FixtureRequest, lines: Sequence[str]) -> None:

@@ -11,16 +11,18 @@ _ON_GPU = (PAST_2_31, "late-inputs", "graph-replay")
 
 def unmet_lines(results: Sequence[Result]) -> Iterator[str]:
     """Guards that were tried and could not run have a line already, with their own reason."""
-    passes: dict[tuple[str, str], list[Result]] = {}
+    passes: dict[str, dict[str, list[Result]]] = {}
     for result in results:
         if result.verdict == "pass" and "repeat" in result.guards:  # `gate check` launches nothing
-            passes.setdefault((result.op, result.kernel), []).append(result)
-    kernels: dict[str, list[str]] = {}
-    for (op, kernel), own in passes.items():
-        has_rivals = sum(other == op for other, _ in passes) > 1
-        for words in _unmet(own):
-            kernels.setdefault(words, []).append(f"{op} ({kernel})" if has_rivals else op)
-    yield from (f"{', '.join(names)} ran without {words}" for words, names in kernels.items())
+            passes.setdefault(result.op, {}).setdefault(result.kernel, []).append(result)
+    who: dict[str, list[str]] = {}
+    for op, kernels in passes.items():
+        unmet = {kernel: list(_unmet(own)) for kernel, own in kernels.items()}
+        for words in dict.fromkeys(words for own in unmet.values() for words in own):
+            names = [kernel for kernel in kernels if words in unmet[kernel]]
+            some = f" ({', '.join(names)})" * (len(names) < len(kernels))
+            who.setdefault(words, []).append(op + some)
+    yield from (f"{', '.join(names)} ran without {words}" for words, names in who.items())
 
 
 def _unmet(passes: Sequence[Result]) -> Iterator[str]:

@@ -204,10 +204,10 @@ def test_an_interrupted_run_keeps_its_verdicts(casts, three, tmp_path, flags):
 
 @pytest.fixture
 def suite(tmp_path, three):
-    def run(mine, *pytest_arguments, flags=()):
+    def run(mine, *pytest_arguments, flags=(), more=""):
         (tmp_path / "test_mine.py").write_text(
             "from kernelgate.run.testing import gate_tests\n"
-            f"test_mine = gate_tests(*{list(map(str, [three, '--impl', mine, *flags]))})\n"
+            f"test_mine = gate_tests(*{list(map(str, [three, '--impl', mine, *flags]))})\n{more}"
         )
         words = [sys.executable, "-m", "pytest", "-q", "-p", "xdist.plugin", *pytest_arguments]
         environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -224,6 +224,21 @@ def test_in_pytest_the_selected_tests_need_the_pass(suite, casts, arguments, sta
     done = suite(casts(good="pass", picky=f"if x.size != 256: {SKIP}"), *arguments)
     assert done.returncode == status, done.stdout
     assert ("no case passed with picky" in done.stdout) == bool(status)
+
+
+def test_in_pytest_a_test_marked_to_skip_is_not_waited_for(suite, casts, tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "import pytest\ndef pytest_collection_modifyitems(items):\n"
+        "    for n, item in enumerate(items): item.add_marker(pytest.mark.skipif(n, reason=''))"
+    )
+    assert "1 failed, 2 skipped" in suite(casts(idle=SKIP)).stdout
+
+
+def test_in_pytest_tests_of_one_name_in_two_classes_are_judged_apart(suite, casts, three):
+    casts("idle.py", idle=SKIP)
+    idle = f"gate_tests('{three}', '--impl', 'idle.py', '-k', '*256')"
+    done = suite(casts(cast="pass"), more=f"class TestIdle: test_mine = staticmethod({idle})")
+    assert "1 failed, 3 passed" in done.stdout
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n2"]])

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import pytest
@@ -105,6 +106,14 @@ def test_a_usage_error_spares_a_program_on_the_path(monkeypatch):
     monkeypatch.setenv("PATH", "data")
     refusal("run v.h5 --shard 3/2 --junit data/program -- program")
     assert Path("data/program").read_text() == "data"
+
+
+@pytest.mark.parametrize("call", ["subprocess.Popen", "tempfile.mkdtemp"])
+def test_a_worker_that_cannot_start_leaves_no_old_report(call):
+    with mock.patch(call, side_effect=OSError("no more")):
+        ran = CliRunner().invoke(command, ["run", "v.h5", "--html", "r.html", "--", "true"])
+    assert str(ran.exception) == "no more"
+    assert "<h1>INCOMPLETE</h1>" in Path("r.html").read_text()
 
 
 def test_two_reports_cannot_share_a_file():

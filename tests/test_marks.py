@@ -71,6 +71,15 @@ def test_each_guard_that_a_kernel_never_met_has_its_true_reason(on_gpu, guards, 
         assert line.startswith(f"op ran without {words}")
 
 
+def test_kernels_are_named_only_if_their_rivals_met_the_guard():
+    def passed(op, kernel, *guards):
+        return Result("a", op, "pass", "", "", kernel, "", "", "", guards=["repeat", *guards])
+
+    results = [passed("p", "a"), passed("p", "b"), passed("q", "c")]
+    (line,) = unmet_lines([*results, passed("q", "d", "past-65535-rows")])
+    assert line.startswith("p, q (c) ran without")
+
+
 def test_tiled_cases_get_huge_batches_and_large_ones_a_word(gate, tmp_path):
     write_vectors(tmp_path / "a.h5", [rmsnorm_case(7, 8, 300), rmsnorm_case(2, 30_000)], {})
     ran = gate("run", "a.h5", "--impl", "cpu", "--stress")

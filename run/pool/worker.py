@@ -47,13 +47,14 @@ class Worker:
     _channel: Channel
     _has_started = _is_loaded = _is_closed = False
     _stopped = True
+    # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
+    _folder: tempfile.TemporaryDirectory[str] | None = None
 
     def __init__(self, options: Options, first: Loaded | None = None) -> None:
         self._options, self._first = options, first
         self._lock = threading.RLock()  # no process may start once `close` has been called
-        # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
-        self._folder = _temporary_folder() if options.program else None
-        with suppress(GateError):  # `load` tries again, and raises it
+        # `load` tries again and raises it, by when the reports are marked as incomplete.
+        with suppress(GateError, OSError):
             self._spawn()
 
     def __enter__(self) -> Self:
@@ -144,6 +145,8 @@ class Worker:
         with self._lock, theirs:
             if self._is_closed:
                 raise GateError("the run has ended")
+            if options.program and not self._folder:
+                self._folder = _temporary_folder()
             self._channel = Channel(ours)
             self._process = subprocess.Popen(
                 [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
