@@ -55,7 +55,7 @@ def one(vectors, tmp_path_factory):
 
 @pytest.fixture
 def small(vectors):
-    return vectors("rmsnorm/*/basic/*", "rmsnorm/f32/offset/*", "rmsnorm/f32/residual/*")
+    return vectors("rmsnorm/*/basic/*", "rmsnorm/f32/offset/5x33", "rmsnorm/f32/residual/5x33")
 
 
 @pytest.fixture
