@@ -33,7 +33,7 @@ other-models: $(VENV)/.base
 
 BENCH_CASES := act/* matvec/*/4096x14336-* matvec/q4_K/model/8192x2048-* matvec/*/model/*/* \
   router/* rmsnorm/* softmax/* rope* dequantize/*
-BENCH_IMPLS := cuda peers/exllamav3_act.py peers/ggml_cuda.py peers/torch_speed.py
+BENCH_IMPLS := cuda peers/exllamav3_speed.py peers/ggml_cuda.py peers/torch_speed.py
 
 # Status 1 is a failed kernel. It gets no time, and the page says so.
 bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)

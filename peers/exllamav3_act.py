@@ -3,8 +3,7 @@
 gate run vectors/act.h5 --impl peers/exllamav3_act.py
 
 Its models keep their activations in f16, so the casts from and to the contract's bf16 are not its
-work, and stay out of the timing: x is cast outside graph captures, and y when the gate reads it.
-A replayed graph therefore misses a change of x, which --stress reports.
+work. y is cast when the gate reads it, and exllamav3_speed.py keeps x's cast out of the timing too.
 """
 
 import sys
@@ -27,6 +26,7 @@ except ModuleNotFoundError as error:
 
 MCG = True, False  # the flags mcg and mul1
 MOST_FUSED_ROWS = 256  # exllamav3 leaves that path at 144; at 512 it is over three times slower
+casts_in_graphs = True
 
 
 def as_checkpoint(
@@ -59,7 +59,7 @@ class _CastWhenRead(UserDict[str, Tensor]):
 def path(multiply: Callable[..., None]) -> Callable[..., Any]:
     def layer(x: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int) -> _CastWhenRead:
         x_f16 = _f16_buffer(x.shape, x.device)
-        if not torch.cuda.is_current_stream_capturing():
+        if casts_in_graphs or not torch.cuda.is_current_stream_capturing():
             x_f16.copy_(x)
         y = x_f16.new_empty(len(x), len(svh))
         multiply(x_f16, y, trellis, suh, svh, bits)
