@@ -115,6 +115,17 @@ def test_large_values_overflow_a_naive_sigmoid(dtype):
     assert not case.judge(y=cast(naive * up, case.outputs["y"].dtype))
 
 
+def test_a_case_in_which_an_overflow_changes_the_result_is_not_judged():
+    x = cast(Draws(0, "squares").normal("x", (2, 64)) * 200, F16)
+    with pytest.raises(Unbounded, match="no finite bound in profile half"):
+        case_of(lambda x: x + 99 * x / np.sqrt((x * x).mean(-1, keepdims=True)), x)
+
+
+def test_the_usual_faults_of_a_norm_are_among_its_mistakes():
+    names = {model.name for model in FORMULAS["layernorm"].mistakes}
+    assert {"eps is added outside the root", "the variance is E[x²] - E[x]²"} <= names
+
+
 def test_a_case_without_a_useful_bound_in_half_gets_a_milder_twin():
     (draft,) = (d for d in drafts("layernorm") if d.id == "layernorm/bf16/offset/4x24")
     strong, mild = build_cases(FORMULAS["layernorm"], draft, 0)

@@ -106,6 +106,13 @@ def test_a_bad_formula_is_refused_by_its_line_and_nothing_is_written(tmp_path, t
     assert not (tmp_path / "mine").exists()
 
 
+def test_a_signal_inside_a_formula_ends_the_command(gate, tmp_path):
+    (tmp_path / "ops.py").write_text(
+        "import os\n" + formula("os.kill(os.getpid(), 15)\n    return h")
+    )
+    assert gate("gen", "--ops", "ops.py", "-o", "mine").status == 128 + 15
+
+
 def test_one_bad_operation_leaves_the_others_files_as_they_were(tmp_path):
     good = formula("return h").replace("mine", "good")
     (path := tmp_path / "ops.py").write_text(good + formula("return h / (x - x)"))

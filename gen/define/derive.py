@@ -25,6 +25,7 @@ from .traced import COMPARISONS, LOGIC
 _KEEP_VALUES = {"input", "move", "gather", "negative", "absolute", "max", "maximum", "minimum"}
 _KEEP_VALUES |= {"where", "either", "sign"}
 _NEAR_THE_LIMIT = 0.99  # of a type's range; a kernel's value may lie past it
+_SLIGHT = 2.0**-10  # of a row's values: what an overflow may change
 _VAGUE = 0.25  # of a row's values: an error that no test should pass
 
 
@@ -147,8 +148,14 @@ class _Run:
             return estimates
         # An overflow may be harmless, as in 1 / (1 + exp(x)). What it changes is one more error.
         lost = replay(self.program, self.inputs, self._overflowing, F64)
-        with np.errstate(invalid="ignore"):
-            return {n: e.erring(np.abs(lost[n] - e.value)).settled() for n, e in estimates.items()}
+        for name, one in estimates.items():
+            change, sizes = (
+                np.abs(lost[name] - one.value),
+                np.nan_to_num(np.abs(one.value), posinf=0),
+            )
+            slight = _SLIGHT * sizes.max(axis=-1, keepdims=True, initial=0) + one.radius + 2.0**-24
+            estimates[name] = one.erring(np.where(change <= slight, change, np.inf)).settled()
+        return estimates
 
     def _overflowing(self, step: Step, args: list[np.ndarray], value: np.ndarray) -> np.ndarray:
         return np.where(np.abs(value) > self._limit(step), value * np.inf, value)

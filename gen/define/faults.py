@@ -200,6 +200,42 @@ def _in_step(operation: Operation, kind: str, place: Place, wrong: Stage, /, **c
     return replay(read(operation, case), case, change)
 
 
+def _outside_the_root(step: Step, known: Mapping[Step, np.ndarray]) -> Any:
+    """√a + c for √(a + c), where c is a constant."""
+    if step.op == "sqrt" and (total := step.args[0].origin).op == "add":
+        constant, other = sorted(total.args, key=lambda one: one.is_data)
+        if not constant.is_data and other.shape == step.shape:
+            return np.sqrt(known[other]) + known[constant]
+    return None
+
+
+def _in_one_pass(step: Step, known: Mapping[Step, np.ndarray]) -> Any:
+    """Σx² - n · mean² for Σ(x - mean)²."""
+    if step.op == "sum" and (square := step.args[0]).kind == "square":
+        centred = square.args[0]
+        if centred.op == "subtract" and centred.args[1].origin.kind == "mean":
+            x, mean = (known[one] for one in centred.args)
+            return _total(x * x) - _total(x) * mean if mean.shape == step.shape else None
+    return None
+
+
+# Mistakes that span several steps. Each gives None for a step that does not end its pattern.
+_WRONG_FORMS: dict[str, Stage] = {
+    "eps is added outside the root": _outside_the_root,
+    "the variance is E[x²] - E[x]²": _in_one_pass,
+}
+
+
+def _in_form(operation: Operation, wrong: Stage, /, **case: Any) -> Arrays:
+    known: dict[Step, np.ndarray] = {}
+
+    def change(step: Step, _: list[np.ndarray], value: np.ndarray) -> Any:
+        other = wrong(step, known)
+        return known.setdefault(step, value if other is None else other)
+
+    return replay(read(operation, case), case, change)
+
+
 def _in_store(operation: Operation, name: str, wrong: Stage, /, **case: Any) -> Arrays:
     if name not in (outputs := replay(read(operation, case), case)):
         raise Unsupported
@@ -234,6 +270,11 @@ def derived_mistakes(operation: Operation, programs: Sequence[Program]) -> Itera
             where = f"{number} in line {place.line}" * (len(places) > 1)
             for words, wrong in faults.items():
                 yield model(f"{noun}{of}{where} {words}", _in_step, kind, place, wrong)
+
+    blanks = {s: np.ones(s.shape, F32) for program in programs for s in program.steps}
+    for words, wrong in _WRONG_FORMS.items():
+        if any(wrong(step, blanks) is not None for step in blanks):
+            yield model(words, _in_form, wrong)
 
     signature, roles = operation.signature, operation.roles(operation.typical)
     for name in (name for name in signature.outputs if not operation.tensors[name].exact):

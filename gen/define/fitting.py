@@ -16,8 +16,8 @@ from .reading import read
 from .trace import TooLarge
 
 # A unit of work is one element of one step, which takes some 40 ns to give a bound.
-EASY_WORK, MOST_WORK = 400_000, 16_000_000
-_STORED_WORK, _CASE_WORK = 8, 60_000
+EASY_WORK, MOST_WORK = 500_000, 16_000_000
+_STORED_WORK, _CASE_WORK = 8, 30_000
 _PERIODS = (61, 13, 5, 3)  # primes, so that no likely stride finds the right value by mistake
 
 Sizes = Mapping[str, int]

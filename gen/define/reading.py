@@ -30,6 +30,8 @@ def blaming(file: str, line: int | None = None) -> Iterator[None]:
     except (GateError, TooLarge):
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(code := getattr(error, "code", None), int) and code > 128:
+            raise  # a signal, which ends the command as an exit
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
         line = (lines or [getattr(error, "lineno", line)])[-1]
         cause = error if isinstance(error, Refused) else f"{type(error).__name__}: {error}"

@@ -139,8 +139,10 @@ def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
     operation, size, batch = meter.operation, point.size, meter.operation.batch_axis
     n = int(min(size.n, _popular(operation, point.axis)[1]))
     given = {batch: size.rows, point.axis: n} if batch != point.axis else {batch: n * size.rows}
-    if not batch and point.name in ("many-rows", "model"):
+    if not batch and point.name == "many-rows":
         given[operation.axes[0]] = size.rows
+    if point.name == "model":
+        return _at_a_models_size(meter, point)
     pool = _OTHER_SIZES[n % 8 > 0]
     turn, found = zlib.crc32(f"{point.name} {size.rows} {n}".encode()), None
     for shrink in 1, 4, 16, 128:
@@ -161,6 +163,23 @@ def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
         if found and found[2] <= EASY_WORK:
             break
     return found
+
+
+def _at_a_models_size(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
+    """Every axis is as large as models have it, or as the generator can afford."""
+    operation = meter.operation
+    for rows, n in product((point.size.rows, 512, 16), (4096, 1024, 256)):
+        usual = {
+            a: 128 if a.startswith("head_") else 32 if a.endswith("heads") else n
+            for a in operation.axes
+        }
+        sizes = fitted(operation, usual | {operation.batch_axis: min(rows, point.size.rows)})
+        stored, work = meter.tiled(point.kind, sizes)
+        if work + meter.work(point.kind, sizes, _KERNEL_WORK) < math.inf and (
+            n > 256 or rows < 512
+        ):
+            return sizes, stored, work
+    return None
 
 
 def _timed(meter: Meter, kind: Kind, sizes: Sizes, made: Draft) -> Draft:

@@ -19,8 +19,8 @@ import numpy as np
 from kernelgate.tiled import Shape
 
 _OURS = (str(Path(__file__).parent), str(Path(np.__file__).parent))
-_STEP_COST = 2000  # Python's time for a step, in elements
-_MOST_STEPS = 3000  # where the work is limited: a loop over a long axis would take minutes
+_STEP_COST = 5000  # Python's time for a step, in elements
+_MOST_STEPS = 2000  # where the work is limited: a loop over a long axis would take minutes
 
 
 class Refused(Exception):

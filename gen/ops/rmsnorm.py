@@ -184,7 +184,6 @@ def _mean(values: np.ndarray) -> np.ndarray:
 
 
 _WRONG: dict[str, Any] = {
-    "eps is added outside the root": {"rstd": lambda mean, eps: 1 / (np.sqrt(mean) + eps)},
     "eps is a floor, not an addend": {"rstd": lambda mean, eps: mean.clip(eps) ** -0.5},
     "eps is left out": {"eps": lambda: 0.0},
     "eps is fixed at 1e-6": {"eps": lambda: 1e-6},
