@@ -7,7 +7,7 @@ import inspect
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, product
 from typing import Any, Literal, get_args, get_origin
@@ -152,6 +152,13 @@ def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
             others[axis] = usual if axis in operation.separable else max(usual // shrink, 2)
             if axis.startswith("head_") and (found or shrink < 128):  # kernels take few others
                 others[axis] = 64
+        if (
+            shrink > 4
+            and batch != point.axis
+            and point.name != "many-rows"
+            and not (found and found[2] < MOST_WORK / 8)
+        ):
+            given[batch] = min(size.rows, 2 if shrink < 128 or found else 1)
         sizes = fitted(operation, others | given)
         try:
             stored, work = meter.tiled(point.kind, sizes, point.most)
@@ -186,29 +193,33 @@ def _timed(meter: Meter, kind: Kind, sizes: Sizes, made: Draft) -> Draft:
     return replace(made, flops=int(min(meter.work(kind, sizes, 2.0**50), 2.0**50)))
 
 
+def _affordable(found: Mapping[str, tuple[Draft, float, _Point]]) -> set[str]:
+    """The cheapest cases first. A dear size keeps one type, and each type its longest row."""
+    seen, rank, longest = Counter[Any](), {}, {}
+    for case_id in sorted(found, key=lambda i: (found[i][2].size.n, zlib.crc32(i.encode()))):
+        _, work, point = found[case_id]
+        seen[size := (point.name, point.axis, point.size.n)] += 1
+        rank[case_id] = work * seen[size] ** 2 * (point.name not in ("edges", "model"))
+        if point.name in ("tails", "long-rows"):
+            longest[point.axis, point.size.dtype if work < MOST_WORK / 2 else None] = case_id
+    order = sorted(rank, key=lambda case_id: rank[case_id] * (case_id not in longest.values()))
+    spent = accumulate(found[case_id][1] for case_id in order)
+    return {case_id for case_id, total in zip(order, spent, strict=True) if total <= _FILE_WORK}
+
+
 def derived_cases(operation: Operation) -> list[Draft]:
-    """Within a file's budget, which first costs a dear size some of its types."""
+    """Within a file's budget."""
     meter, types = Meter(operation), _types(operation)
-    found: dict[str, tuple[Draft, float, Any]] = {}
+    found: dict[str, tuple[Draft, float, _Point]] = {}
     for point in _points(operation):
         if placed := _placed(meter, point):
             sizes, stored, work = placed
             dtype = point.size.dtype if point.size.dtype in types else F32
             made = draft(operation, point.name, point.kind, dtype, sizes, stored)
             made = _timed(meter, point.kind, sizes, made) if point.name == "model" else made
-            group = point.name, point.axis, point.size.n >> 16, dtype, point.size.n
-            found[made.id] = replace(made, is_dispensable=point.name != "basic"), work, group
+            found[made.id] = replace(made, is_dispensable=point.name != "basic"), work, point
 
-    seen, rank = Counter[Any](), {}
-    for case_id in sorted(found, key=lambda case_id: zlib.crc32(case_id.encode())):
-        _, work, group = found[case_id]
-        size, kind = (*group[:2], group[-1]), group[:-1]
-        seen.update([size, kind])
-        # The first of a kind on an axis stays, however dear: it may be its type's only long row.
-        rank[case_id] = work * seen[size] ** 2 / (1 if seen[kind] > 1 else 16)
-    order = sorted(rank, key=rank.__getitem__)
-    spent = accumulate(found[case_id][1] for case_id in order)
-    kept = {case_id for case_id, total in zip(order, spent, strict=True) if total <= _FILE_WORK}
+    kept = _affordable(found)
     for place, axis in enumerate(operation.axes):
         longest = max((int(i.rpartition("/")[2].split("x")[place]) for i in kept), default=0)
         if (
