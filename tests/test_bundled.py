@@ -19,9 +19,12 @@ def assert_all_pass(ran):
     assert all(op == "dequantize" and qtype not in BUNDLED_TYPES for op, qtype in skipped), skipped
 
 
+@pytest.mark.parametrize("shard", ["4/4", pytest.param("1/1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_cpu_kernels(gate, family, name):
-    assert_all_pass(gate("run", family(name), "--impl", "cpu"))
+def test_cpu_kernels(gate, family, name, shard):
+    ran = gate("run", family(name), "--impl", "cpu", "--shard", shard)
+    assert_all_pass(ran)
+    assert ran.verdicts.count("pass") > 50
 
 
 @pytest.mark.gpu
