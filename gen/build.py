@@ -47,25 +47,22 @@ def build_case(operation: Operation, draft: Draft, seed: int) -> Case:
 def build_cases(operation: Operation, draft: Draft, seed: int) -> Iterator[Case]:
     """One case; and a milder twin, if the first has no useful bound in some of the profiles."""
     check_sizes(operation, draft)
-    failures: list[Unbounded] | None = []
+    wanted, judged, failures = set(draft.profiles or operation.profiles), set[str](), []
+    folder, _, name = draft.id.rpartition("/")
     for inputs in draft.inputs, *draft.milder:
+        own = replace(draft, id=f"{folder}/mild/{name}", flops=None) if judged else draft
         try:
-            case = _case_of(operation, draft, inputs(Draws(seed, draft.id)))
+            case = _case_of(operation, own, inputs(Draws(seed, own.id)))
         except Unbounded as error:
-            failures = None if failures is None else [*failures, error]
+            failures.append(error)
             continue
         except GateError as error:
             raise GateError(f"{draft.id}: {error}") from error
-        yield case
-        wanted = draft.profiles or operation.signature.profiles
-        if not (lacking := [profile for profile in wanted if profile not in case.rules]):
+        if not judged or case.rules.keys() == wanted:
+            yield case
+        if (judged := set(case.rules)) == wanted:
             return
-        folder, _, name = draft.id.rpartition("/")
-        draft, failures = (
-            replace(draft, id=f"{folder}/mild/{name}", profiles=lacking, flops=None),
-            None,
-        )
-    if failures:
+    if not judged:
         raise Unbounded(f"{failures[0]}, in case {draft.id}")
 
 
@@ -96,7 +93,7 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
         flops=draft.flops,
         moved=draft.moved,
     )
-    if operation.finds_cases and operation.profiles[0] in demands:
+    if operation.finds_cases:
         _check_as_written(operation, case)
     return case
 

@@ -129,7 +129,7 @@ def test_the_usual_faults_of_a_norm_are_among_its_mistakes():
 def test_a_case_without_a_useful_bound_in_half_gets_a_milder_twin():
     (draft,) = (d for d in drafts("layernorm") if d.id == "layernorm/bf16/offset/4x24")
     strong, mild = build_cases(FORMULAS["layernorm"], draft, 0)
-    assert (strong.profiles, mild.profiles) == (["f32"], ["half"])
+    assert (strong.profiles, mild.profiles) == (["f32"], ["f32", "half"])
     assert mild.id == "layernorm/bf16/offset/mild/4x24"
 
 
