@@ -121,6 +121,19 @@ def test_a_case_in_which_an_overflow_changes_the_result_is_not_judged():
         case_of(lambda x: x + 99 * x / np.sqrt((x * x).mean(-1, keepdims=True)), x)
 
 
+def test_a_value_that_only_its_error_takes_past_the_range_may_overflow():
+    def formula(x):
+        s = (x + 200) - 200
+        return s / (1 + np.exp(-s))
+
+    x = cast(np.array([[-11.07, 1]]), F16)  # exp(11.07) fits f16, and exp(11.125) does not
+    _, case = case_of(formula, x)
+    with np.errstate(over="ignore"):
+        y = formula(x)
+    assert y[0, 0] == 0
+    assert case.judge(profile="half", y=y)
+
+
 def test_the_usual_faults_of_a_norm_are_among_its_mistakes():
     names = {model.name for model in FORMULAS["layernorm"].mistakes}
     assert {"eps is added outside the root", "the variance is E[x²] - E[x]²"} <= names

@@ -1,7 +1,7 @@
 """Derives an operation's pass rules by running its formula on estimates."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -127,7 +127,7 @@ class _Run:
     dtype: np.dtype
     types: Mapping[str, np.dtype]
     chain: float
-    overflows: bool = False
+    overflows: dict[Step, np.ndarray] = field(default_factory=dict)  # where a kernel's value may
 
     @cached_property
     def _users(self) -> Mapping[Step, list[Step]]:
@@ -158,7 +158,8 @@ class _Run:
         return estimates
 
     def _overflowing(self, step: Step, args: list[np.ndarray], value: np.ndarray) -> np.ndarray:
-        return np.where(np.abs(value) > self._limit(step), value * np.inf, value)
+        is_lost = (np.abs(value) > self._limit(step)) | self.overflows.get(step, False)
+        return np.where(is_lost, value * np.inf, value)
 
     def culprit(self, output: str) -> str:
         """The line of the first step that leaves its range, or whose error has no bound."""
@@ -186,7 +187,11 @@ class _Run:
                     key = (source, "reciprocal") if step.op == "divide" and place else source
                     args[place] = args[place].for_copies(key)
         result = self._rounded(step, self._in_float32(step, args))
-        self.overflows |= bool((np.abs(result.value) > self._limit(step)).any())
+        sizes, limit = np.abs(result.value), self._limit(step)
+        if (sizes > limit * _SLIGHT).any():  # its error may take a value past the limit
+            reach = np.fmax(np.abs(result.least), np.abs(result.most))
+            if (is_lost := (sizes > limit) | (reach > limit) & np.isfinite(reach)).any():
+                self.overflows[step] = is_lost
         return result.settled()
 
     def _in_float32(self, step: Step, args: list[Estimate]) -> Estimate:
