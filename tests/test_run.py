@@ -211,7 +211,8 @@ def test_a_stopped_run_leaves_no_worker(faulty, three, number, workers):
     ) as parent:
         pids = {int(parent.stderr.readline()) for _ in range(workers)}
         assert sum(map(is_running, pids)) == workers
-        parent.send_signal(number)
+        time.sleep(0.2)  # until the main thread waits: a signal to another does not wake it
+        os.kill(max(int(one.name) for one in Path(f"/proc/{parent.pid}/task").iterdir()), number)
         assert parent.communicate(timeout=30)[1] == b""
     assert parent.returncode == (-number if number == signal.SIGKILL else 128 + number)
     deadline = time.monotonic() + 10

@@ -27,6 +27,7 @@ _CASES_A_WORKER = 200  # fewer would not repay its start
 _CORES_A_WORKER = 2
 _CONTEXT_BYTES = 1 << 30
 _BYTES_AN_ELEMENT = 32  # the guards hold several copies of a case, and the pool keeps freed ones
+_SIGNAL_SECONDS = 0.2  # a signal just before a wait, or to another thread, does not end it
 
 
 def worker_count(options: Options, tasks: Sequence[Task], cores: int) -> int:
@@ -69,7 +70,7 @@ class Pool:
         for place in range(len(self.runners)):
             start_next(place)
         while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            for future in wait(running, _SIGNAL_SECONDS, FIRST_COMPLETED).done:
                 answered = future.result()
                 start_next(running.pop(future))
                 yield judge(options, answered, known)
