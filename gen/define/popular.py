@@ -179,16 +179,6 @@ _TABLE: dict[str, tuple[Any, ...]] = {
 MODELS = {name: Sizes(*row) for name, row in _TABLE.items()}
 
 
-def _layers(m: Sizes) -> set[tuple[int, int]]:
-    """The feed-forward projections, and attention's unless they pass through latents."""
-    pairs = {(m.hidden, width) for width in (m.ffn, m.other_ffn, *m.latents) if width}
-    pairs |= {(width, m.hidden) for width in (m.ffn, m.other_ffn) if width}
-    if not m.latents:
-        q, kv = m.heads * m.head_dim, m.kv_heads * m.head_dim
-        pairs |= {(m.hidden, q), (m.hidden, kv), (q, m.hidden)}
-    return pairs
-
-
 _ALL = MODELS.values()
 WIDTHS = tuple(sorted({width for m in _ALL for width in (m.hidden, *m.latents)}))
 FFN_WIDTHS = tuple(sorted({width for m in _ALL for width in (m.ffn, m.other_ffn) if width}))
@@ -196,7 +186,6 @@ HEAD_DIMS = tuple(sorted({m.head_dim for m in _ALL}))
 HEADS = tuple(sorted({(m.heads, m.kv_heads, m.head_dim) for m in _ALL}))
 VOCABULARIES = tuple(sorted({m.vocabulary for m in _ALL}))
 ROUTERS = tuple(sorted({m.router for m in _ALL if m.router}))
-LAYERS = tuple(sorted({pair for m in _ALL for pair in _layers(m)}))  # (inputs, outputs)
 
 # One row more than a block, a wave, a 16-bit counter or a grid's y axis holds.
 MANY_ROWS = tuple(2**power + 1 for power in range(7, 21))
