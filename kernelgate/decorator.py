@@ -37,6 +37,7 @@ class Kernel:
     prepare: Callable[..., Mapping[str, Any]] | None
     scratch: Callable[..., int] | None
     external: bool = False  # it hands copies to a program, and takes every output as an argument
+    takes: Callable[..., object] | None = None  # its domain
 
 
 DECLARED: list[Kernel] = []
@@ -55,6 +56,7 @@ def kernel(
     only_in_place: Mapping[str, str] | None = None,
     prepare: Callable[..., Mapping[str, Any]] | None = None,
     scratch: Callable[..., int] | None = None,
+    takes: Callable[..., object] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare a function as an implementation of `op`. The function itself is left as it is.
 
@@ -76,19 +78,28 @@ def kernel(
         It returns a dict of arguments that replace or join them.
     scratch: called with the arguments that it names, and returns a size in bytes. The function's
         `scratch` argument is then a uint8 buffer of that size, with arbitrary contents.
+    takes: called with the tensors and parameters that it names, and says whether the kernel is for
+        such a case. The others are skipped and counted apart, and do not fail --strict.
     """
     if not isinstance(op, str):
         raise TypeError('name the operation, as in @kernelgate.kernel("act")')
     for name, pairs in ("in_place", in_place), ("only_in_place", only_in_place):
         if not isinstance(pairs or {}, Mapping):
             raise TypeError(f'{name} pairs outputs with inputs, as in {name}={{"y": "x"}}')
+    for name, given in ("prepare", prepare), ("scratch", scratch), ("takes", takes):
+        if not (given is None or callable(given)):
+            raise TypeError(
+                f"{name} is a function of the names that it needs: {name}=lambda x: ..."
+            )
     module = sys._getframe(1).f_globals.get("__name__", "")
     may, must = (tuple((pairs or {}).items()) for pairs in (in_place, only_in_place))
     layouts = _names(strided), _names(unaligned), may, must
     promises = Promises(profile, batch_invariant, deterministic, *layouts)
 
     def declare(function: Function) -> Function:
-        DECLARED.append(Kernel(op, function, module, arrays, promises, prepare, scratch))
+        DECLARED.append(
+            Kernel(op, function, module, arrays, promises, prepare, scratch, takes=takes)
+        )
         return function
 
     return declare

@@ -44,6 +44,9 @@ def check_names(options: Options, kernel: KernelInfo, signature: Signature) -> N
     for name in sorted(kernel.takes - set(known) - (kernel.requires & kernel.may_be_prepared)):
         if meant := near_miss(name, unnamed):
             raise GateError(f"{who} takes {name!r}: did you mean {meant!r}? {have}")
+    for name, is_required in (kernel.domain or {}).items():
+        if name not in known and (is_required or near_miss(name, known)):
+            raise GateError(f"{who} has a `takes` that asks for {name!r}, but {have}")
     tensors = [name for name in known if name not in signature.params]
     if unknown := sorted(kernel.promises.tensors - set(tensors)):
         have = f"{kernel.op} has {', '.join(tensors)}"

@@ -99,8 +99,8 @@ _VERDICT_OPTIONS = (
     promise_option,
     ops_option,
 )
-IMPL_HELP = "The bundled CUDA or NumPy kernels, or your own file."
-IMPL_METAVAR = "cuda|cpu|FILE.py"
+IMPL_HELP = "The bundled CUDA or NumPy kernels, an engine by name (such as torch), or your file."
+IMPL_METAVAR = "cuda|cpu|ENGINE[:PART]|FILE.py"
 
 
 def verdict_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -73,7 +73,8 @@ def summary_lines(
     skips = Counter(f"{r.op}: {r.lines[0]}" for r in results if r.verdict == "skip")
     yield from (f"skipped {count(number, 'case')} of {why}" for why, number in skips.items())
     yield from lost_guard_lines(results)
-    if skips and options.strict:
+    tally = counts(results)
+    if tally["skip"] and options.strict:
         yield "--strict: skipped cases fail the run"
     known = Counter(result.known_failure for result in results if result.status == "known")
     yield from (f"{count(number, 'known failure')}: {why}" for why, number in known.items())
@@ -83,12 +84,13 @@ def summary_lines(
         if case_id not in still_failing:  # with another kernel for its operation
             yield f"now passes, though listed as a known failure: {case_id}"
 
-    tally = counts(results)
     parts = [f"{tally['pass']} passed", f"{tally['fail']} failed"]
     parts += [f"{tally[verdict]} {word}" for verdict, word in _PAST_TENSE.items() if tally[verdict]]
     if tally["known"]:
         parts.append(count(tally["known"], "known failure"))
     parts.append(f"{tally['skip']} skipped")
+    if tally["outside"]:
+        parts.append(f"{tally['outside']} outside the domain")
     if missing := planned - sum(result.id != AT_EXIT for result in results):
         parts.append(f"{missing} not run")
     yield f"{', '.join(parts)} in {seconds:.1f} s"

@@ -12,7 +12,7 @@ from .results import Result
 
 
 def fails(result: Result, strict: bool) -> bool:
-    return result.failed or (strict and result.verdict == "skip")
+    return result.failed or (strict and result.status == "skip")
 
 
 def unproved(results: Sequence[Result]) -> list[str]:
@@ -24,13 +24,16 @@ def unproved(results: Sequence[Result]) -> list[str]:
     lines = []
     for (op, kernel), own in by_kernel.items():
         if not any(result.verdict == "pass" or result.failed for result in own):
-            cause = (
-                "all that ran are known failures"
-                if any(result.status == "known" for result in own)
-                else f"every case was skipped: {own[0].lines[0]}"
-            )
-            lines.append(f"no case passed with {kernel} ({op}): {cause}")
+            lines.append(f"no case passed with {kernel} ({op}): {_why_none_passed(own)}")
     return lines
+
+
+def _why_none_passed(results: Sequence[Result]) -> str:
+    if any(result.status == "known" for result in results):
+        return "all that ran are known failures"
+    if skips := [result for result in results if result.status == "skip"]:
+        return f"every case was skipped: {skips[0].lines[0]}"
+    return "its domain holds no selected case"
 
 
 def exit_status(

@@ -12,9 +12,9 @@ from kernelgate.decorator import Promises
 from kernelgate.errors import GateError
 
 from .protocol import Load
+from .shipped import BUNDLED, is_engine
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
-BUNDLED = {"cuda": "cupy", "cpu": "numpy"}  # each --impl that is no file, with its array library
 # NVIDIA's, which HIP reads too unless its own is set; HIP's; and Intel's.
 _CUDA, _HIP, _XPU = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 _ROCR = "ROCR_VISIBLE_DEVICES"  # AMD's driver applies it first, so HIP counts within what it leaves
@@ -51,6 +51,11 @@ class Options:
         return self.impl in BUNDLED and not (self.program or self.delivered)
 
     @property
+    def is_shipped(self) -> bool:
+        """Bundled, or an engine's adapter."""
+        return self.is_bundled or (is_engine(self.impl) and not (self.program or self.delivered))
+
+    @property
     def needs_one_worker(self) -> bool:
         return self.stop_at_failure or self.in_process
 
@@ -63,7 +68,7 @@ class Options:
             yield from named_files(self.program).values()
         elif self.delivered:
             yield from exported_files(self.delivered)
-        elif not self.is_bundled:
+        elif not self.is_shipped:
             yield Path(self.impl)
 
     def promised(self) -> Promises:

@@ -70,7 +70,7 @@ def names(options: Options) -> str:
 def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:
     kernels = loaded.kernels
     in_files = {op: one for vectors, _ in selection for op, one in vectors.signatures.items()}
-    if not options.is_bundled and (others := [one for one in kernels if one.op not in in_files]):
+    if not options.is_shipped and (others := [one for one in kernels if one.op not in in_files]):
         check_operations(options, others)
     chosen = _chosen_profiles(options, in_files)
     signatures = {entry.op: vectors.signatures[entry.op] for vectors, entry in selection}
@@ -103,7 +103,7 @@ def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:
         )
     notes = [*loaded.notes]
     idle = [f"{one.name} ({one.op})" for index, one in enumerate(kernels) if not planned[index]]
-    if idle and not (options.is_bundled or options.delivered):
+    if idle and not (options.is_shipped or options.delivered):
         notes.append(f"left out, with no selected case to run: {', '.join(idle)}")
     if missing := [op for op in signatures if all(kernel.op != op for kernel in kernels)]:
         notes.append(f"left out, with no kernel in {options.impl}: {', '.join(missing)}")

@@ -42,6 +42,7 @@ class KernelInfo:
     free_gpu_bytes: int = 0  # once it was loaded; none for a kernel on the CPU
     may_be_prepared: frozenset[str] = frozenset()  # arguments that `prepare` might supply
     on_gpu: bool = False  # the gate holds its arrays there, as some guards need
+    domain: Mapping[str, bool] | None = None  # the names of its `takes`: is each one required?
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ class Loaded:
     kernels: Sequence[KernelInfo]
     notes: Sequence[str] = ()  # for the run's header
     sources: Mapping[str, str] = field(default_factory=dict)  # a digest of each file of its code
+
+
+@dataclass(frozen=True)
+class AskDomain:
+    """Launches nothing. Its outcome says whether the job is outside the kernel's domain."""
+
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class TimeDevice:
 
 
 TimingRequest = Probe | BeginTiming | TakeSample | EndTiming | TimeDevice
-Request = Job | TimingRequest  # each is answered with an `Outcome`
+Request = Job | AskDomain | TimingRequest  # each is answered with an `Outcome`
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,7 @@ class Outcome:
     timing: Timing | None = None
     circumstances: Sequence[str] = ()  # for each of `outputs`, those of its NextLaunch
     spoils_process: bool = False  # through no fault of the kernel's; the next job needs a new one
+    outside_domain: bool = False  # a skip that the kernel's `takes` asked for
 
 
 @dataclass(frozen=True)

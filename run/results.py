@@ -34,16 +34,19 @@ class Result:
     error_map: ErrorMap | None = None  # where the wrong elements lie
     saved: str | None = None  # the file that --save-failures wrote
     on_gpu: bool = False  # as in `KernelInfo`
+    outside_domain: bool = False  # a skip that the kernel's `takes` asked for
 
     @property
     def status(self) -> str:
-        """The verdict, with known failures apart."""
+        """The verdict, with known failures and the skips outside a domain apart."""
+        if self.outside_domain:
+            return "outside"
         is_known = self.known_failure is not None and self.verdict not in ("pass", "skip")
         return "known" if is_known else self.verdict
 
     @property
     def failed(self) -> bool:
-        return self.status not in ("pass", "skip", "known")
+        return self.status not in ("pass", "skip", "outside", "known")
 
     def record(self) -> dict[str, Any]:
         is_finite = self.used is not None and math.isfinite(self.used)
@@ -52,7 +55,7 @@ class Result:
 
 def counts(results: Sequence[Result]) -> dict[str, int]:
     tally = Counter(result.status for result in results)
-    return {status: tally[status] for status in (*get_args(Verdict), "known")}
+    return {status: tally[status] for status in (*get_args(Verdict), "known", "outside")}
 
 
 def faults_at_exit(endings: Iterable[Ending], last: Result) -> list[Result]:

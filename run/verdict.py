@@ -17,7 +17,7 @@ from .options import Options
 from .plan import Task
 from .pool.runners import Runner
 from .programs.folders import relative_path
-from .protocol import Outcome, Outputs
+from .protocol import AskDomain, Outcome, Outputs
 from .results import Result
 
 WOULD_PASS = "it would pass in profile"
@@ -50,10 +50,11 @@ def run_task(
 
 
 def launch(runner: Runner, options: Options, task: Task, case: Case) -> Answered:
-    if task.skip:
-        return Answered(task, case, Outcome("skip", [task.skip]), 0.0)
-    start = time.perf_counter()
-    outcome = runner.run(replace(job_for(case, task.kernel_index), stress=options.stress))
+    start, job = time.perf_counter(), job_for(case, task.kernel_index)
+    if not task.skip:
+        outcome = runner.run(replace(job, stress=options.stress))
+    elif task.kernel.domain is None or not (outcome := runner.run(AskDomain(job))).outside_domain:
+        outcome = Outcome("skip", [task.skip])
     return Answered(task, case, outcome, time.perf_counter() - start)
 
 
@@ -72,6 +73,7 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
         hazard=task.entry.hazard,
         guards=outcome.guards,
         guards_not_run=outcome.guards_not_run,
+        outside_domain=outcome.outside_domain,
         known_failure=reason_for(task.entry.id, known),
     )
     finished = _result_of(task, result, case, outcome)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..job import Job
 from ..options import Options
-from ..protocol import Ending, Loaded, Outcome
+from ..protocol import AskDomain, Ending, Loaded, Outcome
 from ..worker.loader import Functions
 
 
@@ -27,8 +27,8 @@ class InProcess:
     def finish(self) -> Ending:
         return self._functions.finish()
 
-    def run(self, job: Job) -> Outcome:
-        outcome = self._functions.run(job, lambda next_launch: None)
+    def run(self, request: Job | AskDomain) -> Outcome:
+        outcome = self._functions.run(request, lambda next_launch: None)
         guards = [guard for guard in outcome.guards if guard != "deadline"]
         not_run = {**outcome.guards_not_run, "deadline": "--in-process has no worker to stop"}
         return replace(outcome, guards=guards, guards_not_run=not_run)

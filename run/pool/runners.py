@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ..job import Job
 from ..options import Options
-from ..protocol import Ending, Loaded, Outcome
+from ..protocol import AskDomain, Ending, Loaded, Outcome
 from .worker import Worker
 
 
@@ -16,8 +16,8 @@ class Runner(Protocol):
     def load(self) -> Loaded:
         """Raises GateError if it has no kernels. Until then, a runner raises nothing."""
 
-    def run(self, job: Job, /) -> Outcome:
-        """Returns when the job is done."""
+    def run(self, request: Job | AskDomain, /) -> Outcome:
+        """Returns when the job is done. Only a kernel that has a domain is asked for it."""
 
     def finish(self) -> Ending:
         """After the last job."""

@@ -7,7 +7,7 @@ from kernelgate.reader import VectorFile
 
 from ..job import Job
 from ..options import Options
-from ..protocol import Ending, KernelInfo, Loaded, NextLaunch, Outcome, Outputs
+from ..protocol import AskDomain, Ending, KernelInfo, Loaded, NextLaunch, Outcome, Outputs
 from ..worker.arrays import Unavailable
 from ..worker.buffers import Fault
 from ..worker.guards.batches import check_same_bits
@@ -38,7 +38,8 @@ class Delivered:
     def finish(self) -> Ending:
         return Ending()
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job | AskDomain) -> Outcome:
+        assert isinstance(job, Job), "outputs declare no domain"
         folder = self._folder / folders.relative_path(job.id)
         outputs, guards, not_run, launch = [], [], dict(_UNSEEN), NextLaunch()
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, indent, tostring
 
+from ..decision import fails
 from ..results import Result
 from .markup import tag
 from .summary import Report, explanation, gpu_of, grouped, provenance
@@ -48,7 +49,11 @@ def _test(case: Result, strict: bool) -> Element:
     if case.status == "known":
         test.append(tag("skipped", message=f"known failure: {case.known_failure}"))
     elif case.verdict == "skip":
-        test.append(tag("failure" if strict else "skipped", message=f"skipped: {case.lines[0]}"))
+        test.append(
+            tag(
+                "failure" if fails(case, strict) else "skipped", message=f"skipped: {case.lines[0]}"
+            )
+        )
     elif case.failed:
         kind = "failure" if case.verdict == "fail" else "error"
         test.append(tag(kind, *explanation(case), message=case.lines[0], type=case.verdict))

@@ -20,6 +20,7 @@ _WORDS = {
     "timeout": "timed out",
     "known": "known to fail",
     "skip": "skipped",
+    "outside": "outside the domain",
 }
 
 

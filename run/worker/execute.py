@@ -10,6 +10,7 @@ from ..job import Job
 from ..protocol import NextLaunch, Outcome
 from .arrays import open_library
 from .buffers import Fault
+from .domain import OutsideDomain, check_domain
 from .guards import run_guarded
 from .guards.trial import Trial
 from .tracebacks import explain
@@ -19,6 +20,11 @@ Announce = Callable[[NextLaunch], None]
 
 class Crash(Exception):
     """An external program is lost. The message says how."""
+
+
+def ask_domain(trial: Trial) -> Outcome:
+    check_domain(trial.kernel, trial.library, trial.job)
+    return Outcome()
 
 
 def execute(
@@ -48,5 +54,6 @@ def execute(
         except Exception as fault:  # the context is lost, and only a new process gets another
             return trial.ended("crash", [f"the device faulted: {explain(fault)[0]}"])
         if isinstance(error, Unsupported):
-            return Outcome("skip", [str(error) or "unsupported"])
+            is_outside = isinstance(error, OutsideDomain)
+            return Outcome("skip", [str(error) or "unsupported"], outside_domain=is_outside)
         return trial.ended("error", explain(error))

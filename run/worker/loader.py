@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -10,26 +10,25 @@ from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError, Stopped
 
 from ..job import Job
-from ..options import BUNDLED
-from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
+from ..protocol import AskDomain, Ending, KernelInfo, Load, Loaded, Outcome, Request
+from ..shipped import BUNDLED, PACKAGE, engines, is_engine
 from ..spelling import numbered_apart
 from .arrays import Library, on_gpu, open_library
 from .call import SCRATCH, parameters, required, takes_any_name
-from .execute import Announce, execute
+from .execute import Announce, ask_domain, execute
 from .sources import Sources, import_file
 from .timing import Timer
 from .tracebacks import explain
 
-_BUNDLED_PACKAGE = "kernelgate.kernels"
-
 
 class Functions:
-    """The kernels of a Python file, or the bundled ones."""
+    """The kernels of a Python file, of an engine's adapter, or the bundled ones."""
 
     def __init__(self, load: Load) -> None:
         impl = load.impl
+        find = _bundled if impl in BUNDLED else _adapted if is_engine(impl) else _from_file
         try:
-            self._kernels, self._notes = _bundled(impl) if impl in BUNDLED else _from_file(impl)
+            self._kernels, self._notes = find(impl)
             for kernel in self._kernels:
                 _check_library(kernel, load.needs_gpu)
         except GateError as error:
@@ -46,7 +45,7 @@ class Functions:
             raise GateError(
                 f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")'
             )
-        self._sources = Sources(None if impl in BUNDLED else Path(impl))
+        self._sources = Sources(Path(impl) if find is _from_file else None)
         self._timer = Timer(self._kernels)
 
     def load(self) -> Loaded:
@@ -57,6 +56,8 @@ class Functions:
     def run(self, request: Request, announce: Announce) -> Outcome:
         if isinstance(request, Job):
             return execute(self._kernels[request.kernel], request, announce)
+        if isinstance(request, AskDomain):
+            return execute(self._kernels[request.job.kernel], request.job, announce, ask_domain)
         return self._timer.answer(request, announce)
 
     def finish(self) -> Ending:
@@ -76,10 +77,24 @@ def _check_library(kernel: Kernel, needs_gpu: bool) -> None:
 def _bundled(impl: str) -> tuple[list[Kernel], list[str]]:
     """With what the package's `notes` function, if it has one, says of this host."""
     open_library(BUNDLED[impl])  # "no GPU" says more than a failed import
-    package = importlib.import_module(f"{_BUNDLED_PACKAGE}.{impl}")
+    package = importlib.import_module(f"{PACKAGE}.{impl}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
     return list(DECLARED), getattr(package, "notes", list)()
+
+
+def _adapted(impl: str) -> tuple[list[Kernel], list[str]]:
+    """The adapter's `load` function, if it has one, gets the PART and may declare more kernels."""
+    name, _, part = impl.partition(":")
+    adapter = importlib.import_module(own := engines()[name])
+    if hasattr(adapter, "load"):
+        adapter.load(part or None)
+    elif part:
+        raise GateError(f"this adapter has no parts; give --impl {name}")
+    modules = {*engines().values(), *(f"{PACKAGE}.{bundled}" for bundled in BUNDLED)} - {own}
+    helpers = tuple(f"{module}." for module in modules)
+    kernels = [kernel for kernel in DECLARED if not f"{kernel.module}.".startswith(helpers)]
+    return kernels, getattr(adapter, "notes", list)()
 
 
 def _from_file(impl: str) -> tuple[list[Kernel], list[str]]:
@@ -88,7 +103,8 @@ def _from_file(impl: str) -> tuple[list[Kernel], list[str]]:
     The bundled ones are only ever its helpers. The notes name those that are left out.
     """
     if not (path := Path(impl)).is_file() or path.suffix != ".py":
-        raise GateError(f"no such Python file; --impl takes {', '.join(BUNDLED)} or FILE.py")
+        names = ", ".join([*BUNDLED, *engines()])
+        raise GateError(f"no such Python file; --impl takes {names} or FILE.py")
     module = import_file(path)
     own = {kernel.op for kernel in DECLARED if kernel.module == module.__name__}
     by_name = set(map(id, vars(module).values()))
@@ -116,7 +132,7 @@ def _left_out(module: ModuleType, kernels: Sequence[Kernel]) -> Iterator[str]:
 
 
 def _is_bundled(kernel: Kernel) -> bool:
-    return kernel.module.startswith(f"{_BUNDLED_PACKAGE}.")
+    return kernel.module.startswith(f"{PACKAGE}.")
 
 
 def _name(kernel: Kernel) -> str:
@@ -136,18 +152,23 @@ def _describe(kernel: Kernel, name: str) -> KernelInfo:
         name=name,
         device=library.device(),
         promises=kernel.promises,
-        takes=frozenset(
-            name
-            for function in functions
-            for name, one in parameters(function).items()
-            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-        ),
+        takes=frozenset(name for function in functions for name in _named(function)),
         takes_more=any(map(takes_any_name, functions)),
         requires=requires,
         free_gpu_bytes=_free_gpu_bytes(library),
         may_be_prepared=may_be_prepared,
         on_gpu=library.ON_GPU,
+        domain=_named(kernel.takes) if kernel.takes else None,
     )
+
+
+def _named(function: Callable[..., object]) -> dict[str, bool]:
+    """Its arguments, and whether each is required."""
+    return {
+        name: name in required(function)
+        for name, one in parameters(function).items()
+        if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+    }
 
 
 def _free_gpu_bytes(library: Library) -> int:

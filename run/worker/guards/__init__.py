@@ -3,6 +3,7 @@
 from kernelgate import marks
 
 from ...protocol import Outcome
+from ..domain import check_domain
 from .batches import check_batch_invariance
 from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
@@ -21,6 +22,7 @@ _COSTLY = {
 
 def run_guarded(trial: Trial) -> Outcome:
     """Raises Fault, or whatever the kernel raises."""
+    check_domain(trial.kernel, trial.library, trial.job)
     check_memory_and_repeats(trial)
     check_batch_invariance(trial)
     check_layouts(trial)

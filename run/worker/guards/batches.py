@@ -15,6 +15,7 @@ from ..arrays import Unavailable
 from ..buffers import CANARY, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
 from ..call import Launch, filled, overwritten, returned, scratch_buffer
 from ..compare import first_change
+from ..domain import is_in_domain
 from ..regroup import Regrouping, batch_of
 from ..shelf import Shelf
 from .trial import Trial
@@ -74,6 +75,8 @@ def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
     """
     job, batches, size = trial.job, [], 0.0
     for other in other_batches(job, _starts_and_sizes(job)):
+        if not is_in_domain(trial.kernel, trial.library, other.job):
+            continue
         batches.append(other)
         size += max(other.size, job.batch.size * bool(job.batch.written_pools))
         if (

@@ -11,6 +11,7 @@ from kernelgate.tiled import Tiled
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Library, Unavailable, on_gpu
 from ..buffers import NAN_POISON
+from ..domain import check_domain
 from ..regroup import Regrouping, batch_of, resized
 from .batches import check_same_bits
 from .trial import Trial
@@ -63,6 +64,7 @@ def _launch_repeated(trial: Trial, members: int) -> None:
     other = Regrouping(job, range(batch.period), repeats * batch.period)
     words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}"
     trial.begin(NextLaunch(f"in {words}"))
+    check_domain(trial.kernel, trial.library, other.job)
     launch = trial.launch(job=other.job)
     launch.poison(NAN_POISON)
     axes = batch.axes | batch.written_pools

@@ -21,6 +21,7 @@ from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable, on_gpu
 from ..buffers import NAN_POISON, Fault, fetch, in_bytes
 from ..compare import first_change
+from ..domain import check_domain
 from ..regroup import repeated_pool, resized, shifted
 from .huge import room_for
 from .trial import Trial
@@ -81,7 +82,8 @@ def _in_last(job: Job, tiles: dict[str, np.ndarray], copies: int) -> Job:
 
 
 def _launch_in_last(trial: Trial, tiles: dict[str, np.ndarray], copies: int) -> Outputs:
-    launch = trial.launch(job=_in_last(trial.job, tiles, copies))
+    check_domain(trial.kernel, trial.library, job := _in_last(trial.job, tiles, copies))
+    launch = trial.launch(job=job)
     launch.poison(NAN_POISON)
     return {
         name: _last_copy(trial, name, data, tiles[name])

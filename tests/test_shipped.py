@@ -1,0 +1,63 @@
+"""`--impl NAME[:PART]` finds an adapter by its file's name, and imports only that one."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import pytest
+
+from kernelgate import GateError
+from kernelgate.decorator import DECLARED
+from kernelgate.run import shipped
+from kernelgate.run.protocol import Load
+from kernelgate.run.worker.loader import Functions
+
+NAME = "kernelgate.kernels.engines"
+ADAPTERS = {
+    "plain": "@kernel('softmax')\ndef plain(x): ...",
+    "two_parts": """
+from . import plain
+def load(part):
+    kernel(part or "rope")(lambda x: x)
+def notes():
+    return ["version 7"]
+""",
+    "absent": "import an_engine_that_is_not_installed",
+    "_helper": "",
+}
+
+
+@pytest.fixture(autouse=True)
+def adapters(tmp_path, monkeypatch):
+    for name, code in ADAPTERS.items():
+        (tmp_path / f"{name}.py").write_text(f"from kernelgate import kernel\n{code}")
+    package = ModuleType(NAME)
+    package.__spec__ = ModuleSpec(NAME, None, is_package=True)
+    package.__path__ = package.__spec__.submodule_search_locations = [str(tmp_path)]
+    monkeypatch.setitem(sys.modules, NAME, package)
+    declared, DECLARED[:] = DECLARED[:], []
+    shipped.engines.cache_clear()
+    yield
+    shipped.engines.cache_clear()
+    DECLARED[:] = declared
+    for name in ADAPTERS:
+        sys.modules.pop(f"{NAME}.{name}", None)
+
+
+@pytest.mark.parametrize(("impl", "op"), [("two-parts", "rope"), ("two-parts:act", "act")])
+def test_an_adapter_gets_its_part_and_only_its_own_kernels_count(impl, op):
+    loaded = Functions(Load(impl)).load()
+    assert [kernel.op for kernel in loaded.kernels] == [op] and loaded.notes == ["version 7"]
+
+
+@pytest.mark.parametrize(
+    ("impl", "words"),
+    [
+        ("absent", "an_engine_that_is_not_installed"),
+        ("plain:part", "has no parts"),
+        ("-helper", "takes cuda, cpu, absent, plain, two-parts or FILE.py"),
+    ],
+)
+def test_what_cannot_be_loaded_is_no_wrong_kernel(impl, words):
+    with pytest.raises(GateError, match=words):
+        Functions(Load(impl))
