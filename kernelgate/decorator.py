@@ -38,6 +38,7 @@ class Kernel:
     scratch: Callable[..., int] | None
     external: bool = False  # it hands copies to a program, and takes every output as an argument
     takes: Callable[..., object] | None = None  # its domain
+    plan: Callable[..., Mapping[str, Any]] | None = None
 
 
 DECLARED: list[Kernel] = []
@@ -55,6 +56,7 @@ def kernel(
     in_place: Mapping[str, str] | None = None,
     only_in_place: Mapping[str, str] | None = None,
     prepare: Callable[..., Mapping[str, Any]] | None = None,
+    plan: Callable[..., Mapping[str, Any]] | None = None,
     scratch: Callable[..., int] | None = None,
     takes: Callable[..., object] | None = None,
 ) -> Callable[[Function], Function]:
@@ -76,6 +78,8 @@ def kernel(
         name or return them. Cases in which the two differ in type or shape are skipped.
     prepare: called once a case, outside the timing, with the weights and parameters that it names.
         It returns a dict of arguments that replace or join them.
+    plan: the same once a batch, with any inputs that it names. It may read lengths and page tables
+        on the host, as it runs outside the timing and outside a graph.
     scratch: called with the arguments that it names, and returns a size in bytes. The function's
         `scratch` argument is then a uint8 buffer of that size, with arbitrary contents.
     takes: called with the tensors and parameters that it names, and says whether the kernel is for
@@ -86,7 +90,12 @@ def kernel(
     for name, pairs in ("in_place", in_place), ("only_in_place", only_in_place):
         if not isinstance(pairs or {}, Mapping):
             raise TypeError(f'{name} pairs outputs with inputs, as in {name}={{"y": "x"}}')
-    for name, given in ("prepare", prepare), ("scratch", scratch), ("takes", takes):
+    for name, given in {
+        "prepare": prepare,
+        "plan": plan,
+        "scratch": scratch,
+        "takes": takes,
+    }.items():
         if not (given is None or callable(given)):
             raise TypeError(
                 f"{name} is a function of the names that it needs: {name}=lambda x: ..."
@@ -98,7 +107,7 @@ def kernel(
 
     def declare(function: Function) -> Function:
         DECLARED.append(
-            Kernel(op, function, module, arrays, promises, prepare, scratch, takes=takes)
+            Kernel(op, function, module, arrays, promises, prepare, scratch, takes=takes, plan=plan)
         )
         return function
 

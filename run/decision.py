@@ -9,6 +9,7 @@ from kernelgate.errors import GateError
 
 from .options import Options
 from .results import Result
+from .shipped import is_engine
 
 
 def fails(result: Result, strict: bool) -> bool:
@@ -21,8 +22,11 @@ def unproved(results: Sequence[Result]) -> list[str]:
     for result in results:
         if result.kernel:
             by_kernel.setdefault((result.op, result.kernel), []).append(result)
-    lines = []
+    lines, some_passed = [], any(result.verdict == "pass" for result in results)
     for (op, kernel), own in by_kernel.items():
+        # The user did not choose an engine's kernels, and may select cases for only some of them.
+        if some_passed and is_engine(own[0].impl) and all(one.outside_domain for one in own):
+            continue
         if not any(result.verdict == "pass" or result.failed for result in own):
             lines.append(f"no case passed with {kernel} ({op}): {_why_none_passed(own)}")
     return lines

@@ -233,3 +233,20 @@ def test_a_timed_kernel_starts_from_its_state_and_moves_what_the_file_says():
         outcome = timer.answer(request, lambda launch: None)
     assert SCAN.judge_tiled(outcome.outputs[0], "exact")
     assert outcome.timing.moved == 123
+
+
+def test_a_plan_is_made_for_each_batch_and_may_decline_one(small_gpu):
+    workspace = {}
+
+    def plan(offsets):
+        if len(offsets) == 8:
+            raise kernelgate.Unsupported
+        workspace["ends"] = offsets.tolist()
+        return {"planned": workspace}
+
+    def kernel(x, weight, slots, state, y, planned):
+        scan(x, weight, planned["ends"], slots, state, y)
+
+    wrong, outcome = run(kernel, SCAN, EVERY_MARK, plan=plan, batch_invariant=True)
+    assert wrong is None and {"batch-invariance", "past-65535-rows"} <= set(outcome.guards)
+    assert stand_ins(job_for(SCAN), True)["offsets"] is SCAN.tiles["offsets"]

@@ -1,6 +1,7 @@
 """`--impl NAME[:PART]` finds an adapter by its file's name, and imports only that one."""
 
 import sys
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -9,7 +10,9 @@ import pytest
 from kernelgate import GateError
 from kernelgate.decorator import DECLARED
 from kernelgate.run import shipped
+from kernelgate.run.decision import unproved
 from kernelgate.run.protocol import Load
+from kernelgate.run.results import Result
 from kernelgate.run.worker.loader import Functions
 
 NAME = "kernelgate.kernels.engines"
@@ -61,3 +64,11 @@ def test_an_adapter_gets_its_part_and_only_its_own_kernels_count(impl, op):
 def test_what_cannot_be_loaded_is_no_wrong_kernel(impl, words):
     with pytest.raises(GateError, match=words):
         Functions(Load(impl))
+
+
+@pytest.mark.parametrize(("impl", "is_green"), [("plain", True), ("mine.py", False)])
+def test_only_an_engines_kernel_may_have_no_selected_case_in_its_domain(impl, is_green):
+    passed = Result("a", "attention", "pass", "v.h5", impl, "prefill", "", "", "")
+    outside = replace(passed, verdict="skip", kernel="decode", outside_domain=True)
+    assert (not unproved([passed, outside])) == is_green
+    assert unproved([outside])

@@ -158,12 +158,17 @@ class Launch:
         self._buffers |= self.updated
         self._is_spent = False
         self._scratch = None
+        self._planned: Mapping[str, Any] = {}
+        if kernel.plan:
+            library.synchronize()
+            self._planned = bound(kernel.plan, self._arguments(resident), job)()
         if kernel.scratch and not buffers:
             self._scratch = scratch_buffer(library, self.scratch_bytes(), placed[SCRATCH])
             self._buffers[SCRATCH] = self._scratch
 
     def _arguments(self, resident: Resident) -> dict[str, Any]:
-        return resident.arguments | {name: buffer.array for name, buffer in self._buffers.items()}
+        arrays = {name: buffer.array for name, buffer in self._buffers.items()}
+        return {**resident.arguments, **arrays, **self._planned}
 
     def scratch_bytes(self) -> int:
         assert self._kernel.scratch

@@ -140,12 +140,13 @@ def _name(kernel: Kernel) -> str:
 
 
 def _describe(kernel: Kernel, name: str) -> KernelInfo:
-    functions = list(filter(None, [kernel.function, kernel.prepare]))
-    own = frozenset(required(kernel.function)) - ({SCRATCH} if kernel.scratch else set())
-    requires, may_be_prepared = own, frozenset[str]()
-    if prepare := kernel.prepare:  # what it adds is not known before it runs
-        may_be_prepared = frozenset(parameters(kernel.function)) - set(parameters(prepare))
-        requires = (own & may_be_prepared).union(required(prepare))
+    functions = list(filter(None, [kernel.function, kernel.plan, kernel.prepare]))
+    requires = frozenset(required(kernel.function)) - ({SCRATCH} if kernel.scratch else set())
+    later, may_be_prepared = frozenset(parameters(kernel.function)), frozenset[str]()
+    for earlier in functions[1:]:  # what it adds is not known before it runs
+        may_be_prepared |= later - set(parameters(earlier))
+        requires = (requires - set(parameters(earlier))).union(required(earlier))
+        later = frozenset(parameters(earlier))
     library = open_library(kernel.arrays)
     return KernelInfo(
         op=kernel.op,

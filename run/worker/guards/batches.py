@@ -3,7 +3,7 @@
 In a ragged batch, the same holds of whole sequences.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -72,6 +72,7 @@ def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
     """The batches that are launched before the device is waited for, which costs more than they do.
 
     Returned outputs need a freshly dirtied pool, and to locate a crash each batch needs a wait.
+    A plan may replace the last one, as it does in an engine's workspace.
     """
     job, batches, size = trial.job, [], 0.0
     for other in other_batches(job, _starts_and_sizes(job)):
@@ -81,6 +82,7 @@ def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
         size += max(other.size, job.batch.size * bool(job.batch.written_pools))
         if (
             job.locate
+            or trial.kernel.plan
             or returned(trial.kernel, job)
             or size * job.batch.member_bytes > _ROUND_BYTES
         ):
@@ -94,23 +96,25 @@ def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
     """Gives the sizes that the kernel took."""
     wants = [other.outputs(trial.outputs[0]) for other in batches]
     shelves = _shelves(trial, batches, wants)
-    launches = [
-        trial.launch(job=other.job, buffers={n: shelf.buffers[i] for n, shelf in shelves.items()})
-        for i, other in enumerate(batches)
-    ]
+    launches = {}
+    for i, other in enumerate(batches):
+        trial.stage = _words(other)
+        with suppress(Unsupported):  # its `plan` may say so
+            buffers = {name: shelf.buffers[i] for name, shelf in shelves.items()}
+            launches[i] = trial.launch(job=other.job, buffers=buffers)
     scratch, parts = _shared_scratch(trial, launches)
     whole_round = _TOGETHER if len(batches) > 1 else _words(batches[0])
     trial.begin(whole_round)
     results = {}
-    for launch in launches:
+    for launch in launches.values():
         launch.poison(NAN_POISON)
     trial.library.synchronize()
-    for i, launch in enumerate(launches):
+    for i, launch in launches.items():
         trial.stage = _words(batches[i])
         if not trial.library.ON_GPU:  # on one, a crash may come to light only at a later call
             trial.announce(trial.stage)
         with suppress(Unsupported):  # a kernel need not take every width
-            results[i] = launch.caller(scratch=parts[i])()
+            results[i] = launch.caller(scratch=parts.get(i))()
     trial.stage = whole_round
     trial.library.synchronize()
     if scratch:
@@ -148,13 +152,15 @@ def _shelves(
     return shelves
 
 
-def _shared_scratch(trial: Trial, launches: Sequence[Launch]) -> tuple[Buffer | None, list[Any]]:
+def _shared_scratch(
+    trial: Trial, launches: Mapping[int, Launch]
+) -> tuple[Buffer | None, dict[int, Any]]:
     """Each call gets the end of one dirty buffer, next to its canaries."""
-    if not trial.kernel.scratch:
-        return None, [None] * len(launches)
-    sizes = [launch.scratch_bytes() for launch in launches]
-    scratch = scratch_buffer(trial.library, max(sizes), Placement())
+    if not (trial.kernel.scratch and launches):
+        return None, {}
+    sizes = {i: launch.scratch_bytes() for i, launch in launches.items()}
+    scratch = scratch_buffer(trial.library, max(sizes.values()), Placement())
     scratch.poison(NAN_POISON)
     array = scratch.array
-    starts = [(len(array) - size) // FULL_ALIGNMENT * FULL_ALIGNMENT for size in sizes]
-    return scratch, [array[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    starts = {i: (len(array) - n) // FULL_ALIGNMENT * FULL_ALIGNMENT for i, n in sizes.items()}
+    return scratch, {i: array[starts[i] : starts[i] + size] for i, size in sizes.items()}

@@ -88,7 +88,7 @@ class _LateInputs:
         buffers = launch.inputs | {shared[name]: b for name, b in launch.updated.items()}
         self._own = {buffer: self._copy(buffer) for buffer in buffers.values()}
         self._stand_ins = {}
-        for name, content in stand_ins(trial.job).items():
+        for name, content in stand_ins(trial.job, bool(trial.kernel.plan)).items():
             buffers[name].hold(content)
             self._stand_ins[buffers[name]] = self._copy(buffers[name])
         self.withhold(buffers.values())
@@ -112,18 +112,20 @@ class _LateInputs:
         self._launch.poison(NAN_POISON)
 
 
-def stand_ins(job: Job) -> dict[str, Tiled]:
+def stand_ins(job: Job, is_planned: bool = False) -> dict[str, Tiled]:
     """For the inputs of which zeros may not be valid: indices, offsets, and lengths beside them.
 
     They come from the same batch in another order, so they agree with each other and the shapes.
+    A kernel that has planned for them keeps its own.
     """
     names = [name for name in job.inputs if not job.is_resident(name)]
-    if not any(job.roles[name].over for name in names):
+    if not (is_planned or any(job.roles[name].over for name in names)):
         return {}
     other = job
     with suppress(Unavailable):
         batch = batch_of(job)
-        other = Regrouping(job, [*range(1, batch.period), 0], batch.size).job
+        if not is_planned:
+            other = Regrouping(job, [*range(1, batch.period), 0], batch.size).job
     return {
         n: other.inputs[n] for n in names if type_of(job.inputs[n].tile.dtype).kind == "integer"
     }
