@@ -101,7 +101,7 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
 def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> dict[str, Expected]:
     """A case that nobody chose is judged in a later profile only if it has a useful bound there."""
     demands: dict[str, Expected] = {}
-    is_narrow = any(type_of(t.tile.dtype).is_float and t.tile.itemsize == 2 for t in tiles.values())
+    is_narrow = any(t.tile.itemsize <= 2 for t in tiles.values())
     for profile in draft.profiles or operation.signature.profiles:
         if demands and not (operation.expect or is_narrow):  # profiles differ only in 16 bits
             demands[profile] = next(iter(demands.values()))

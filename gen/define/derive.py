@@ -23,7 +23,7 @@ from .trace import Program, Step
 from .traced import COMPARISONS, LOGIC
 
 _KEEP_VALUES = {"input", "move", "gather", "negative", "absolute", "max", "maximum", "minimum"}
-_KEEP_VALUES |= {"where", "either", "sign"}
+_KEEP_VALUES |= {"where", "either", "sign", "mark"}
 _NEAR_THE_LIMIT = 0.99  # of a type's range; a kernel's value may lie past it
 _SLIGHT = 2.0**-10  # of a row's values: what an overflow may change
 _VAGUE = 0.25  # of a row's values: an error that no test should pass
@@ -179,7 +179,7 @@ class _Run:
     def _estimate(self, step: Step, args: list[Estimate]) -> Estimate:
         if step.op == "divide":
             args[1] = self._rounded(step, primitives.reciprocal(args[1]), is_part=True).settled()
-        if step.op not in ("move", "sum", "max"):
+        if step.op not in ("move", "sum", "max", "mark"):
             ends = slice(-2) if step.op == "matmul" else slice(None)
             for place, source in enumerate(step.args):
                 if step.op == "gather" or np.prod(source.shape[ends]) < np.prod(step.shape[ends]):
@@ -204,6 +204,8 @@ class _Run:
                 return moved(step.detail, args)
             case "may_round":
                 return args[0]
+            case "mark":
+                return step.detail.estimate(step, self.profile, self.dtype, *args)
             case "add" | "subtract":
                 return primitives.add(args[0], args[1], 1 if step.op == "add" else -1)
             case "negative":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32, rounded
+from kernelgate.dtypes import BF16, F16, F32, rounded, type_of
 from kernelgate.errors import Unsupported
 
 from .bounds import U32
@@ -30,7 +30,8 @@ def changed(
     """
 
     def compute(changes: Mapping[str, Stage], /, **case: Any) -> Arrays:
-        given = {n: v.astype(F32) if n in operation.tensors else v for n, v in case.items()}
+        floats = [n for n in case if n in operation.tensors and type_of(case[n].dtype).is_float]
+        given = case | {name: case[name].astype(F32) for name in floats}
         known = operation.with_defaults(given) | {"dtype": operation.case_type(case)}
 
         def new(name: str, **more: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelgate.case import Signature
-from kernelgate.dtypes import F32
+from kernelgate.dtypes import BF16, F32
 from kernelgate.roles import Role
 from kernelgate.rules import Rule
 from kernelgate.tiled import Shape, Tiled
@@ -99,6 +99,7 @@ class Operation:
     at_shape: Callable[[Any], Iterable[Draft]] | None = None
     variants: Sequence[Model] = ()
     mistakes: Sequence[Model] = ()
+    derives_models: bool = True  # False if those two lists are whole, and `separable` is given
     typical: Mapping[str, Any] = field(default_factory=dict)  # for parameters without a default
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the only ones of some axes
     # What `completed` finds out about a formula.
@@ -183,9 +184,11 @@ class Operation:
         return any(set(self.tensors[index].over) & set(axes) for axes in pools)
 
     def case_type(self, arguments: Mapping[str, Any]) -> np.dtype:
-        """That of the tensors which have none of their own."""
+        """That of the tensors which have none of their own; if quantized, that of the result."""
         usual = (n for n in self.inputs if not self.tensors[n].dtype and n in arguments)
-        return next((arguments[name].dtype for name in usual), F32)
+        dtype = next((arguments[name].dtype for name in usual), F32)
+        result = self.tensors[self.signature.outputs[0]]
+        return dtype if dtype.itemsize > 1 else result.type(BF16, self.with_defaults(arguments))
 
     def types(self, arguments: Mapping[str, Any]) -> dict[str, np.dtype]:
         usual = self.case_type(arguments)

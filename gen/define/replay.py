@@ -19,6 +19,7 @@ _STEPS: dict[str, Any] = {
     "max": lambda a: a.max(axis=-1, keepdims=True),
     "cumsum": lambda a: a.cumsum(axis=-1),
     "may_round": lambda a: a,
+    "mark": lambda value, *_: value,
     "either": lambda *forms: forms[0],
     "erf": erf,
 }
@@ -55,7 +56,8 @@ def roundable(program: Program, profile: str, dtype: np.dtype) -> set[Step]:
         return set()
     marks = [step for step in program.steps if step.op == "may_round"]
     found = {step for step in marks if profile in (step.detail.profiles or [profile])}
-    if profile == "half" and not any(profile in step.detail.profiles for step in marks):
+    naming = marks + [step for step in program.steps if step.op == "mark"]
+    if profile == "half" and not any(profile in step.detail.profiles for step in naming):
         steps = [step for step in program.steps if step.is_data and not step.is_inner]
         found = {step for step in steps if step.op != "may_round" or not step.args[0].is_data}
         found |= {argument for step in steps for argument in step.args if not argument.is_data}

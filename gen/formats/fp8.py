@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from kernelgate.dtypes import E4M3, F32
+from kernelgate.dtypes import E4M3, F32, rounded
 
 LARGEST = 448.0
 SMALLEST_NORMAL = 2.0**-6
@@ -15,3 +15,21 @@ TIES = (VALUES[:-1] + VALUES[1:]) / 2
 
 def without_subnormals(values: np.ndarray) -> np.ndarray:
     return values * (np.abs(values) >= SMALLEST_NORMAL)
+
+
+def group_peaks(sizes: np.ndarray, group: int) -> np.ndarray:
+    """For each element, the largest in its group along the last axis. The last may be short."""
+    peaks = np.maximum.reduceat(sizes, np.arange(0, sizes.shape[-1], group), axis=-1)
+    return np.repeat(peaks, group, axis=-1)[..., : sizes.shape[-1]]
+
+
+def scale_of(peak: np.ndarray, ceil: bool = False) -> np.ndarray:
+    """What takes the peak to LARGEST, or the power of two at or above that. 1 for a peak of 0."""
+    scale = np.where(peak > 0, peak / LARGEST, 1)
+    return np.exp2(np.ceil(np.log2(scale))) if ceil else scale
+
+
+def quantized(values: np.ndarray, group: int, ceil: bool = False) -> np.ndarray:
+    """What the values decode to, with a scale for each group along the last axis."""
+    scale = scale_of(group_peaks(np.abs(values), group), ceil)
+    return rounded(values / scale, E4M3) * scale
