@@ -1,26 +1,17 @@
-"""Spreads work over all cores, with one BLAS thread on each."""
+"""Spreads a list of work over all cores."""
 
-import multiprocessing
-import os
-import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from kernelgate.errors import GateError
-from kernelgate.processes import die_with_parent
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from kernelgate.forks import Item, Result, forked, usable_cores
 
 _NEIGHBOURS = 4  # go to one process together, since they often share cached weights
-_MOST_PROCESSES = 16  # one process takes their results, and can keep up with no more
-_inherited: list[Any] = []  # closures do not pickle, so a forked process finds its work here
 
 
 @contextmanager
@@ -28,25 +19,19 @@ def on_all_cores(
     work: Callable[[Item], Result], items: Sequence[Item]
 ) -> Iterator[Iterator[Result]]:
     """Yield the results in order. Only a few wait at a time, so memory stays that of a few."""
-    starts = range(0, len(items), _NEIGHBOURS)
-    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(starts) // 2)
-    with threadpool_limits(1):  # which also gives the same bits on any number of cores
-        if processes < 2:
+    places = range(len(items))
+    starts = places[::_NEIGHBOURS]
+    if (processes := min(usable_cores(), len(starts) // 2)) < 2:
+        with threadpool_limits(1):  # which gives the same bits on any number of cores
             yield map(work, items)
-            return
-        forking = multiprocessing.get_context("fork")
-        _inherited[:] = work, items, (is_over := forking.Event())
-        pool = ProcessPoolExecutor(processes, forking, _settle_in)
-        futures = (pool.submit(_run_from, start) for start in starts)
-        try:
-            yield _in_order(deque(islice(futures, 3 * processes)), futures)
-        except BrokenExecutor as error:
-            raise GateError(
-                "a process of the generator was killed, perhaps for its memory"
-            ) from error
-        finally:
-            is_over.set()  # a process that was killed while it wrote would leave the pool waiting
-            pool.shutdown(cancel_futures=True)
+        return
+
+    def work_at(place: int) -> Result:
+        return work(items[place])
+
+    with forked(work_at, processes) as submit:
+        futures = (submit(places[start : start + _NEIGHBOURS]) for start in starts)
+        yield _in_order(deque(islice(futures, 3 * processes)), futures)
 
 
 def _in_order(
@@ -56,13 +41,3 @@ def _in_order(
         results = waiting.popleft().result()
         waiting.extend(islice(more, 1))
         yield from results
-
-
-def _settle_in() -> None:
-    die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-def _run_from(start: int) -> list[Any]:
-    work, items, is_over = _inherited
-    return [work(item) for item in items[start : start + _NEIGHBOURS] if not is_over.is_set()]

@@ -50,8 +50,11 @@ def count(number: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that counts one step: a bar on a terminal, a line now and then in a log."""
+def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yield a function that counts one step: a bar on a terminal, a line now and then in a log.
+
+    It may be given a remark, which follows the count.
+    """
     title = printable(title)
     if sys.stdout and sys.stdout.isatty():
         from rich import progress as bars
@@ -62,20 +65,21 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
             bars.TimeElapsedColumn(),
+            bars.TextColumn("{task.fields[remark]}", markup=False),
         )
         console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
         with bars.Progress(*columns, console=console, transient=True) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda: bar.advance(task)
+            task = bar.add_task(title, total=total, remark="")
+            yield lambda remark="": bar.update(task, advance=1, remark=printable(remark))
         return
 
     done, last_line = 0, time.monotonic()
 
-    def step() -> None:
+    def step(remark: str = "") -> None:
         nonlocal done, last_line
         done += 1
         if time.monotonic() - last_line >= _LOG_INTERVAL_SECONDS:
             last_line = time.monotonic()
-            say(f"{title}: {done:,} of {total:,}")
+            say(f"{title}: {done:,} of {total:,}" + f", {remark}" * bool(remark))
 
     yield step

@@ -110,7 +110,7 @@ def verdict_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-class _TakesProgram(WritesReports):
+class TakesProgram(WritesReports):
     """The words after `--` are a program's command line, where click would see more paths."""
 
     def read_arguments(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -120,14 +120,14 @@ class _TakesProgram(WritesReports):
             raise GateError("a program's command line must follow --")
         ctx.params["program"] = args[split + 1 :]
         if not ctx.resilient_parsing:
-            _run_options(**ctx.params)
+            run_options(**ctx.params)
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- PROGRAM ARG...]"]
 
 
-@click.command(cls=_TakesProgram)
+@click.command(cls=TakesProgram)
 @paths_argument
 @click.option("--impl", metavar=IMPL_METAVAR, help=f"{IMPL_HELP}  [default: cuda]")
 @verdict_options
@@ -147,7 +147,7 @@ def run(**given: Any) -> None:
 
     The kernels are Python functions, or those of a PROGRAM: see `gate header`.
     """
-    options = _run_options(**given)
+    options = run_options(**given)
     if options.in_process:
         from .pool.watch import watched
 
@@ -167,13 +167,15 @@ def _gate(options: Options) -> int:
 def parse_run(arguments: list[str]) -> Options:
     """The options that these arguments of `gate run` give."""
     try:
-        return _run_options(**run.make_context("run", arguments).params)
+        return run_options(**run.make_context("run", arguments).params)
     except click.UsageError as error:
         raise GateError(error.format_message()) from error
 
 
-def _run_options(impl: str | None, **given: Any) -> Options:
-    options = Options(impl=shlex.join(given["program"]) or impl or "cuda", **given)
+def run_options(impl: str | None, **given: Any) -> Options:
+    """A command's arguments that are no field of Options are its own."""
+    shared = {"paths": (), **{k: v for k, v in given.items() if k in Options.__annotations__}}
+    options = Options(impl=shlex.join(given["program"]) or impl or "cuda", **shared)
     if options.program and (impl or options.in_process):
         raise GateError("--impl and --in-process are for Python kernels, not for a program")
     if (options.workers or 1) > 1 and options.needs_one_worker:

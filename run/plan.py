@@ -64,7 +64,7 @@ def selected(options: Options) -> Iterator[Selection]:
 
 
 def names(options: Options) -> str:
-    return ", ".join(map(str, options.paths))
+    return ", ".join(map(str, options.paths)) or options.impl
 
 
 def make_plan(options: Options, selection: Selection, loaded: Loaded) -> Plan:

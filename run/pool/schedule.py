@@ -6,7 +6,7 @@ therefore share one GPU.
 
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -47,11 +47,20 @@ class Pool:
     threads: ThreadPoolExecutor | None  # one for each runner; None to use the caller's
 
     def run_tasks(
-        self, options: Options, tasks: Sequence[Task], known: Mapping[str, str]
+        self,
+        options: Options,
+        tasks: Sequence[Task],
+        known: Mapping[str, str],
+        is_over: Callable[[], bool] = lambda: False,
     ) -> Iterator[Finished]:
-        """In the order in which they finish. Without threads, each waits for the last's verdict."""
+        """In the order in which they finish. Without threads, each waits for the last's verdict.
+
+        No task starts once `is_over`.
+        """
         if not (threads := self.threads):
-            yield from (run_task(self.runners[0], options, task, known) for task in tasks)
+            yield from (
+                run_task(self.runners[0], options, t, known) for t in tasks if not is_over()
+            )
             return
         # Huge batches run one at a time: if there are several workers, all go to the first.
         huge: deque[Task] = deque()
@@ -63,7 +72,7 @@ class Pool:
 
         def start_next(place: int) -> None:
             own = huge if huge and place == 0 else shares[place]
-            if task := _take(own, max(shares, key=len)):
+            if not is_over() and (task := _take(own, max(shares, key=len))):
                 case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
                 running[threads.submit(launch, self.runners[place], options, task, case)] = place
 
