@@ -4,13 +4,25 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from kernelgate.case import Signature
 from kernelgate.catalog import Catalog
+from kernelgate.space import Space
 
 from .audit.diagnose import diagnose
 from .registry import operations
 from .sources.act_bin import export_act_bin
+from .sources.for_hunt import space_of
 
 
 def catalog(ops: Sequence[Path]) -> Catalog:
     own = operations(*ops) if ops else {}
-    return Catalog(partial(diagnose, ops=ops), lambda: [*operations(), *own], export_act_bin)
+
+    def signatures() -> dict[str, Signature]:
+        return {name: one.signature for name, one in (operations() | own).items()}
+
+    def space(name: str) -> Space:
+        if name in own:
+            return space_of(own[name], {"ops": ", ".join(path.name for path in ops)})
+        return space_of(operations()[name], {})
+
+    return Catalog(partial(diagnose, ops=ops), signatures, space, export_act_bin)

@@ -1,4 +1,4 @@
-"""What the runner asks of the generator, which it may not import. No verdict depends on it."""
+"""What the runner asks of the generator, which it may not import. No verdict on a file needs it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from kernelgate.case import Signature
 from kernelgate.entry import Entry
 from kernelgate.reader import VectorFile
+from kernelgate.space import Space
 
 # Given a file, a profile, the wrong outputs by case id and the ids that passed, it answers for each
 # case that it examined with the name of a known mistake, or None.
@@ -21,7 +23,8 @@ Diagnose = Callable[
 @dataclass(frozen=True)
 class Catalog:
     diagnose: Diagnose
-    operations: Callable[[], Collection[str]]  # every name, to tell a misspelt one from the rest
+    operations: Callable[[], Mapping[str, Signature]]  # by name
+    space: Callable[[str], Space]  # of the operation with this name
     export_act_bin: Callable[[Sequence[tuple[VectorFile, Entry]], Path], None]
 
 

@@ -84,7 +84,7 @@ def _on(name: str, inputs: Sequence[str]) -> Kind:
     return Kind(hazard, dict.fromkeys(inputs, edit))
 
 
-def _popular(operation: Operation, axis: str) -> tuple[Sequence[int], float]:
+def popular_sizes(operation: Operation, axis: str) -> tuple[Sequence[int], float]:
     """The sizes that models give an axis of this name, and the largest that is worth trying."""
     if axis in operation.sizes:
         return operation.sizes[axis], math.inf
@@ -105,7 +105,7 @@ def _points(operation: Operation) -> Iterator[_Point]:
     for rows in 1, 8192:
         yield _Point("model", Kind("A model's shape."), Size(types[-1], rows, 4096), inner[-1])
     for axis in inner:
-        for name, hazard, size in row_sizes(_popular(operation, axis)[0]):
+        for name, hazard, size in row_sizes(popular_sizes(operation, axis)[0]):
             if name != "many-rows" or axis == inner[-1]:
                 yield _Point(name, Kind(hazard, dict.fromkeys(activations, probes)), size, axis)
 
@@ -137,7 +137,7 @@ def _points(operation: Operation) -> Iterator[_Point]:
 def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
     """Its sizes, tiles and work. The other axes are small, and the smaller if it costs much."""
     operation, size, batch = meter.operation, point.size, meter.operation.batch_axis
-    n = int(min(size.n, _popular(operation, point.axis)[1]))
+    n = int(min(size.n, popular_sizes(operation, point.axis)[1]))
     given = {batch: size.rows, point.axis: n} if batch != point.axis else {batch: n * size.rows}
     if not batch and point.name == "many-rows":
         given[operation.axes[0]] = size.rows
@@ -224,7 +224,7 @@ def derived_cases(operation: Operation) -> list[Draft]:
         longest = max((int(i.rpartition("/")[2].split("x")[place]) for i in kept), default=0)
         if (
             longest < 8192
-            and _popular(operation, axis)[1] == math.inf
+            and popular_sizes(operation, axis)[1] == math.inf
             and axis not in operation.sizes
         ):
             say(f"{operation.name}: {axis} is too dear past {longest:,}; --shape goes further")
