@@ -14,13 +14,20 @@ ops_option = click.option(
 
 
 @click.command()
-@click.argument("file", type=PATH)
+@click.argument("path", type=PATH, required=False)
 @click.argument("case", required=False)
-def show(file: Path, case: str | None) -> None:
-    """List the cases in FILE, or describe those that match CASE."""
+@ops_option
+def show(path: Path | None, case: str | None, ops: tuple[Path, ...]) -> None:
+    """List the cases in PATH (a file or a folder), or describe those that match CASE.
+
+    Without a PATH, list the operations.
+    """
     import kernelgate.show
 
-    kernelgate.show.show(file, case)
+    if path is None:
+        kernelgate.show.list_operations(ops)
+    else:
+        kernelgate.show.show(path, case)
 
 
 @click.command()

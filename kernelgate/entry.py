@@ -1,8 +1,9 @@
 """What a vector file's manifest says of a case: all but the values of its tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from kernelgate.dtypes import DTYPES
@@ -71,6 +72,13 @@ class Entry:
     @property
     def is_tiled(self) -> bool:
         return any(layout.tile != layout.shape for layout in self.outputs.values())
+
+
+def matching(pattern: str, ids: Collection[str]) -> set[str]:
+    """Those that a glob matches. Without a wildcard: that whole id, or else all that hold it."""
+    if any(wildcard in pattern for wildcard in "*?["):
+        return {one for one in ids if fnmatchcase(one, pattern)}
+    return {pattern} if pattern in ids else {one for one in ids if pattern and pattern in one}
 
 
 def _layout(dtype: str, shape: Sequence[int], tile: Sequence[int]) -> Layout:

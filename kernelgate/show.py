@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import fields
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 from kernelgate.case import Case, Signature
+from kernelgate.catalog import load_catalog
 from kernelgate.dtypes import F64, label
+from kernelgate.entry import matching
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
 from kernelgate.reader import VectorFile
@@ -28,16 +30,25 @@ def verify(paths: Sequence[Path]) -> None:
 
 
 def show(path: Path, pattern: str | None) -> None:
-    with VectorFile(path) as vectors:
-        vectors.verify()
+    with ExitStack() as stack:
+        files = [stack.enter_context(VectorFile(file)) for file in vector_files([path])]
         if pattern is None:
-            say(*_file_lines(vectors))
+            for vectors in files:
+                vectors.verify()
+                say(*[""] * (vectors is not files[0]), *_file_lines(vectors))
             return
-        entries = [entry for entry in vectors.entries if fnmatchcase(entry.id, pattern)]
-        if not entries:
+        if not (ids := matching(pattern, [entry.id for one in files for entry in one.entries])):
             raise GateError(f"{path}: no case matches {pattern!r}; `gate show` lists them")
-        for entry in entries:
-            say(*_case_lines(vectors.read(entry)))
+        for vectors in files:
+            if entries := [entry for entry in vectors.entries if entry.id in ids]:
+                vectors.verify()
+            for entry in entries:
+                say(*_case_lines(vectors.read(entry)))
+
+
+def list_operations(ops: Sequence[Path]) -> None:
+    for signature in load_catalog(ops).operations().values():
+        say(_call(signature), f"  profiles: {', '.join(signature.profiles)}")
 
 
 def _file_lines(vectors: VectorFile) -> Iterator[str]:

@@ -4,6 +4,7 @@ import math
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,11 @@ def _promises(_: click.Context, __: click.Parameter, values: Sequence[str]) -> l
 
 
 select_option = click.option(
-    "-k", "patterns", multiple=True, metavar="GLOB", help="Only cases whose id matches; repeatable."
+    "-k",
+    "patterns",
+    multiple=True,
+    metavar="GLOB",
+    help="Only cases whose id matches, or holds this text; repeatable.",
 )
 json_option = click.option("--json", "json_path", type=PATH, help="Write the results here.")
 device_option = click.option(
@@ -70,6 +75,16 @@ promise_option = click.option(
     metavar="NAME",
     help=f"What a program promises: {' or '.join(_PROMISES)}; repeatable.",
 )
+profile_option = click.option(
+    "--profile",
+    "profiles",
+    multiple=True,
+    metavar="[OP=]NAME",
+    help="The arithmetic to judge by, whatever the kernel promises; repeatable.",
+)
+baseline_option = click.option(
+    "--baseline", type=PATH, metavar="OLD.json", help="Compare with an earlier run's --json."
+)
 _VERDICT_OPTIONS = (
     select_option,
     click.option("-x", "stop_at_failure", is_flag=True, help="Stop at the first failure."),
@@ -89,13 +104,7 @@ _VERDICT_OPTIONS = (
         metavar="DIR",
         help="Write each failing case's inputs, outputs and expected values here, as .npz.",
     ),
-    click.option(
-        "--profile",
-        "profiles",
-        multiple=True,
-        metavar="[OP=]NAME",
-        help="The arithmetic that a program promises; repeatable.",
-    ),
+    profile_option,
     promise_option,
     ops_option,
 )
@@ -120,17 +129,26 @@ class TakesProgram(WritesReports):
             raise GateError("a program's command line must follow --")
         ctx.params["program"] = args[split + 1 :]
         if not ctx.resilient_parsing:
-            run_options(**ctx.params)
+            self.check_arguments(**ctx.params)
         return rest
+
+    def check_arguments(self, **given: Any) -> None:
+        run_options(**given)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- PROGRAM ARG...]"]
+
+
+class _Bench(TakesProgram):
+    def check_arguments(self, **given: Any) -> None:
+        _contenders(**given)
 
 
 @click.command(cls=TakesProgram)
 @paths_argument
 @click.option("--impl", metavar=IMPL_METAVAR, help=f"{IMPL_HELP}  [default: cuda]")
 @verdict_options
+@baseline_option
 @click.option("--strict", is_flag=True, help="Fail unless every selected case runs.")
 @click.option("--stress", is_flag=True, help="Give every case the costly guards, and 100 launches.")
 @click.option("--in-process", is_flag=True, help="Use no worker: for pdb, cuda-gdb and ncu.")
@@ -173,23 +191,29 @@ def parse_run(arguments: list[str]) -> Options:
 
 
 def run_options(impl: str | None, **given: Any) -> Options:
-    """A command's arguments that are no field of Options are its own."""
-    shared = {"paths": (), **{k: v for k, v in given.items() if k in Options.__annotations__}}
-    options = Options(impl=shlex.join(given["program"]) or impl or "cuda", **shared)
+    """From a command's parameters, of which some may be the command's own."""
+    shared = {key.name: given[key.name] for key in fields(Options) if key.name in given}
+    options = Options(
+        **{"paths": (), **shared}, impl=shlex.join(given["program"]) or impl or "cuda"
+    )
     if options.program and (impl or options.in_process):
         raise GateError("--impl and --in-process are for Python kernels, not for a program")
     if (options.workers or 1) > 1 and options.needs_one_worker:
         raise GateError("-x and --in-process take the cases one at a time; leave out --workers")
-    if not options.program and (options.profiles or options.promises):
-        advice = "a Python kernel says these in its decorator"
-        raise GateError(f"--profile and --promise are for a program; {advice}")
+    _check_promises(options.program, options.promises)
     return options
+
+
+def _check_promises(program: Sequence[str], promises: Sequence[str]) -> None:
+    if promises and not program:
+        raise GateError("--promise is for a program; a Python kernel says it in its decorator")
 
 
 @click.command(cls=WritesReports)
 @click.argument("file", type=PATH)
 @click.argument("outputs", type=PATH)
 @verdict_options
+@baseline_option
 @click.option("--again", is_flag=True, help="Judge outputs that an earlier check has judged.")
 def check(file: Path, outputs: Path, **given: Any) -> None:
     """Give verdicts on OUTPUTS, a folder from `gate export` that a program has filled."""
@@ -207,27 +231,40 @@ def header(target: Path | None) -> None:
         write_text(target, text)
 
 
-@click.command(cls=WritesReports)
+@click.command(cls=_Bench)
 @paths_argument
 @click.option(
     "--impl",
     "impls",
     multiple=True,
-    default=["cuda"],
-    show_default=True,
     metavar=IMPL_METAVAR,
-    help=f"{IMPL_HELP} Repeat it to compare.",
+    help=f"{IMPL_HELP} Repeat it to compare.  [default: cuda]",
 )
 @select_option
 @json_option
+@baseline_option
+@profile_option
+@promise_option
 @device_option
 @timeout_option
 @ops_option
-def bench(impls: tuple[str, ...], **options: Any) -> None:
-    """Check kernels, then time them on the model-sized cases, or on those that -k selects."""
+def bench(**given: Any) -> None:
+    """Check kernels, then time them on the model-sized cases, or on those that -k selects.
+
+    A PROGRAM reports the time of each launch itself: see `gate header`.
+    """
     from .bench.bench import run_bench
 
-    sys.exit(run_bench([Options(impl=impl, is_timed=True, **options) for impl in impls]))
+    sys.exit(run_bench(_contenders(**given)))
+
+
+def _contenders(
+    impls: Sequence[str], program: Sequence[str], promises: Sequence[str], **given: Any
+) -> list[Options]:
+    _check_promises(program, promises)
+    own = Options(impl=shlex.join(program), program=program, promises=promises, **given)
+    others = [Options(impl=impl, **given) for impl in impls or ["cuda"] * (not program)]
+    return [replace(one, is_timed=True) for one in [*others, *[own] * bool(program)]]
 
 
 @click.command()

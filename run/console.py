@@ -23,16 +23,19 @@ def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ())
     yield from (_INDENT + line for line in details)
     if result.looks_like:
         yield f"{_INDENT}looks like: {result.looks_like}"
+    if result.finding:
+        yield f"{_INDENT}known finding: {result.finding}"
     yield from (_INDENT + line for line in remarks)
+    yield from (f"{_INDENT}note: {note}" for note in result.notes)
     if result.id == AT_EXIT:
         return
     yield f"{_INDENT}the case hunts: {result.hazard}"
     if result.saved:
         yield f"{_INDENT}saved: {result.saved}"
-    yield f"{_INDENT}rerun: {_rerun(options, result)}"
+    yield f"{_INDENT}rerun: {rerun_command(options, result)}"
 
 
-def _rerun(options: Options, result: Result) -> str:
+def rerun_command(options: Options, result: Result) -> str:
     only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
     chosen = ["-k", only_this, *options.promise_words()]
     chosen += [word for path in options.ops for word in ("--ops", str(path))]
@@ -78,6 +81,8 @@ def summary_lines(
         yield "--strict: skipped cases fail the run"
     known = Counter(result.known_failure for result in results if result.status == "known")
     yield from (f"{count(number, 'known failure')}: {why}" for why, number in known.items())
+    findings = Counter(result.finding for result in results if result.finding)
+    yield from (f"known finding, in {count(n, 'case')}: {text}" for text, n in findings.items())
     still_failing = {result.id for result in results if result.status == "known"}
     mended = (r.id for r in results if r.known_failure and r.verdict == "pass")
     for case_id in dict.fromkeys(mended):
@@ -91,6 +96,6 @@ def summary_lines(
     parts.append(f"{tally['skip']} skipped")
     if tally["outside"]:
         parts.append(f"{tally['outside']} outside the domain")
-    if missing := planned - sum(result.id != AT_EXIT for result in results):
+    if (missing := planned - sum(result.id != AT_EXIT for result in results)) > 0:
         parts.append(f"{missing} not run")
     yield f"{', '.join(parts)} in {seconds:.1f} s"

@@ -35,6 +35,11 @@ class Job:
         inputs = {name: tiled.layout for name, tiled in self.inputs.items()}
         return Batch({**inputs, **self.outputs}, self.roles, self.outputs)
 
+    @property
+    def moved_bytes(self) -> int:
+        tensors = [*(tiled.layout for tiled in self.inputs.values()), *self.outputs.values()]
+        return self.moved or sum(layout.nbytes for layout in tensors)
+
     def unjudged(self, given: Collection[str]) -> dict[str, str]:
         """The optional outputs that are not among these, each with the words for the summary."""
         words = "an optional output is not judged unless the kernel gives it"

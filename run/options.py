@@ -33,6 +33,7 @@ class Options:
     strict: bool = False
     stress: bool = False
     known_failures: Path | None = None
+    baseline: Path | None = None
     device: int | Literal["cpu"] | None = None
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     save_failures: Path | None = None
@@ -61,7 +62,7 @@ class Options:
 
     def inputs(self) -> Iterator[Path]:
         """The files that the run reads, which it must not write."""
-        yield from (*self.paths, *self.ops, *filter(None, [self.known_failures]))
+        yield from (*self.paths, *self.ops, *filter(None, [self.known_failures, self.baseline]))
         for folder in self.paths:
             yield from folder.glob("*.h5")
         if self.program:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from kernelgate.case import Signature
 from kernelgate.decorator import Promises
-from kernelgate.entry import Entry
+from kernelgate.entry import Entry, matching
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
+from kernelgate.marks import HUGE
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count
 
@@ -30,6 +30,10 @@ class Task:
     profile: str
     skip: str | None = None  # why the kernel cannot take the case
     copy: int = 1  # which of the selected cases with this id it is
+
+    def is_huge(self, options: Options) -> bool:
+        """Whether it gets a huge batch. Those must take turns for the device's memory."""
+        return not self.skip and (options.stress or not HUGE.isdisjoint(self.entry.marks))
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,16 @@ def selected(options: Options) -> Iterator[Selection]:
     with ExitStack() as stack:
         files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
         every = [(vectors, entry) for vectors in files for entry in vectors.entries]
+        ids = [entry.id for _, entry in every]
+        chosen = set() if options.patterns else set(ids)
         for pattern in options.patterns:
-            if not any(fnmatchcase(entry.id, pattern) for _, entry in every):
-                advice = f"it is a glob over whole ids, such as '{every[0][1].op}/*'"
+            if not (found := matching(pattern, ids)):
+                advice = (
+                    f"give part of an id, or a glob over whole ids such as '{every[0][1].op}/*'"
+                )
                 raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
-        patterns = options.patterns or ["*"]
-        selection = [pair for pair in every if any(fnmatchcase(pair[1].id, p) for p in patterns)]
+            chosen |= found
+        selection = [pair for pair in every if pair[1].id in chosen]
         for vectors in dict.fromkeys(vectors for vectors, _ in selection):
             vectors.verify()
         yield selection

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kernelgate.decorator import Promises
 
@@ -30,6 +30,15 @@ class Load:
     folder: Path | None = None  # for a program's cases
 
 
+class KnownFinding(NamedTuple):
+    """A fault that stands in an engine's release. It names a failure, and excuses none."""
+
+    kernel: str  # a glob
+    case_id: str  # a glob
+    words: str  # that the failure's lines hold
+    text: str
+
+
 @dataclass(frozen=True)
 class KernelInfo:
     op: str
@@ -43,6 +52,7 @@ class KernelInfo:
     may_be_prepared: frozenset[str] = frozenset()  # arguments that `prepare` might supply
     on_gpu: bool = False  # the gate holds its arrays there, as some guards need
     domain: Mapping[str, bool] | None = None  # the names of its `takes`: is each one required?
+    findings: Sequence[KnownFinding] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +137,7 @@ class Outcome:
     circumstances: Sequence[str] = ()  # for each of `outputs`, those of its NextLaunch
     spoils_process: bool = False  # through no fault of the kernel's; the next job needs a new one
     outside_domain: bool = False  # a skip that the kernel's `takes` asked for
+    notes: Sequence[str] = ()  # for the whole run: kernels that came to light only now
 
 
 @dataclass(frozen=True)

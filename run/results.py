@@ -35,6 +35,10 @@ class Result:
     saved: str | None = None  # the file that --save-failures wrote
     on_gpu: bool = False  # as in `KernelInfo`
     outside_domain: bool = False  # a skip that the kernel's `takes` asked for
+    finding: str | None = None  # the engine's known fault that this failure matches
+    notes: Sequence[str] = ()  # what the generator proved of a case that failed
+    remarks: Sequence[str] = ()  # on all the cases of one cause, if this one stands for them
+    rerun: str | None = None  # the command, for such a case
 
     @property
     def status(self) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class Finished:
     wrong: dict[str, np.ndarray] = field(default_factory=dict)  # one tile each, if a rule broke
     asides: Sequence[str] = ()  # what the guards say of those outputs
     passes_in: Sequence[str] = ()  # the other profiles in which the case would pass
+    notes: Sequence[str] = ()  # for the whole run
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,23 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
     )
     finished = _result_of(task, result, case, outcome)
     result = replace(finished.result, seconds=answered.seconds + time.perf_counter() - start)
+    if result.failed:
+        result = replace(result, notes=case.notes, finding=_finding(task, result))
     if options.save_failures and result.failed:
         name = f"{case.id}.{result.kernel}" + f".{task.copy}" * (task.copy > 1)
         path = options.save_failures / f"{relative_path(name)}.npz"
         check_target(path, replace(options, delivered=None).inputs())  # an export has no .npz
         save_failure(path, case, result, _culprit(case, result, outcome))
         result = replace(result, saved=str(path))
-    return replace(finished, result=result)
+    return replace(finished, result=result, notes=outcome.notes)
+
+
+def _finding(task: Task, result: Result) -> str | None:
+    told = "\n".join(result.lines)
+    found = (
+        f for f in task.kernel.findings if fnmatchcase(result.id, f.case_id) and f.words in told
+    )
+    return next((finding.text for finding in found), None)
 
 
 def _culprit(case: Case, result: Result, outcome: Outcome) -> Outputs:

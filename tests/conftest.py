@@ -23,6 +23,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 GATE = [sys.executable, "-m", "kernelgate"]
+CAST = """
+import ctypes, os, time
+import ml_dtypes
+
+def right(x):
+    return x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+"""
+KERNEL = '\n@kernelgate.kernel("cast_e4m3")\ndef {}(x):\n    {}\n    return right(x)\n'
+SKIP = "raise kernelgate.Unsupported('not today')"
 
 
 @cache
@@ -122,3 +131,19 @@ def family(tmp_path_factory):
         return folder / f"{name}.h5"
 
     return generate
+
+
+@pytest.fixture
+def three(vectors):
+    """Cases of 255, 256 and 257 columns."""
+    return vectors("cast_e4m3/tails/1x25?")
+
+
+@pytest.fixture
+def casts(impl):
+    """A file of right kernels, each of which runs one statement first."""
+
+    def write(file="mine.py", head="", **bodies):
+        return impl(CAST + head + "".join(KERNEL.format(*one) for one in bodies.items()), file)
+
+    return write

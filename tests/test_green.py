@@ -10,39 +10,13 @@ from dataclasses import replace
 from types import ModuleType
 
 import pytest
-from conftest import GATE, cases
+from conftest import GATE, KERNEL, SKIP, cases
 from programs import c_example
 
 from kernelgate import GateError
 from kernelgate.run.options import Options
 from kernelgate.run.worker.sources import IMPL_FILE, Sources, program_digests
 from kernelgate.writer import write_vectors
-
-CAST = """
-import ctypes, os, time
-import ml_dtypes
-
-def right(x):
-    return x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
-"""
-KERNEL = '\n@kernelgate.kernel("cast_e4m3")\ndef {}(x):\n    {}\n    return right(x)\n'
-SKIP = "raise kernelgate.Unsupported('not today')"
-
-
-@pytest.fixture
-def three(vectors):
-    """Cases of 255, 256 and 257 columns."""
-    return vectors("cast_e4m3/tails/1x25?")
-
-
-@pytest.fixture
-def casts(impl):
-    """A file of right kernels, each of which runs one statement first."""
-
-    def write(file="mine.py", head="", **bodies):
-        return impl(CAST + head + "".join(KERNEL.format(*one) for one in bodies.items()), file)
-
-    return write
 
 
 def shard(gate, folder, index, *arguments):
@@ -156,6 +130,13 @@ def test_an_imported_kernel_is_judged_or_named(gate, casts, three, line, status,
     assert ran.status == status and words in ran.out
 
 
+def test_a_kernel_that_a_running_one_imports_is_named(gate, casts, three, tmp_path):
+    casts("other.py", broken="x = -x")
+    ran = gate("run", three, "--impl", casts(cast="import other"))
+    assert ran.out.count("left out: other.broken") == 1
+    assert "other.broken" in json.loads((tmp_path / "results.json").read_text())["notes"][0]
+
+
 @pytest.mark.parametrize("flags", [[], ["--in-process"]])
 def test_a_process_that_fails_at_its_exit_fails_the_run(gate, casts, three, tmp_path, flags):
     head = "import atexit\natexit.register(os._exit, 66)\n"
@@ -226,12 +207,42 @@ def test_in_pytest_the_selected_tests_need_the_pass(suite, casts, arguments, sta
     assert ("no case passed with picky" in done.stdout) == bool(status)
 
 
-def test_in_pytest_a_test_marked_to_skip_is_not_waited_for(suite, casts, tmp_path):
-    (tmp_path / "conftest.py").write_text(
-        "import pytest\ndef pytest_collection_modifyitems(items):\n"
-        "    for n, item in enumerate(items): item.add_marker(pytest.mark.skipif(n, reason=''))"
+MARKED = """
+def pytest_collection_modifyitems(items):
+    for n, item in enumerate(items): item.add_marker(pytest.mark.skipif(str(n), reason=""))
+"""
+FIXTURE = """
+@pytest.fixture(autouse=True)
+def some(request):
+    if "{}" not in request.node.name: pytest.skip()
+"""
+
+
+@pytest.mark.parametrize(
+    ("conftest", "arguments", "status"),
+    [
+        (MARKED, [], 1),
+        (FIXTURE.format(256), ["-Werror"], 1),
+        (FIXTURE.format(255), ["-n2"], 1),
+        (FIXTURE.format("none"), [], 0),
+    ],
+    ids=["string", "fixture", "xdist", "all"],
+)
+def test_in_pytest_the_users_own_skips_hide_no_idle_kernel(
+    suite, casts, tmp_path, conftest, arguments, status
+):
+    (tmp_path / "conftest.py").write_text(f"import pytest\n{conftest}")
+    done = suite(casts(good="pass", idle=SKIP), *arguments)
+    assert done.returncode == status, done.stdout
+    assert ("no case passed with idle" in done.stdout) == bool(status)
+
+
+def test_in_pytest_huge_batches_take_turns(suite, casts, tmp_path):
+    alone = (
+        "os.close(os.open('busy', os.O_CREAT | os.O_EXCL)), time.sleep(0.004), os.remove('busy')"
     )
-    assert "1 failed, 2 skipped" in suite(casts(idle=SKIP)).stdout
+    done = suite(casts(cast=alone), "-n2", flags=["--stress"])
+    assert done.returncode == 0, done.stdout
 
 
 def test_in_pytest_tests_of_one_name_in_two_classes_are_judged_apart(suite, casts, three):

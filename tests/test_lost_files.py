@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -113,6 +114,22 @@ def test_a_worker_that_cannot_start_leaves_no_old_report(call):
     with mock.patch(call, side_effect=OSError("no more")):
         ran = CliRunner().invoke(command, ["run", "v.h5", "--html", "r.html", "--", "true"])
     assert str(ran.exception) == "no more"
+    assert "<h1>INCOMPLETE</h1>" in Path("r.html").read_text()
+
+
+def test_a_folder_that_cannot_be_written_keeps_no_old_report():
+    with mock.patch("pathlib.Path.touch", side_effect=PermissionError(13, "")):  # root may write
+        assert "Permission denied" in refusal("run v.h5 --impl cpu --junit r.xml")
+    assert not Path("r.xml").read_text()
+
+
+def test_a_signal_during_the_first_imports_leaves_no_old_report():
+    code = """
+import os, sys, kernelgate.__main__ as gate
+sys.addaudithook(lambda event, what: (event, *what[:1]) == ("import", "numpy") and os.kill(os.getpid(), 15))
+gate.main()"""  # noqa: E501
+    words = [sys.executable, "-c", code, "run", "v.h5", "--impl", "cpu", "--html", "r.html"]
+    assert subprocess.run(words).returncode == 128 + 15
     assert "<h1>INCOMPLETE</h1>" in Path("r.html").read_text()
 
 

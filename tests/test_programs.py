@@ -230,7 +230,7 @@ def test_a_program_that_never_gets_ready_is_refused(tmp_path, command, words):
     [
         ("--", "must follow --"),
         ("--impl cpu -- true", "not for a program"),
-        ("--impl cpu --profile half", "decorator"),
+        ("--impl cpu --promise batch_invariant", "decorator"),
         ("--promise strided -- true", "batch_invariant or nondeterministic"),
         ("--device gpu", "neither a GPU's number nor cpu"),
     ],
@@ -375,3 +375,26 @@ def test_the_header_survives_any_manifest(sanitized, lines, place, replaced):
 
 def test_the_header_is_also_cpp():
     subprocess.run(["c++", *CC[2:], "-fsyntax-only", "-xc++", EXAMPLES / "rmsnorm.c"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("[say(f'time {t}e-6') for t in (1, 5, 90)]", None),
+        ("", "no time"),
+        ("say('time 0')", "'0'"),
+    ],
+)
+def test_bench_times_a_program_by_what_it_reports(gate, one, tmp_path, statement, words):
+    (tmp_path / "timed.py").write_text(SOFTMAX.replace("STATEMENT", statement))
+    ran = gate("bench", one, "-k", "1x32", "--", sys.executable, "timed.py")
+    if words:
+        assert ran.refused(words, "kg_report_time")
+    else:
+        assert (ran.status, ran.cases[0]["method"]) == (0, "reported")
+        assert ran.cases[0]["median_us"] == pytest.approx(5)
+
+
+def test_the_c_example_reports_its_time(gate, vectors, tmp_path):
+    ran = gate("bench", vectors("rmsnorm/*/basic/4x32"), "-k", "f32", "--", c_example(tmp_path))
+    assert ran.status == 0 and 0 < ran.cases[0]["median_us"] < 1e4

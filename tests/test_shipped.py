@@ -9,10 +9,14 @@ import pytest
 
 from kernelgate import GateError
 from kernelgate.decorator import DECLARED
+from kernelgate.reader import VectorFile
 from kernelgate.run import shipped
 from kernelgate.run.decision import unproved
-from kernelgate.run.protocol import Load
+from kernelgate.run.options import Options
+from kernelgate.run.plan import Task
+from kernelgate.run.protocol import Load, Outcome
 from kernelgate.run.results import Result
+from kernelgate.run.verdict import Answered, judge
 from kernelgate.run.worker.loader import Functions
 
 NAME = "kernelgate.kernels.engines"
@@ -22,6 +26,7 @@ ADAPTERS = {
 from . import plain
 def load(part):
     kernel(part or "rope")(lambda x: x)
+FINDINGS = [("*", "*/1x25?", "its bound", "it negates"), ("other", "*", "", "not this one")]
 def notes():
     return ["version 7"]
 """,
@@ -51,6 +56,19 @@ def adapters(tmp_path, monkeypatch):
 def test_an_adapter_gets_its_part_and_only_its_own_kernels_count(impl, op):
     loaded = Functions(Load(impl)).load()
     assert [kernel.op for kernel in loaded.kernels] == [op] and loaded.notes == ["version 7"]
+    assert [finding.text for finding in loaded.kernels[0].findings] == ["it negates"]
+
+
+@pytest.mark.parametrize(
+    ("line", "finding"), [("9x its bound", "it negates"), ("wrote past the end", None)]
+)
+def test_a_finding_names_only_the_failure_that_it_matches(three, line, finding):
+    (kernel,) = Functions(Load("two-parts:cast_e4m3")).load().kernels
+    with VectorFile(three) as vectors:
+        task = Task(vectors, entry := vectors.entries[0], 0, kernel, entry.profiles[0])
+        answered = Answered(task, vectors.read(entry), Outcome("fail", [line]), 0)
+    result = judge(Options([three]), answered).result
+    assert result.failed and result.finding == finding
 
 
 @pytest.mark.parametrize(

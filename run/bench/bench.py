@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kernelgate import __version__
-from kernelgate.catalog import load_catalog
 from kernelgate.errors import GateError
 from kernelgate.terminal import progress, say
 
@@ -31,13 +30,16 @@ from ..protocol import (
 )
 from ..report.targets import write_reports
 from ..results import Result, counts, faults_at_exit
+from ..side_files import read_side_files
 from ..verdict import judge, launch
 from ..worker.compare import first_change
 from . import rates
+from .baseline import Baseline
 from .rates import Limits, Timed
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 15
 _SECONDS_OF_ROUNDS = 0.2  # a case of slow kernels gets fewer
+_RACES_IF_SLOWER = 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class _Attempt:
         # The costly guards are `gate run`'s. A call on another stream is timed, though with events.
         self._gated = launch(entrant.worker, entrant.options, entrant.task, replace(case, marks=()))
         self.result = judge(entrant.options, self._gated).result
+        say(*(f"note: {note}" for note in self._gated.outcome.notes))
 
     def can_be_captured(self) -> bool:
         """Keeping to the current stream is no duty, so only a crash or a hang counts against it."""
@@ -88,11 +91,12 @@ class _Attempt:
 
 
 def run_bench(contenders: Sequence[Options]) -> int:
-    """The contenders differ only in `impl`. Ratios are to the first."""
+    """The contenders differ only in their kernels. Ratios are to the first."""
     start, options = time.perf_counter(), contenders[0]
     _write_json(contenders, complete=False, cases=[])
-    if options.ops:  # a broken file is refused before any launch
-        load_catalog(options.ops)
+    read_side_files(options)
+    impls = [contender.impl for contender in contenders]
+    baseline = Baseline(options.baseline, impls) if options.baseline else None
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
         selection = _worth_timing(options, stack.enter_context(selected(options)))
@@ -108,7 +112,7 @@ def run_bench(contenders: Sequence[Options]) -> int:
         try:
             with progress("cases", len(heats)) as step:
                 for heat in heats:
-                    attempts = _race(heat)
+                    attempts = _race_until_sure(heat, limits, baseline)
                     results += [attempt.result for attempt in attempts]
                     timed.append(rates.related(_measured(attempts, limits), timed, options.impl))
                     for line in _heat_lines(attempts, timed[-1], width):
@@ -121,7 +125,9 @@ def run_bench(contenders: Sequence[Options]) -> int:
                     results.append(fault)
                     say(*failure_lines(contender, fault))
             summary = summary_lines(options, results, planned, time.perf_counter() - start)
-            say(*(one.line() for one in rates.compare(timed, options.impl)), *summary)
+            cells, ids = [one for heat in timed for one in heat], [e.id for _, e in selection]
+            say(*(one.line() for one in rates.compare(timed, options.impl)))
+            say(*(baseline.lines(ids, cells) if baseline else ()), *summary)
             complete = True
         finally:  # an interrupted run keeps what it has measured
             _write_json(
@@ -133,6 +139,8 @@ def run_bench(contenders: Sequence[Options]) -> int:
                 cases=_records(results, timed),
             )
     by_impl = [[one for one in results if one.impl == contender.impl] for contender in contenders]
+    if baseline and (any(map(baseline.is_slower, cells)) or baseline.untimed(ids, cells)):
+        return 1
     return conclude(options, *by_impl)
 
 
@@ -183,6 +191,20 @@ def _limits(entrant: _Entrant) -> Limits:
         copy_gb_per_s=1e-9 * copy.moved / statistics.median(copy.seconds) if copy else None,
         empty_launch_us=1e6 * statistics.median(empty.seconds) if empty else None,
     )
+
+
+def _race_until_sure(
+    heat: Sequence[_Entrant], limits: Mapping[str, Limits], baseline: Baseline | None
+) -> list[_Attempt]:
+    """A cell counts as slower only if it is so every time, since other load comes and goes."""
+    for _ in range(_RACES_IF_SLOWER):
+        attempts = _race(heat)
+        has_failed = any(attempt.result.failed for attempt in attempts)
+        if has_failed or not (
+            baseline and any(map(baseline.is_slower, _measured(attempts, limits)))
+        ):
+            break
+    return attempts
 
 
 def _race(heat: Sequence[_Entrant]) -> list[_Attempt]:

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from kernelgate.errors import GateError
-from kernelgate.marks import HUGE
 from kernelgate.terminal import say
 
 from ..options import Options
@@ -66,8 +65,7 @@ class Pool:
         huge: deque[Task] = deque()
         shares: list[deque[Task]] = [deque() for _ in self.runners]
         for task in tasks:
-            is_huge = options.stress or not HUGE.isdisjoint(task.entry.marks)
-            (huge if is_huge and len(shares) > 1 else shares[0]).append(task)
+            (huge if task.is_huge(options) and len(shares) > 1 else shares[0]).append(task)
         running: dict[Future[Answered], int] = {}
 
         def start_next(place: int) -> None:

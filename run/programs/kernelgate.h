@@ -71,6 +71,14 @@ static inline void kg_say(const char *word, const char *text) {
   fflush(stdout);
 }
 
+/* For `gate bench`: how long the launch alone took, without any copies. Of several, the median
+ * counts. */
+static inline void kg_report_time(double seconds) {
+  char text[KG_NAME];
+  snprintf(text, sizeof text, "%.9g", seconds);
+  kg_say("time", text);
+}
+
 /* Ends the program, and the case with this message. The next case gets a new process. */
 static inline void kg_abort(const char *format, ...) {
   char text[2 * KG_LINE];

@@ -5,10 +5,11 @@ Each launch goes through a folder, so the guards meet the program as they do a N
 
 import math
 import shutil
+import statistics
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,9 +23,22 @@ from kernelgate.terminal import printable
 from kernelgate.tiled import Layout, Tiled
 
 from ..job import Job
-from ..protocol import Ending, KernelInfo, Load, Loaded, Outcome, Request
+from ..protocol import (
+    BeginTiming,
+    Ending,
+    EndTiming,
+    KernelInfo,
+    Load,
+    Loaded,
+    Outcome,
+    Request,
+    TakeSample,
+    Timing,
+)
 from ..worker.buffers import NAN_POISON, Fault
 from ..worker.execute import Announce, Crash, execute
+from ..worker.guards import run_guarded
+from ..worker.guards.trial import Trial
 from ..worker.sources import program_digests
 from . import folders
 
@@ -44,10 +58,12 @@ class _Offer:
 
 class Program:
     _job: Job  # the one being run
+    _reported: list[str]  # the times of its last launch
 
     def __init__(self, load: Load) -> None:
         assert load.folder
         self._load, self._folder = load, load.folder / "case"
+        self._timed: dict[int, tuple[Job, list[float]]] = {}  # by kernel, with the samples
         try:
             self._process = subprocess.Popen(
                 load.program,
@@ -80,11 +96,40 @@ class Program:
         return Loaded(kernels, sources=program_digests(self._load.program))
 
     def run(self, request: Request, announce: Announce) -> Outcome:
-        assert isinstance(request, Job), "programs are not timed"
-        unnamed = set(request.optional) - self._offers[request.kernel].options
-        outputs = {name: layout for name, layout in request.outputs.items() if name not in unnamed}
-        self._job = replace(request, outputs=outputs)
-        return execute(self._kernel, self._job, announce)
+        match request:
+            case Job():
+                return self._execute(request, announce, run_guarded)
+            case BeginTiming(job):
+                self._timed[job.kernel] = job, []
+                return Outcome()
+            case TakeSample(index) if index in self._timed:
+                return self._execute(self._timed[index][0], announce, self._sample)
+            case EndTiming(index) if index in self._timed:
+                job, samples = self._timed.pop(index)
+                return Outcome(timing=Timing("reported", samples, job.moved_bytes))
+        return Outcome("skip", ["a program is timed only by what it reports"])
+
+    def _execute(self, job: Job, announce: Announce, work: Callable[[Trial], Outcome]) -> Outcome:
+        unnamed = set(job.optional) - self._offers[job.kernel].options
+        outputs = {name: layout for name, layout in job.outputs.items() if name not in unnamed}
+        self._job = replace(job, outputs=outputs)
+        return execute(self._kernel, self._job, announce, work)
+
+    def _sample(self, trial: Trial) -> Outcome:
+        launch = trial.launch()
+        launch.poison(NAN_POISON)
+        outputs = launch.run()
+        try:
+            seconds = statistics.median(map(float, self._reported))
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            got = f"the time {self._reported[0]!r}" if self._reported else "no time"
+            want = "say 'kernelgate: time SECONDS' before 'done', as kg_report_time does"
+            raise GateError(f"{self._load.impl}: it reported {got} for {trial.job.id}; {want}")
+        self._timed[trial.job.kernel][1].append(seconds)
+        remark = "right at first, but not in the timed calls"  # shown only if these outputs fail
+        return Outcome(lines=[remark], outputs=[outputs])
 
     def finish(self) -> Ending:
         """The end of its input tells it to exit. A sanitizer then reports, and sets its status."""
@@ -134,7 +179,10 @@ class Program:
         poisoned = [array for name, array in outputs.items() if name not in inputs and array.size]
         poison = int(poisoned[0].view(U8).flat[0]) if poisoned else NAN_POISON
         self._hand_over(job := replace(self._job, inputs=inputs, outputs=layouts), poison)
-        match word_and_text := next(self._lines()):
+        lines, self._reported = self._lines(), []
+        while (word_and_text := next(lines))[0] == "time":
+            self._reported.append(word_and_text[1])
+        match word_and_text:
             case "done", _:
                 for name, tiled in folders.read_outputs(self._folder, job).items():
                     outputs[name][:] = tiled.tile

@@ -1,6 +1,7 @@
 """A report as one web page, with no script and nothing to fetch."""
 
 import base64
+import itertools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -70,12 +71,14 @@ def _details(summary: Sequence[Element], content: Sequence[Element], is_open: bo
 
 
 def _failures(failures: Sequence[Result]) -> Iterator[Element]:
-    """The first of each kernel, verdict and known mistake stands open; the others fold up."""
+    """The case that stands for each cause is open, as in the terminal; the others fold up."""
     kinds = grouped(failures, lambda c: (c.op, c.kernel, gpu_of(c.device), c.verdict, c.looks_like))
-    for place, (first, *others) in enumerate(kinds.values()):
-        yield _failure(first, place < _MOST_OPEN)
-        if others:
-            title = tag("span", f"{count(len(others), 'more failure')} of {first.op}")
+    places = itertools.count()
+    for kind in kinds.values():
+        leading = [case for case in kind if case.rerun] or kind[:1]
+        yield from (_failure(case, next(places) < _MOST_OPEN) for case in leading)
+        if others := [case for case in kind if case not in leading]:
+            title = tag("span", f"{count(len(others), 'more failure')} of {kind[0].op}")
             yield tag("div", _details([title], [_failure(c) for c in others], False), class_="more")
 
 

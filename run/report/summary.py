@@ -88,9 +88,14 @@ def explanation(case: Result) -> Iterator[str]:
     yield from case.lines
     if case.looks_like:
         yield f"looks like: {case.looks_like}"
+    if case.finding:
+        yield f"known finding: {case.finding}"
+    yield from (*case.remarks, *(f"note: {note}" for note in case.notes))
     if case.known_failure:
         yield f"known failure: {case.known_failure}"
     yield f"the case hunts: {case.hazard}"
+    if case.rerun:
+        yield f"rerun: {case.rerun}"
 
 
 def provenance(document: Document) -> Iterator[tuple[str, str]]:

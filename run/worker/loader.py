@@ -2,7 +2,10 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
@@ -10,7 +13,7 @@ from kernelgate.decorator import DECLARED, Kernel
 from kernelgate.errors import GateError, Stopped
 
 from ..job import Job
-from ..protocol import AskDomain, Ending, KernelInfo, Load, Loaded, Outcome, Request
+from ..protocol import AskDomain, Ending, KernelInfo, KnownFinding, Load, Loaded, Outcome, Request
 from ..shipped import BUNDLED, PACKAGE, engines, is_engine
 from ..spelling import numbered_apart
 from .arrays import Library, on_gpu, open_library
@@ -46,14 +49,30 @@ class Functions:
                 f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")'
             )
         self._sources = Sources(Path(impl) if find is _from_file else None)
-        self._timer = Timer(self._kernels)
+        self._timer, self._declared = Timer(self._kernels), len(DECLARED)
+        adapter = sys.modules[engines()[impl.partition(":")[0]]] if find is _adapted else None
+        self._findings = [KnownFinding(*one) for one in getattr(adapter, "FINDINGS", ())]
 
     def load(self) -> Loaded:
         names = numbered_apart([(kernel.op, _name(kernel)) for kernel in self._kernels])
-        kernels = list(map(_describe, self._kernels, names))
+        kernels = [
+            replace(one, findings=[f for f in self._findings if fnmatchcase(one.name, f.kernel)])
+            for one in map(_describe, self._kernels, names)
+        ]
         return Loaded(kernels, self._notes, self._sources.digests())
 
     def run(self, request: Request, announce: Announce) -> Outcome:
+        outcome = self._answer(request, announce)
+        late, self._declared = DECLARED[self._declared :], len(DECLARED)
+        notes = [
+            f"left out: {kernel.module}.{_name(kernel)}, a {kernel.op} kernel that was declared "
+            "while another ran; import it at the top of the file to judge it"
+            for kernel in late
+            if not _is_bundled(kernel)
+        ]
+        return replace(outcome, notes=notes) if notes else outcome
+
+    def _answer(self, request: Request, announce: Announce) -> Outcome:
         if isinstance(request, Job):
             return execute(self._kernels[request.kernel], request, announce)
         if isinstance(request, AskDomain):

@@ -82,8 +82,7 @@ class _TimedCalls:
         kernel, library, job = trial.kernel, trial.library, trial.job
         cache_bytes = library.cache_bytes()
         weight_bytes = sum(t.nbytes for name, t in job.inputs.items() if job.is_resident(name))
-        tensors = [*(tiled.layout for tiled in job.inputs.values()), *job.outputs.values()]
-        self._moved = job.moved or sum(layout.nbytes for layout in tensors)
+        self._moved = job.moved_bytes
         read = min(weight_bytes, self._moved)  # unused pages and experts do not fill the cache
         needed = math.ceil(_CACHE_FILLS * cache_bytes / read) if read else 1
         copies = min(needed, _MOST_COPIES, 1 + _MOST_COPIED_BYTES // (weight_bytes or 1))

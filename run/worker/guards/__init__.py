@@ -4,6 +4,7 @@ from kernelgate import marks
 
 from ...protocol import Outcome
 from ..domain import check_domain
+from ..interpreter import interpreter_remarks
 from .batches import check_batch_invariance
 from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
@@ -24,6 +25,7 @@ def run_guarded(trial: Trial) -> Outcome:
     """Raises Fault, or whatever the kernel raises."""
     check_domain(trial.kernel, trial.library, trial.job)
     check_memory_and_repeats(trial)
+    trial.remarks += interpreter_remarks(trial.job)
     check_batch_invariance(trial)
     check_layouts(trial)
     for mark, check in _COSTLY.items():

@@ -19,6 +19,8 @@ from .trial import Trial
 _MEMORY_SHARE = 0.5  # the rest is for the kernel's own needs
 _FEWEST_PARTS = 8
 _PART_BYTES = 1 << 28
+_PAST_2_31 = ", with more than 2^31 elements in one tensor"
+CRASH_PAST_2_31 = "the crash needs more than 2^31 elements: is an index or an offset 32 bits wide?"
 
 
 def check_many_rows(trial: Trial) -> None:
@@ -40,7 +42,7 @@ def check_many_elements(trial: Trial) -> None:
         if (members := huge.many_elements(batch)) is None:
             raise Unavailable("the rows are too short, or the weights or the state too large")
         with room_for(trial.library, members * batch.member_bytes):
-            _launch_repeated(trial, members)
+            _launch_repeated(trial, members, _PAST_2_31)
         if members * batch.member_rows > 1 << 16 and huge.PAST_65535_ROWS not in trial.guards:
             trial.not_run.pop(huge.PAST_65535_ROWS, None)
             trial.guards.insert(-1, huge.PAST_65535_ROWS)  # this was such a batch too
@@ -56,14 +58,14 @@ def room_for(library: Library, nbytes: float) -> Iterator[None]:
     gpu.free_bytes()
 
 
-def _launch_repeated(trial: Trial, members: int) -> None:
+def _launch_repeated(trial: Trial, members: int, size: str = "") -> None:
     job, batch = trial.job, trial.job.batch
     if members <= batch.size:
         return  # the case's own launches were such a batch
     repeats = -(-members // batch.period)
     other = Regrouping(job, range(batch.period), repeats * batch.period)
-    words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}"
-    trial.begin(NextLaunch(f"in {words}"))
+    words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}{size}"
+    trial.begin(NextLaunch(f"in {words}", CRASH_PAST_2_31 if size else ""))
     check_domain(trial.kernel, trial.library, other.job)
     launch = trial.launch(job=other.job)
     launch.poison(NAN_POISON)

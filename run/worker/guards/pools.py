@@ -23,7 +23,7 @@ from ..buffers import NAN_POISON, Fault, fetch, in_bytes
 from ..compare import first_change
 from ..domain import check_domain
 from ..regroup import repeated_pool, resized, shifted
-from .huge import room_for
+from .huge import CRASH_PAST_2_31, room_for
 from .trial import Trial
 
 
@@ -46,7 +46,7 @@ def check_far_pools(trial: Trial) -> None:
         copies = huge.MANY_ELEMENTS // max(tile.size for tile in tiles.values()) + 2
         with room_for(trial.library, copies * sum(tile.nbytes for tile in tiles.values())):
             where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
-            trial.begin(NextLaunch(where))
+            trial.begin(NextLaunch(where, CRASH_PAST_2_31))
             trial.keep(_launch_in_last(trial, tiles, copies))
 
 

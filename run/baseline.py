@@ -1,0 +1,110 @@
+"""`--baseline`: holds a run against an earlier one's results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelgate.terminal import count
+
+from .options import Options
+from .plan import Selection, Task
+from .report.summary import grouped
+from .results import AT_EXIT, Result
+
+_MOST_NAMED = 8
+# A share of a bound has grown if it rose by both. Another order of sums moves it less.
+_GROWTH_FACTOR, _GROWTH_STEP = 1.25, 0.1
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: Path
+    cases: Mapping[str, Sequence[Result]]  # by id: a result for each kernel
+    kernels: frozenset[tuple[str, str]]  # those of this run, each with its operation
+
+    def before(self, result: Result) -> Result | None:
+        """The same kernel's result, or else that of one which has been renamed or replaced."""
+        olds = self.cases.get(result.id, ())
+        own = [old for old in olds if old.kernel == result.kernel]
+        return next(iter(own or [old for old in olds if self._is_gone(old)]), None)
+
+    def _is_gone(self, old: Result) -> bool:
+        return (old.op, old.kernel) not in self.kernels
+
+    def held_to(
+        self, options: Options, case_id: str, results: Sequence[Result], planned: int
+    ) -> list[Result]:
+        """One case's results, where a pass that no longer runs has become a failure.
+
+        planned: how many results it has in all shards together.
+        """
+        results = list(results)
+        for old in (old for old in self.cases.get(case_id, ()) if old.verdict == "pass"):
+            heirs = [one for one in results if self._is_gone(old) or one.kernel == old.kernel]
+            is_elsewhere = planned > len(results) and (self._is_gone(old) or not heirs)
+            if is_elsewhere or any(heir.verdict != "skip" for heir in heirs):
+                continue
+            if heirs:
+                results.remove(lost := heirs[0])
+            else:
+                lost = replace(old, impl=options.impl, lines=["no kernel is offered it"], guards=())
+            headline = f"it passed in {self.path}, and does not run now: {lost.lines[0]}"
+            lost = replace(lost, verdict="fail", lines=[headline], used=None, outside_domain=False)
+            results.append(lost)
+        return results
+
+    def lines(self, results: Sequence[Result]) -> Iterator[str]:
+        results = [result for result in results if result.id != AT_EXIT]
+        pairs = [(old, new) for new in results if (old := self.before(new))]
+        broken = [new.id for old, new in pairs if _is_wrong(new) and not _is_wrong(old)]
+        fixed = [new.id for old, new in pairs if _is_wrong(old) and new.verdict == "pass"]
+        grown = [
+            (new.used - old.used, f"{new.id} ({old.used:.2f} to {new.used:.2f})")
+            for old, new in pairs
+            if old.verdict == new.verdict == "pass" and old.profile == new.profile
+            if old.used is not None and new.used is not None
+            if new.used > max(_GROWTH_FACTOR * old.used, old.used + _GROWTH_STEP)
+        ]
+        yield from listed("newly fails", broken)
+        yield from listed("fixed", fixed)
+        yield from listed("uses more of its bound", [text for _, text in sorted(grown)[::-1]])
+        still = sum(_is_wrong(old) and _is_wrong(new) for old, new in pairs)
+        yield (
+            f"against {self.path}: {len(broken):,} newly failing, {still:,} still failing, "
+            f"{len(fixed):,} fixed, {len(grown):,} nearer their bound, "
+            f"{count(len(results) - len(pairs), 'case')} not in it"
+        )
+
+
+def _is_wrong(result: Result) -> bool:
+    return result.verdict not in ("pass", "skip")
+
+
+def listed(title: str, items: Sequence[str]) -> Iterator[str]:
+    yield from (f"{title}: {item}" for item in items[:_MOST_NAMED])
+    if more := len(items[_MOST_NAMED:]):
+        yield f"{title}: {more:,} more"
+
+
+def baseline_for(path: Path, old: Sequence[Result], planned: Sequence[Task]) -> Baseline:
+    kernels = frozenset((task.entry.op, task.kernel.name) for task in planned)
+    return Baseline(path, grouped(old, lambda result: result.id), kernels)
+
+
+def with_lost_passes(
+    options: Options,
+    baseline: Baseline,
+    selection: Selection,
+    planned: Sequence[Task],
+    results: Sequence[Result],
+) -> list[Result]:
+    """The results of a whole run or shard. The first shard answers for cases that none is given."""
+    tasks, own = grouped(planned, lambda task: task.entry.id), grouped(results, lambda one: one.id)
+    unplanned = [entry.id for _, entry in selection if entry.id not in tasks]
+    return [
+        result
+        for case_id in dict.fromkeys([*own, *unplanned * (options.shard[0] == 1)])
+        for result in baseline.held_to(
+            options, case_id, own.get(case_id, ()), len(tasks.get(case_id, ()))
+        )
+    ]

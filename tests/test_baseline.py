@@ -1,0 +1,80 @@
+"""`--baseline`, for `gate run` and `gate bench`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from conftest import SKIP
+
+from kernelgate import GateError
+from kernelgate.run.baseline import Baseline
+from kernelgate.run.bench import baseline as bench_baseline
+from kernelgate.run.options import Options
+from kernelgate.run.results import Result
+
+PASS = Result("a", "op", "pass", "v.h5", "mine.py", "one", "", "", "", used=0.2)
+SKIPPED = replace(PASS, verdict="skip", lines=["why"], used=None)
+
+
+def baseline(*olds, kernels=("one",)):
+    return Baseline(Path("old.json"), {"a": olds}, frozenset(("op", name) for name in kernels))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "results", "planned", "is_lost"),
+    [
+        (["one"], [PASS], 1, False),
+        (["one"], [SKIPPED], 1, True),
+        (["one"], [replace(SKIPPED, outside_domain=True)], 1, True),
+        (["one"], [], 0, True),
+        (["renamed"], [replace(PASS, kernel="renamed")], 1, False),
+        (["renamed"], [replace(SKIPPED, kernel="renamed")], 1, True),
+        (["one", "new"], [PASS, replace(SKIPPED, kernel="new")], 2, False),
+        (["one", "new"], [SKIPPED, replace(PASS, kernel="new")], 2, True),
+        (["one", "new"], [replace(SKIPPED, kernel="new")], 2, False),  # another shard has `one`
+    ],
+)
+def test_a_pass_that_no_longer_runs_is_a_failure(kernels, results, planned, is_lost):
+    held = baseline(PASS, kernels=kernels).held_to(Options([]), "a", results, planned)
+    assert any(result.failed for result in held) == is_lost
+
+
+@pytest.mark.parametrize(("used", "has_grown"), [(0.25, False), (0.6, True)])
+def test_a_share_that_grew_is_named(used, has_grown):
+    lines = list(baseline(PASS).lines([replace(PASS, used=used)]))
+    assert ("uses more of its bound: a (0.20 to 0.60)" in lines) == has_grown
+
+
+def test_a_run_says_what_changed(gate, casts, three, tmp_path):
+    gate("run", three, "--impl", casts(cast="if x.size == 255: x = -x"))
+    (tmp_path / "results.json").rename(tmp_path / "old.json")
+    flags = "run", three, "--baseline", "old.json", "--impl"
+    ran = gate(*flags, casts(cast="if x.size == 256: x = -x"))
+    assert ran.status == 1 and "fixed: cast_e4m3/tails/1x255" in ran.out
+    assert "newly fails: cast_e4m3/tails/1x256" in ran.out
+    ran = gate(*flags, picky := casts(cast=f"if x.size == 257: {SKIP}"))
+    assert ran.status == 1 and "1x257   it passed in old.json, and does not run now" in ran.out
+    assert json.loads((tmp_path / "results.json").read_text())["exit_status"] == 1
+    assert gate(*flags, picky, "-k", "255").status == 0
+    assert gate(*flags, picky, "--json", "old.json").refused("would overwrite")
+
+
+def test_a_cell_that_is_slower_or_not_timed_fails_the_bench(gate, casts, three, tmp_path):
+    flags = "bench", three, "-k", "256", "-k", "257", "--impl"
+    gate(*flags, casts(cast="time.sleep(0.003)"))
+    (tmp_path / "results.json").rename(tmp_path / "old.json")
+    for body, status, words in (
+        ("pass", 0, "0 slower, 2 faster"),
+        ("time.sleep(0.015 * (x.size == 256))", 1, "slower: cast_e4m3/tails/1x256"),
+        (f"if x.size == 257: {SKIP}", 1, "no longer timed: cast_e4m3/tails/1x257"),
+    ):
+        ran = gate(*flags, casts("renamed.py", cast=body), "--baseline", "old.json")
+        assert ran.status == status and words in ran.out, ran.out
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"cases": []}', '{"cases": [{"median_us": 1}]}'])
+def test_what_is_no_bench_result_is_refused(tmp_path, text):
+    (path := tmp_path / "old.json").write_text(text)
+    with pytest.raises(GateError, match="gate bench --json"):
+        bench_baseline.Baseline(path, ["cpu"])
