@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -41,6 +43,12 @@ def has_gpu():
         ["nvidia-smi", "-L"], capture_output=True
     )
     return bool(listed) and b"GPU" in listed.stdout
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE, each of a thousand processes would compile the source anew."""
+    for folder in "kernelgate", "gen", "run", "kernels":
+        compileall.compile_dir(Path(__file__).parent.parent / folder, quiet=2)
 
 
 def pytest_runtest_setup(item):

@@ -34,8 +34,8 @@ def test_the_page_has_the_terminals_remarks(gate, casts, vectors, tmp_path):
     ran = gate("run", vectors("cast_e4m3/tails/*"), "--impl", mine, "--html", "r.html")
     page = (tmp_path / "r.html").read_text()
     for start in "only when", "rerun: ":
-        (line,) = (line.strip() for line in ran.out.splitlines() if line.strip().startswith(start))
-        assert line in page
+        lines = [line.strip() for line in ran.out.splitlines() if line.strip().startswith(start)]
+        assert lines and all(line in page for line in lines)
 
 
 def test_a_chained_exception_shows_its_cause():
@@ -52,7 +52,7 @@ def test_tritons_interpreter_is_named_in_a_failure(gate, casts, three, tmp_path)
 
 
 def test_a_cases_notes_come_only_with_its_failure(gate, impl, vectors):
-    path = vectors("router/bf16/grouped-softmax/t13-e160-k6")
+    path = vectors("router/bf16/tails/t7-e1-k1")
     assert "clamp" not in gate("run", path, "--impl", "cpu").out
     ran = gate("run", path, "--impl", impl("kernelgate.kernel('router')(lambda **_: 1 / 0)"))
     assert ran.out.count("the clamp is unreachable") == 1
