@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
+import forked
 import pytest
 from hypothesis import settings
 
@@ -95,8 +96,13 @@ def gate(tmp_path):
         results = tmp_path / "results.json"
         results.unlink(missing_ok=True)
         extra = ["--json", results] if command in ("run", "bench", "check") else []
-        words = [*GATE, command, *map(str, [*extra, *arguments])]
-        done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, **options)
+        words = [command, *map(str, [*extra, *arguments])]
+        if options or "--in-process" in words:  # a fork would skip the kernel's exit handlers
+            done = subprocess.run(
+                [*GATE, *words], capture_output=True, text=True, cwd=tmp_path, **options
+            )
+        else:
+            done = forked.run(words, tmp_path)
         records = json.loads(results.read_text())["cases"] if results.exists() else []
         return Ran(done.returncode, done.stdout, done.stderr, records)
 
