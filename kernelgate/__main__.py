@@ -17,7 +17,7 @@ from kernelgate.errors import Stopped
 from kernelgate.terminal import discard_output, printable
 
 # By name: the two sides become subpackages only when they are installed.
-_SIDES = ("kernelgate", "kernelgate.gen", "kernelgate.run")
+_SIDES = ("kernelgate", "kernelgate.gen", "kernelgate.run", "kernelgate.run.hunt")
 
 
 @click.group(

@@ -1,6 +1,5 @@
 """Groups one kernel's failures by their cause, so that each cause is printed once."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +10,11 @@ from kernelgate.terminal import count, say
 
 from .only_when import only_when, traits_of
 from .results import Result
+from .symptoms import grouped, symptom_of
 from .verdict import WOULD_PASS, Finished
 
 _MOST_IDS = 3
-# Indices, values, and counts with their nouns: what differs between two reports of one fault.
-_NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan\b|inf\b)( \w+)?")
+_MOST_COMPARED = 100
 
 
 @dataclass(frozen=True)
@@ -31,31 +30,52 @@ def find_causes(
 
     ops: the files of the user's own operations.
     """
-    failed = [one for one in finished if one.result.failed]
-    failed.sort(key=lambda one: one.task.entry.elements)
+    names = _names(finished, ops)
+    finished = _named(finished, names)
+    failed = sorted((one for one in finished if one.result.failed), key=_size)
     passed = [one for one in finished if one.result.verdict == "pass"]
-    names: Mapping[str, str | None] = {}
-    if wrong := {one.result.id: one.wrong for one in failed if one.wrong}:
-        task = failed[0].task
+    groups: dict[str | None, list[Finished]] = {}
+    for one in failed:
+        groups.setdefault(one.result.looks_like, []).append(one)
+    # A case that was not examined joins the commonest cause that it is like. The remarks say so.
+    unnamed: list[Finished] = []
+    named = sorted(filter(None, groups), key=lambda name: -len(groups[name]))
+    examined = Counter(names.values())
+    symptoms = {name: [symptom_of(one) for one in groups[name][:_MOST_COMPARED]] for name in named}
+    for one in groups.pop(None, []):
+        likely = (n for n in named if examined[n] >= examined[None] and one.result.id not in names)
+        name = next((n for n in likely if any(map(symptom_of(one).is_like, symptoms[n]))), None)
+        (groups[name] if name and one.wrong else unnamed).append(one)
+    every = sorted([*groups.values(), *grouped(unnamed)], key=lambda group: _size(group[0]))
+    return [one.result for one in finished], [_cause(group, passed) for group in every]
+
+
+def with_names(finished: Sequence[Finished], ops: Sequence[Path]) -> list[Finished]:
+    """Of one kernel on one file."""
+    return _named(finished, _names(finished, ops))
+
+
+def _size(one: Finished) -> int:
+    return one.task.entry.elements
+
+
+def _named(finished: Sequence[Finished], names: Mapping[str, str | None]) -> list[Finished]:
+    return [
+        replace(one, result=replace(one.result, looks_like=names.get(one.result.id)))
+        for one in finished
+    ]
+
+
+def _names(finished: Sequence[Finished], ops: Sequence[Path]) -> Mapping[str, str | None]:
+    """For each case that could be examined."""
+    if wrong := {one.result.id: one.wrong for one in finished if one.wrong and one.result.failed}:
+        task = finished[0].task
+        passed = {one.result.id for one in finished if one.result.verdict == "pass"}
         try:
-            diagnose = load_catalog(ops).diagnose
-            names = diagnose(task.vectors, task.profile, wrong, {one.result.id for one in passed})
+            return load_catalog(ops).diagnose(task.vectors, task.profile, wrong, passed)
         except Exception as error:  # a hint is never worth the verdicts
             say(f"note: could not compare {task.entry.op} with its known mistakes: {error!r}")
-    results = {
-        one.result.id: replace(one.result, looks_like=names.get(one.result.id)) for one in finished
-    }
-
-    # Cases that were not examined join the commonest cause, and its remarks say so.
-    commonest = max(dict.fromkeys(names.values()), key=list(names.values()).count, default=None)
-    groups: dict[tuple[str | None, ...], list[Finished]] = {}
-    for one in failed:
-        result = results[one.result.id]
-        name = names.get(result.id, commonest) if one.wrong else None
-        words = () if name else one.asides[:1] if one.wrong else result.lines[:1]
-        key = result.verdict, name, *(_NUMBERS.sub("", line) for line in words)
-        groups.setdefault(key, []).append(replace(one, result=result))
-    return list(results.values()), [_cause(group, passed) for group in groups.values()]
+    return {}
 
 
 def _cause(group: Sequence[Finished], passed: Sequence[Finished]) -> Cause:

@@ -19,6 +19,7 @@ from kernelgate.terminal import say
 
 from . import popular
 from .fitting import EASY_WORK, MOST_WORK, Meter, Sizes, fitted
+from .geometry import require
 from .kinds import HAZARDS, Kind, as_drawn, draft, probes
 from .operation import Draft, Operation
 from .reading import FormulaError
@@ -233,6 +234,11 @@ def derived_cases(operation: Operation) -> list[Draft]:
 
 def derived_at_shape(operation: Operation, geometry: Any) -> Iterator[Draft]:
     sizes = {axis: getattr(geometry, axis) for axis in operation.axes}
+    for name in filter(operation.writes_through, operation.inputs):
+        index = operation.tensors[name]
+        places = math.prod(sizes.get(axis, 1) for axis in index.over)
+        needed = math.prod(index.shape({**operation.usual, **sizes}))
+        require(needed <= places, f"{name} needs {needed:,} distinct places, but has {places:,}")
     given = {name: getattr(geometry, name) for name in operation.usual}
     params = {name: value for name, value in given.items() if value != operation.usual[name]}
     meter, activations = Meter(operation), _floats(operation)[1]

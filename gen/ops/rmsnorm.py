@@ -38,8 +38,8 @@ from ..define.traced import either, may_round
 )
 def rmsnorm(
     x: Any, weight: Any, residual: Any = None, *,
-    eps: Annotated[float, click.FloatRange(1e-30, 1)],
-    weight_offset: Annotated[float, click.FloatRange(-2, 2)] = 0.0,
+    eps: Annotated[float, click.FloatRange(1e-30, 1), (1e-6, 1e-12, 0.3)],
+    weight_offset: Annotated[float, click.FloatRange(-2, 2), (1.0, -0.3)] = 0.0,
     weight_dtype: str | None = None, out_dtype: str | None = None,
 ) -> Any:  # fmt: skip
     def half(value: Any) -> Any:

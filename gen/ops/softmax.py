@@ -33,7 +33,7 @@ from ..define.traced import may_round
 def softmax(
     x: Any,
     *,
-    scale: Annotated[float, click.FloatRange(2.0**-8, 2.0**8)] = 1.0,
+    scale: Annotated[float, click.FloatRange(2.0**-8, 2.0**8), (128**-0.5, 1 / 0.7, 50.0)] = 1.0,
     out_dtype: str | None = None,
 ) -> Any:
     # A kernel may scale before it subtracts or after, so those roundings come at any scale.

@@ -428,24 +428,28 @@ def explicit_scaling(given: Mapping[str, Any], context: int) -> dict[str, Any] |
     raise GateError(f"scaling of type {rope_type!r} is none of linear, llama3 and yarn")
 
 
-_HEAD = click.IntRange(2, 4096)
+_HEAD, _HUNTED_HEAD = click.IntRange(2, 4096), range(2, 1025, 2)
+_HUNTED_HEADS = range(1, 258)
+_HUNTED_SCALINGS = [scaling for _, _, scaling in SCALINGS.values()]
 
 
 @dataclass(frozen=True)
 class RopeGeometry:
     batch: Count
     tokens: Count
-    heads: Count
-    head_dim: Annotated[int, _HEAD]
+    heads: Annotated[int, COUNT, _HUNTED_HEADS]
+    head_dim: Annotated[int, _HEAD, _HUNTED_HEAD]
     _: KW_ONLY
-    kv_heads: Annotated[int | None, COUNT] = None
+    kv_heads: Annotated[int | None, COUNT, _HUNTED_HEADS] = None
     dtype: FloatType = None
-    theta: Annotated[float, click.FloatRange(2, 1e12)] = 1e4
-    context: Annotated[int, click.IntRange(1, LAST_POSITION + 1)] = 131072
-    rotary_dim: Annotated[int | None, _HEAD] = None
+    theta: Annotated[float, click.FloatRange(2, 1e12), (5e5, 1e6)] = 1e4
+    context: Annotated[int, click.IntRange(1, LAST_POSITION + 1), (4096, 1 << 20)] = 131072
+    rotary_dim: Annotated[int | None, _HEAD, _HUNTED_HEAD] = None
     mode: Annotated[str, click.Choice(MODES)] = "half"
     layout: Annotated[str, click.Choice(LAYOUTS, case_sensitive=False)] = "BSND"
-    scaling: Annotated[Mapping[str, Any] | None, click.types.convert_type(_json_object)] = None
+    scaling: Annotated[
+        Mapping[str, Any] | None, click.types.convert_type(_json_object), _HUNTED_SCALINGS
+    ] = None
 
     def __post_init__(self) -> None:
         require(self.head_dim % 2 == self.turned % 2 == 0, "head_dim and rotary_dim must be even")

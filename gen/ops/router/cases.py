@@ -386,7 +386,7 @@ def _many_tokens() -> Iterator[Draft]:
     yield draft("options/many-tokens", kind, every_option, 2**18 + 1, stored=61)
 
 
-_Experts = Annotated[int, click.IntRange(1, 1 << 16)]
+_Experts = Annotated[int, click.IntRange(1, 1 << 16), range(1, 4098)]
 
 
 @dataclass(frozen=True)
@@ -394,14 +394,14 @@ class RouterGeometry:
     tokens: Count
     experts: _Experts
     _: KW_ONLY
-    k: Annotated[int, click.IntRange(1, 1024)]
+    k: Annotated[int, click.IntRange(1, 1024), range(1, 130)]
     dtype: Annotated[str | None, click.Choice(["f32", "bf16"], case_sensitive=False)] = None
     scoring: Annotated[str, click.Choice(["softmax", "sigmoid"])] = "softmax"
     renormalize: Flag = True
-    scale: Annotated[float, click.FloatRange(2.0**-10, 2.0**10)] = 1.0
+    scale: Annotated[float, click.FloatRange(2.0**-10, 2.0**10), (2.5, 0.3)] = 1.0
     bias: Flag = False
-    groups: Annotated[int, click.IntRange(1, 256)] = 1
-    top_groups: _Experts = 1
+    groups: Annotated[int, click.IntRange(1, 256), range(1, 66)] = 1
+    top_groups: Annotated[int, click.IntRange(1, 1 << 16), range(1, 66)] = 1
 
     def __post_init__(self) -> None:
         size, rest = divmod(self.experts, self.groups)
@@ -410,6 +410,10 @@ class RouterGeometry:
         require(self.top_groups <= self.groups, "top_groups is more than groups")
         left = size * self.top_groups
         require(self.k <= left, f"k is more than the {left} experts that it chooses from")
+
+    @property
+    def work(self) -> int:
+        return min(self.tokens, 31) * self.experts * (4 + self.k // 8)
 
 
 def at_shape(g: RouterGeometry) -> Iterator[Draft]:

@@ -1,0 +1,1 @@
+"""`gate hunt`: draws cases from an operation's space, and shrinks those that fail."""

@@ -1,0 +1,174 @@
+"""What a hunt has found in one kernel: which failures are new, their files, and their lines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count as counting
+from pathlib import Path
+
+from kernelgate.case import Case
+from kernelgate.errors import GateError
+from kernelgate.reader import VectorFile
+from kernelgate.terminal import count, say
+from kernelgate.writer import write_vectors
+
+from ..causes import with_names
+from ..console import failure_lines
+from ..pool.schedule import Pool
+from ..results import Result
+from ..symptoms import Symptom, symptom_of
+from ..verdict import Finished
+from .points import Point
+from .quarry import Quarry
+from .region import Region
+from .shrink import Lead
+
+_MOST_LEADS = 24  # for one kernel; but a new kind of failure is always followed
+_MOST_PLACES = 3  # for one cause
+_MOST_EVIDENCE = 48
+_MARGINAL = 4  # times its limit. Such a failure comes and goes by chance, and so do its edges
+
+
+@dataclass(frozen=True)
+class _Place:
+    point: Point
+    region: Region
+    symptom: Symptom
+    result: Result
+
+
+@dataclass
+class _Cause:
+    places: list[_Place]  # the first few have files
+    cases: int = 1
+
+
+@dataclass
+class Finds:
+    quarry: Quarry
+    folder: Path
+    _causes: list[_Cause] = field(default_factory=list)
+    _leads: int = 0
+    _unsorted: int = 0
+
+    @property
+    def results(self) -> list[Result]:
+        """One for each file."""
+        return [place.result for cause in self._causes for place in _shown(cause)]
+
+    def loses_worker(self, point: Point) -> bool:
+        """Whether it is known to crash or hang there, which costs much and tells nothing new."""
+        places = (place for cause in self._causes for place in cause.places)
+        lost = (one for one in places if one.result.verdict in ("crash", "timeout"))
+        return any(one.region.holds(point) for one in lost)
+
+    def add(
+        self, pool: Pool, point: Point, failure: Finished, cost: float, is_over: Callable[[], bool]
+    ) -> None:
+        symptom = symptom_of(failure)
+        if cause := self._cause_at(point, symptom):
+            cause.cases += 1
+            return
+        places = (place for cause in self._causes for place in cause.places)
+        if (self._leads >= _MOST_LEADS or is_over()) and any(
+            symptom.is_of_a_kind(place.symptom) for place in places
+        ):
+            self._unsorted += 1
+            return
+        lead, name = Lead(self.quarry, point, failure, cost), None
+        try:
+            if not self._causes:
+                say(f"failing: {failure.result.id}   {failure.result.lines[0]} (more at the end)")
+            lead.follow(pool, lambda *seen: self._cause_at(*seen) is not None, is_over)
+            name = None if self._cause_at(lead.point, lead.symptom) else self._name(lead)
+        finally:  # an interrupted hunt keeps it, as small as it is by now
+            self._file(lead, name, symptom)
+
+    def _cause_at(self, point: Point, symptom: Symptom) -> _Cause | None:
+        for cause in self._causes:
+            for place in cause.places:
+                if place.region.holds(point) and place.symptom.is_like(symptom):
+                    return cause
+        return None
+
+    def _file(self, lead: Lead, name: str | None, first: Symptom) -> None:
+        if cause := self._cause_at(lead.point, lead.symptom):
+            cause.cases += 1
+            return
+        self._leads += 1
+        result = lead.failure.result
+        region = f"fails for: {lead.region}" if lead.repeats else "it passed when it ran again"
+        result = replace(result, lines=[*result.lines, region], looks_like=name)
+        place = _Place(lead.point, lead.region, symptom_of(lead.failure), result)
+        if cause := next((one for one in self._causes if _is_one(one.places[0], place)), None):
+            cause.cases += 1
+            cause.places.append(place)
+        else:
+            self._causes.append(cause := _Cause([place]))
+        if _shown(cause)[-1] is place:
+            cause.places[-1] = replace(place, result=replace(result, file=str(self._save(lead))))
+        cause.places += [replace(cause.places[-1], symptom=one) for one in (first, lead.symptom)]
+
+    def _name(self, lead: Lead) -> str | None:
+        """The probes that failed alike are the evidence for what the kernel does."""
+        probes = lead.evidence.values()
+        alike = [p for p in probes if p.wrong and lead.symptom.is_like(symptom_of(p))]
+        passed = [one for one in probes if one.result.verdict == "pass"]
+        evidence = [lead.failure, *_spread(alike), *_spread(passed)]
+        named = with_names(self.quarry.together(evidence), self.quarry.options.ops)
+        return named[0].result.looks_like
+
+    def _save(self, lead: Lead) -> Path:
+        """Each find has a file of its own, so that no earlier one is ever rewritten."""
+        point, task, space = lead.point, lead.failure.task, self.quarry.points.space
+        case = task.vectors.read(task.entry)
+        offer = next(one for one in space.offers(point.values) if one.kind == point.kind)
+        if (whole := offer.build(point.seed, None)) and whole.id == case.id:
+            case = replace(whole, rules={**whole.rules, **case.rules})  # for any kernel's profile
+        stem = f"{case.op}-{case.id.rpartition('-')[2]}"
+        paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}.h5" for n in counting(1))
+        path = next(p for p in paths if not (p.exists() or p.is_symlink()) or _holds(p, case))
+        if not path.exists():
+            origin = {"hunt": f"fails for: {lead.region}", **space.origin}
+            write_vectors(path, [case], origin)
+        return path
+
+    def lines(self) -> Iterator[str]:
+        for cause in self._causes:
+            first, *others = _shown(cause)
+            remarks = [f"also {one.result.lines[-1]} ({one.result.file})" for one in others]
+            remarks += [f"{count(cause.cases, 'case')} of the hunt failed like this"]
+            yield from failure_lines(self.quarry.options, first.result, remarks)
+        if self._unsorted:
+            op = self.quarry.task.entry.op
+            yield f"{op}: {count(self._unsorted, 'more failure')} not followed up; mend these first"
+
+
+def _shown(cause: _Cause) -> list[_Place]:
+    distinct: dict[str, _Place] = {}
+    for place in cause.places:
+        distinct.setdefault(place.result.lines[-1], place)
+    return list(distinct.values())[:_MOST_PLACES]
+
+
+def _is_one(old: _Place, new: _Place) -> bool:
+    """Faults that look alike are two if one has a path of its own: a closed range of a size."""
+    names = old.result.looks_like, new.result.looks_like
+    if names[0] != names[1] if all(names) else not old.symptom.is_like(new.symptom):
+        return False
+    return not any(
+        a.region.shuts_out(b.point) and not 1 < (a.result.used or 0) < _MARGINAL
+        for a, b in ((old, new), (new, old))
+    )
+
+
+def _spread(probes: Sequence[Finished]) -> Sequence[Finished]:
+    return probes[:: 1 + len(probes) // _MOST_EVIDENCE]
+
+
+def _holds(path: Path, case: Case) -> bool:
+    with suppress(GateError), VectorFile(path) as vectors:
+        old = vectors.read(vectors.entries[0])
+        same = (old.tiles[n].tile.tobytes() == t.tile.tobytes() for n, t in case.tiles.items())
+        return (old.id, old.tiles.keys()) == (case.id, case.tiles.keys()) and all(same)
+    return False
