@@ -1,5 +1,6 @@
 """Cuts an axis's sizes into the ranges that a kernel may treat differently."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from kernelgate.space import Dimension
@@ -17,13 +18,13 @@ def alignment(size: int) -> int:
 def ranges_of(dimension: Dimension) -> list[Sequence[int]]:
     """The smallest first. Each octave has its ends, each alignment, and the sizes of models."""
     allowed = dimension.sizes or range(0)
-    found: dict[Sequence[int], None] = {}
-    for sizes in _ranges(allowed.step, dimension.popular):
-        inside = [n for n in (*sizes[:_EACH_TO], *sizes[_EACH_TO:][-1:]) if n in allowed]
-        if len(inside) < min(len(sizes), _EACH_TO + 1) or len(sizes) == 1:
-            sizes = tuple(n for n in sizes if n in allowed) if inside else ()
-        found[sizes] = None
-    return sorted(filter(None, found), key=lambda sizes: sizes[0])
+    popular = sorted(size for size in dimension.popular if size in allowed)
+    inside = (
+        sizes[bisect_left(sizes, allowed.start) : bisect_left(sizes, allowed.stop)]
+        for sizes in _ranges(allowed.step, popular)
+    )
+    distinct = dict.fromkeys(tuple(sizes) if len(sizes) == 1 else sizes for sizes in inside)
+    return sorted(filter(None, distinct), key=lambda sizes: sizes[0])
 
 
 def _ranges(step: int, popular: Sequence[int]) -> Iterator[Sequence[int]]:
