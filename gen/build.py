@@ -100,6 +100,9 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
 
 def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> dict[str, Expected]:
     """A case that nobody chose is judged in a later profile only if it has a useful bound there."""
+    if operation.expect_all:
+        arguments = {**operation.operands(tiles, draft.params), **draft.params}
+        return call(operation.expect_all, arguments, "")
     demands: dict[str, Expected] = {}
     is_narrow = any(t.tile.itemsize <= 2 for t in tiles.values())
     for profile in draft.profiles or operation.signature.profiles:
@@ -131,13 +134,23 @@ def _check_as_written(operation: Operation, case: Case) -> None:
         raise Unbounded(f"{operation.place}: {cause}; {advice}")
 
 
-def members(families: Sequence[str], ops: Sequence[Path] = ()) -> dict[str, list[Operation]]:
-    """The operations of each of these families, or of all."""
-    every = operations(*ops).values()
-    known = sorted({operation.family for operation in every})
-    if unknown := [family for family in families if family not in known]:
-        raise GateError(f"no family is called {unknown[0]!r}; there are {', '.join(known)}")
-    return {family: [one for one in every if one.family == family] for family in families or known}
+def members(
+    names: Sequence[str], ops: Sequence[Path] = (), *, or_operations: bool = False
+) -> dict[str, list[Operation]]:
+    """The operations of each of these families, or of all. A name may also be an operation's."""
+    every = operations(*ops)
+    known = sorted({operation.family for operation in every.values()})
+    found: dict[str, list[Operation]] = {}
+    for name in names or known:
+        if name in known:
+            found[name] = [one for one in every.values() if one.family == name]
+        elif name in every and or_operations:
+            found.setdefault(every[name].family, []).append(every[name])
+        elif name in every:
+            raise GateError(f"{name} is part of the family {every[name].family}; give that name")
+        else:
+            raise GateError(f"no family is called {name!r}; there are {', '.join(known)}")
+    return found
 
 
 def generate(
@@ -152,7 +165,7 @@ def generate(
     origin: dict[str, Any] = {"seed": seed, **(source.origin if source else {})}
     origin |= {"ops": ", ".join(path.name for path in ops)} if ops else {}
     files: dict[Path, list[_Job]] = {}
-    for family, own in members(families, ops).items():
+    for family, own in members(families, ops, or_operations=bool(source)).items():
         jobs = [
             (one, d) for one in own for d in (source.drafts_of(one) if source else one.drafts())
         ]

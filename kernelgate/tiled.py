@@ -24,6 +24,13 @@ class Tiled:
     def layout(self) -> "Layout":
         return Layout(self.tile.dtype, self.shape, self.tile.shape)
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tile.dtype
+
+    def copy(self) -> "Tiled":
+        return Tiled(self.tile.copy(), self.shape)
+
     def whole(self) -> np.ndarray:
         if self.shape == self.tile.shape:
             return self.tile

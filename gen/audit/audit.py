@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,11 +17,12 @@ from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, progress, say
 
 from ..cores import on_all_cores
-from ..define.operation import Model, Operation
+from ..define.operation import Arrays, Model, Operation, names_profile
 from .allclose import has_allclose, with_allclose
 from .trials import findings, in_profile, operation_of, outputs_of
 
-LARGE = 1 << 16  # stored elements; on a larger case, only mistakes that are still uncaught run
+LARGE = 1 << 16  # stored elements; such cases come last
+_FIRST_ROUND = 60  # cases of an operation, which meet all of its mistakes; later ones, the uncaught
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class _Job:
     path: Path
     entry: Entry
     operation: Operation
-    is_large: bool
     allclose: bool
     skipped: frozenset[Subject] = frozenset()
 
@@ -61,10 +62,7 @@ def audit(paths: Sequence[Path], allclose: bool, ops: Sequence[Path] = ()) -> in
             vectors.verify()
             entries = [entry for entry in vectors.entries if not allclose or has_allclose(entry)]
             operations |= {entry.op: _operation(vectors, entry.op, ops) for entry in entries}
-            jobs += [
-                _Job(path, entry, operations[entry.op], entry.stored_elements > LARGE, allclose)
-                for entry in entries
-            ]
+            jobs += [_Job(path, entry, operations[entry.op], allclose) for entry in entries]
     if not jobs:
         raise GateError("--allclose has nothing to compare: packed outputs differ in their bytes")
     trials: dict[Subject, list[Attempt]] = {
@@ -90,10 +88,9 @@ def audit(paths: Sequence[Path], allclose: bool, ops: Sequence[Path] = ()) -> in
     say(*_details(trials), "", *_totals(trials))
     wrong = {replace(s, profile="") for s, own in trials.items() if not _is_as_expected(s, own)}
     survivors = sum(subject.is_mistake for subject in wrong)  # each once, as in the totals
-    large = sum(job.is_large for job in jobs)
     say(
-        f"{count(len(jobs), 'case')}; on the {large:,} that store over {LARGE:,} elements, only "
-        "the variants and the mistakes still uncaught ran",
+        f"{count(len(jobs), 'case')}; the variants ran on all, and each mistake on "
+        f"{_FIRST_ROUND} of its operation's, then on more until it was caught",
         f"{count(survivors, 'survivor')}, {count(len(wrong) - survivors, 'variant')} failed or "
         f"never ran, in {time.perf_counter() - start:.0f} s",
     )
@@ -118,15 +115,24 @@ def _subjects(operation: Operation, profile: str) -> dict[Subject, Model]:
 
 
 def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Attempt]]) -> None:
-    for is_large in False, True:
-        caught = frozenset(s for s in trials if s.is_mistake and _failures(trials[s]))
-        batch = [replace(job, skipped=caught) for job in jobs if job.is_large == is_large]
-        title = "large cases" if is_large else "cases"
-        with on_all_cores(_try_case, batch) as results, progress(title, len(batch)) as step:
-            for found in results:
-                for trial in found:
-                    trials[trial.subject].append(trial)
-                step()
+    """In rounds that each take three times the cases of the one before, small ones first."""
+
+    def turn(job: _Job) -> tuple[bool, int]:
+        return job.entry.stored_elements > LARGE, zlib.crc32(job.entry.id.encode())
+
+    seen, rounds = Counter[str](), defaultdict(list)
+    for job in sorted(jobs, key=turn):
+        rounds[int(math.log(2 * seen[job.entry.op] / _FIRST_ROUND + 1, 3))].append(job)
+        seen[job.entry.op] += 1
+    with progress("cases", len(jobs)) as step:
+        for number in sorted(rounds):
+            caught = frozenset(s for s in trials if s.is_mistake and _failures(trials[s]))
+            batch = [replace(job, skipped=caught) for job in rounds[number]]
+            with on_all_cores(_try_case, batch) as results:
+                for found in results:
+                    for trial in found:
+                        trials[trial.subject].append(trial)
+                    step()
 
 
 @cache
@@ -145,11 +151,15 @@ def _try_case(job: _Job) -> list[Attempt]:
         if operation.finds_cases
         else None
     )
+    results: dict[tuple[int, str], Arrays | None] = {}
     for profile in case.profiles:
         for subject, model in _subjects(operation, profile).items():
-            if subject not in job.skipped and (
-                outputs := outputs_of(model, case, profile, operation)
-            ):
+            if subject in job.skipped:
+                continue
+            key = id(model), profile * names_profile(model.compute)
+            if key not in results:
+                results[key] = outputs_of(model, case, profile, operation)
+            if outputs := results[key]:
                 worst = max(findings(case.rules[profile], outputs), key=lambda one: one.used)
                 changes = not plain or any(
                     outputs[n].tobytes() != plain[n].tobytes() for n in plain

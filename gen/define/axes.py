@@ -25,6 +25,7 @@ class Tensor:
     between: tuple[float, float] | None = None
     optional: bool = False
     exact: bool = False
+    any_infinity: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -59,6 +60,7 @@ def tensor(
     between: tuple[float, float] | None = None,
     optional: bool = False,
     exact: bool = False,
+    any_infinity: bool = False,
 ) -> Tensor:
     """A tensor that needs more than its axes.
 
@@ -67,8 +69,9 @@ def tensor(
     between: the least and the greatest value that an input may hold.
     optional: an output that a kernel may leave out.
     exact: an output that must be the formula's value, correctly rounded.
+    any_infinity: an output whose infinities may have either sign.
     """
-    return Tensor(axes, dtype, role, (), between, optional, exact)
+    return Tensor(axes, dtype, role, (), between, optional, exact, any_infinity)
 
 
 def index(axes: Axes, into: str, dtype: str = "i32") -> Tensor:

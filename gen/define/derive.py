@@ -1,7 +1,7 @@
 """Derives an operation's pass rules by running its formula on estimates."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgate.dtypes import F32, F64, cast, type_of
 from kernelgate.errors import GateError
-from kernelgate.rules import Exact, Rule
+from kernelgate.rules import Bounded, Exact, Rule
 from kernelgate.tiled import Tiled
 
 from . import primitives
@@ -44,6 +44,8 @@ def expected(
 ) -> Expected:
     """`picky` refuses NaN, overflow and useless bounds."""
     arguments = {**operation.operands(tiles, params), **params}
+    if operation.expect_all:
+        return call(operation.expect_all, arguments, "")[profile]
     if operation.expect:
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)
@@ -72,10 +74,13 @@ def expected(
             batch = operation.roles(params)[name].batch  # a reduction may spread it, or drop it
             others = tuple(axis for axis in range(is_nan.ndim) if axis != batch)
             specified = np.broadcast_to(~is_nan.any(others, keepdims=True), is_nan.shape).copy()
-        if operation.tensors[name].exact:
+        tensor = operation.tensors[name]
+        is_moved = tensor.role == "state" and not np.any(estimate.radius)
+        if tensor.exact or (is_moved and np.array_equal(outputs[name], estimate.value, True)):
             rules.append(Exact(name, outputs[name]))
         else:
-            rules.append(_rule(name, estimate, types[name], specified))
+            rule = _rule(name, estimate, types[name], specified)
+            rules.append(replace(rule, any_infinity=tensor.any_infinity))
     return Expected(outputs, rules, operation.notes)
 
 
@@ -98,7 +103,7 @@ def _is_vague(estimate: Estimate) -> bool:
     return bool(sizes.size and np.mean(is_vague | np.zeros(sizes.shape, bool)) > 0.5)
 
 
-def _rule(name: str, estimate: Estimate, dtype: np.dtype, specified: np.ndarray | None) -> Rule:
+def _rule(name: str, estimate: Estimate, dtype: np.dtype, specified: np.ndarray | None) -> Bounded:
     estimate = estimate.keeping(lambda key, _: isinstance(key, primitives.WorkedOut))
     groups: dict[Step, list[np.ndarray]] = {}
     for key, one in estimate.shared.items():

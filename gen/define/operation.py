@@ -94,6 +94,9 @@ class Operation:
     batch: str | None = None  # the axis of independent rows, if not the outputs' first; "" for none
     # Rules that are derived by hand, from a case's inputs and parameters, and `profile` if named.
     expect: Callable[..., Expected] | None = None
+    # The same for all profiles at once, where they share the work. It leaves out one that cannot
+    # judge the case. It and the models get each input as `Tiled`, so that a long axis stays short.
+    expect_all: Callable[..., dict[str, Expected]] | None = None
     cases: Callable[[], Iterable[Draft]] | None = None
     # Its hazards at one shape. The annotation of its parameter says which geometry it takes.
     at_shape: Callable[[Any], Iterable[Draft]] | None = None
@@ -209,6 +212,8 @@ class Operation:
 
     def operands(self, tiles: Mapping[str, Tiled], params: Mapping[str, Any]) -> Arrays:
         """What the formula runs on: the tiles, but whole along an axis that it may sum over."""
+        if self.expect_all:
+            return dict(tiles)  # type: ignore[arg-type]
         known, arrays = self.with_defaults(params), {}
         for name, tiled in tiles.items():
             axes = self.tensors[name].axes(known) if not self.expect else []
@@ -261,8 +266,12 @@ def operation(**tensors: Axes | Tensor) -> Callable[[Callable[..., Any]], Operat
     return lambda formula: Operation(formula, declared, formula.__name__, formula.__name__)
 
 
+def names_profile(function: Callable[..., Any]) -> bool:
+    return "profile" in inspect.signature(function).parameters
+
+
 def call(function: Callable[..., Any], arguments: Mapping[str, Any], profile: str) -> Any:
     """Call a reference or a model. Overflow and NaN are often the point, so NumPy keeps quiet."""
-    named = {"profile": profile} if "profile" in inspect.signature(function).parameters else {}
+    named = {"profile": profile} if names_profile(function) else {}
     with np.errstate(all="ignore"):
         return function(**arguments, **named)

@@ -12,7 +12,7 @@ from kernelgate.terminal import say
 
 from ..build import members
 from ..define.geometry import checked, require
-from ..define.operation import Draft
+from ..define.operation import Draft, Operation
 from ..registry import operations
 from .source import Source, labelled
 
@@ -35,20 +35,36 @@ def usage(kind: Any) -> str:
     return f"{sizes}{needed}[,KEY=VALUE...] with the keys {others}"
 
 
-def parse(kind: Any, spec: str) -> Any:
+def _split(spec: str) -> tuple[list[str], dict[str, str]]:
     shape, *parts = (part.strip() for part in re.split(r",(?![^{]*\})", spec))  # JSON has commas
-    axes = [field.name for field in fields(kind) if not field.kw_only]
-    sizes = re.split("[xX\N{MULTIPLICATION SIGN}]", shape)
-    require(len(sizes) == len(axes), f"it must start with {len(axes)} sizes")
-    values = dict(zip(axes, sizes, strict=True))
+    options: dict[str, str] = {}
     for part in parts:
         key, _, value = (text.strip() for text in part.partition("="))
-        require(key in {field.name for field in fields(kind)}, f"there is no key {key!r}")
-        require(key not in values, f"{key} is given twice")
-        values[key] = value
-    for field in fields(kind):
-        require(field.name in values or field.default is not MISSING, f"it lacks {field.name}")
-    return checked(kind, **values)
+        require(key not in options, f"{key} is given twice")
+        options[key] = value
+    return re.split("[xX\N{MULTIPLICATION SIGN}]", shape), options
+
+
+def _misfit(kind: Any, sizes: Sequence[str], options: Mapping[str, str]) -> str | None:
+    """Why these are not the sizes and keys of this geometry, whatever their values."""
+    axes = [field.name for field in fields(kind) if not field.kw_only]
+    keys = {field.name: field.default for field in fields(kind) if field.kw_only}
+    causes = [f"it must start with {len(axes)} sizes"] * (len(sizes) != len(axes))
+    causes += [f"{key} is given twice" for key in options if key in axes]
+    causes += [f"there is no key {key!r}" for key in options if key not in keys]
+    causes += [f"it lacks {key}" for key in keys if keys[key] is MISSING and key not in options]
+    return next(iter(causes), None)
+
+
+def _geometry(kind: Any, sizes: Sequence[str], options: Mapping[str, str]) -> Any:
+    if cause := _misfit(kind, sizes, options):
+        raise GateError(cause)
+    axes = [field.name for field in fields(kind) if not field.kw_only]
+    return checked(kind, **dict(zip(axes, sizes, strict=True)), **options)
+
+
+def parse(kind: Any, spec: str) -> Any:
+    return _geometry(kind, *_split(spec))
 
 
 def spec_of(geometry: Any) -> str:
@@ -63,19 +79,52 @@ def spec_of(geometry: Any) -> str:
     return ",".join([sizes, *options])
 
 
-def read(families: Sequence[str], specs: Sequence[str], ops: Sequence[Path] = ()) -> Source:
-    chosen = members(families, ops)
+def read(names: Sequence[str], specs: Sequence[str], ops: Sequence[Path] = ()) -> Source:
+    """A family's name stands for each of its operations that takes the SPEC."""
+    chosen = members(names, ops, or_operations=True)
     require(len(chosen) == 1, "--shape needs one family, as in `gate gen rmsnorm --shape 7x769`")
     ((family, own),) = chosen.items()
-    kind = next((op.geometry for op in own if op.geometry), None)
-    require(kind, f"family {family} takes no shape")
-    drafts, spelled = [], []
+    shaped = [one for one in own if one.geometry]
+    require(shaped, f"family {family} takes no shape")
+    kinds = {one.geometry: one.name for one in reversed(shaped)}
+    kinds = {
+        one.geometry: kinds[one.geometry] if len(kinds) > 1 else (names or [family])[0]
+        for one in shaped
+    }
+    drafts, spelled, lines = [], [], []
     for number, spec in enumerate(specs, 1):
         try:
-            geometry = parse(kind, spec)
-            drafts += labelled(drafts_at(geometry, ops), f"shape{number}")
+            found, refusals = _at_spec(shaped, spec)
         except GateError as error:
-            raise GateError(f"--shape {spec}: {error}; {family} takes {usage(kind)}") from error
-        spelled.append(spec_of(geometry))
-    say(*(f"{family} at {spec}" for spec in spelled))
+            usages = "; ".join(f"{name} takes {usage(kind)}" for kind, name in kinds.items())
+            raise GateError(f"--shape {spec}: {error}; {usages}") from error
+        drafts += labelled((draft for _, made in found for draft in made), f"shape{number}")
+        spelled += [spec_of(geometry) for geometry, _ in found]
+        lines += [f"{kinds[type(geometry)]} at {spec_of(geometry)}" for geometry, _ in found]
+        lines += [f"{kinds[kind]} is left out: {cause}" for kind, cause in refusals.items()]
+    say(*lines)
     return Source({"shape": "; ".join(spelled)}, drafts)
+
+
+def _at_spec(
+    own: Sequence[Operation], spec: str
+) -> tuple[list[tuple[Any, list[Draft]]], dict[Any, str]]:
+    """Each geometry that takes it, with its drafts; and why the others do not."""
+    sizes, options = _split(spec)
+    if len(own) > 1 and (name := options.pop("op", None)) is not None:
+        names = ", ".join(one.name for one in own)
+        own = [one for one in own if one.name == name]
+        require(own, f"op must be one of {names}")
+    found, refusals = [], {}
+    # An operation whose sizes and keys these are has the better reason to refuse.
+    kinds = dict.fromkeys(one.geometry for one in own)
+    for kind in sorted(kinds, key=lambda kind: bool(_misfit(kind, sizes, options))):
+        try:
+            geometry = _geometry(kind, sizes, options)
+            takers = (one.at_shape for one in own if one.geometry is kind and one.at_shape)
+            found.append((geometry, [draft for at_shape in takers for draft in at_shape(geometry)]))
+        except GateError as error:
+            refusals[kind] = str(error)
+    if not found:
+        raise GateError(next(iter(refusals.values())))
+    return found, refusals

@@ -76,6 +76,7 @@ class Bounded:
     row_limits: np.ndarray  # [rows, 2]: the largest RMS of error / bound, and the largest |slope|
     gain_limit: float
     specified: np.ndarray | None = None  # False where any value passes
+    any_infinity: bool = False  # where `want` is infinite, either sign passes
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -83,6 +84,8 @@ class Bounded:
 
     def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
         got, want = outputs[self.output].astype(F64), self.want.astype(F64)
+        if self.any_infinity:
+            got = np.where(np.isinf(got) & np.isinf(want), want, got)
         graded = (self.bound > 0) & np.isfinite(want)
         if self.specified is not None:
             graded &= self.specified
