@@ -13,7 +13,7 @@ from kernelgate.reader import VectorFile
 from kernelgate.space import Space
 
 # Given a file, a profile, the wrong outputs by case id and the ids that passed, it answers for each
-# case that it examined with the name of a known mistake, or None.
+# case that it examined with the name of a known mistake, a description, or None.
 Diagnose = Callable[
     [VectorFile, str, Mapping[str, dict[str, np.ndarray]], Collection[str]],
     Mapping[str, str | None],

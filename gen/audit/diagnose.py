@@ -16,7 +16,7 @@ from kernelgate.reader import VectorFile
 
 from ..define.operation import Arrays, Model, Operation
 from .resemblance import Fit, fit, variety
-from .trials import findings, in_profile, operation_of, outputs_of
+from .trials import findings, in_profile, judged_by, operation_of, outputs_of
 
 # Work is counted, not timed, so that a loaded machine gives the same answer. A unit is an element
 # that a model is run on, some 50 ns. A case that is not examined within the budget gets no name.
@@ -111,13 +111,14 @@ def _examine(
     profile, leaders = guesser.profile, set[str]()
     for entry in _in_order(vectors, wrong):
         case, fits = vectors.read(entry), Fits()
+        rules = judged_by(case.rules[profile], wrong[case.id])
         for name in sorted(mistakes, key=lambda name: name not in leaders):
             if leaders and fits.keys() == leaders and (_best(fits) or entry.is_tiled):
                 break
             if guesser.work < 0:
                 return
             guess = guesser.outputs(mistakes[name], case)
-            fits[name] = fit(case.rules[profile], wrong[case.id], guess) if guess else _NO_FIT
+            fits[name] = fit(rules, wrong[case.id], guess) if guess else _NO_FIT
         leaders.update(_best(fits))
         if _best(fits) or not entry.is_tiled:
             yield case.id, fits

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,16 +40,24 @@ def outputs_of(
         result = call(model.compute, {**inputs, **case.params}, profile)
     except Unsupported:
         return None
-    named = result if isinstance(result, Mapping) else dict.fromkeys(case.outputs, result)
     with np.errstate(all="ignore"):
-        return {
-            name: cast(_tile_of(np.asarray(named[name]), layout.tile), layout.dtype)
-            for name, layout in case.outputs.items()
-        }
+        tiles = tiles_of(result, case, case.outputs)
+        return {name: cast(tile, case.outputs[name].dtype) for name, tile in tiles.items()}
+
+
+def tiles_of(result: Any, case: Case, names: Iterable[str]) -> Arrays:
+    """One tile of these outputs, from what a model returns."""
+    named = result if isinstance(result, Mapping) else dict.fromkeys(case.outputs, result)
+    return {name: _tile_of(np.asarray(named[name]), case.outputs[name].tile) for name in names}
 
 
 def _tile_of(values: np.ndarray, tile: Shape) -> np.ndarray:
     return values.reshape(tile) if values.size == math.prod(tile) else values[corner(tile)]
+
+
+def judged_by(rules: Sequence[Rule], outputs: Arrays) -> list[Rule]:
+    """A kernel may leave out an optional output."""
+    return [rule for rule in rules if outputs.keys() >= set(rule.outputs)]
 
 
 @np.errstate(all="ignore")

@@ -1,6 +1,6 @@
 """How kernels sum the products of a @ b, for variants and known mistakes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 import numpy as np
@@ -23,7 +23,7 @@ def _slices(a: np.ndarray, b: np.ndarray, size: int) -> np.ndarray:
     return a.reshape(len(a), -1, size).swapaxes(0, 1) @ b.reshape(-1, size, b.shape[1])
 
 
-def _chain(addends: np.ndarray, narrow: Stage, dtype: np.dtype = F32) -> np.ndarray:
+def _chain(addends: Iterable[np.ndarray], narrow: Stage, dtype: np.dtype = F32) -> np.ndarray:
     return reduce(lambda total, one: narrow(total + one, dtype), addends, np.zeros(()))
 
 
@@ -33,9 +33,14 @@ def serial(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.cumsum(terms, axis=2, out=terms)[..., -1]
 
 
-def summed_in(dtype: np.dtype, size: int) -> Stage:
+def summed_in(dtype: np.dtype, size: int, narrow: Stage = rounded) -> Stage:
     """The running sum is rounded to `dtype` after every `size` products."""
-    return lambda a, b: _chain(_slices(a, b, size), rounded, dtype)
+
+    def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        parts = (slice(k, k + size) for k in range(0, a.shape[-1], size))
+        return _chain((a[..., k].astype(float) @ b[..., k, :] for k in parts), narrow, dtype)
+
+    return multiply
 
 
 def tensor_cores(split: Callable[..., list[np.ndarray]], size: int, chain: int) -> Stage:

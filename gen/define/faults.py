@@ -10,6 +10,7 @@ import numpy as np
 from kernelgate.dtypes import BF16, F16, F32, rounded, type_of
 from kernelgate.errors import Unsupported
 
+from .accumulators import summed_in
 from .bounds import U32
 from .operation import Arrays, Model, Operation, Stage
 from .reading import FormulaError, read
@@ -93,15 +94,12 @@ def _one_newton_step(x: np.ndarray) -> np.ndarray:
     return 1 / (guess * (1.5 - 0.5 * x * guess * guess))
 
 
-def _in_steps(a: np.ndarray, b: np.ndarray, depth: int, keep: Stage) -> np.ndarray:
-    """A product whose running sum passes through `keep` after every `depth` terms, or more."""
-    depth, total = max(depth, a.shape[-1] // 512), np.zeros((1,))
-    for k in range(0, a.shape[-1], depth):
-        total = keep(total + a[..., k : k + depth].astype(float) @ b[..., k : k + depth, :])
-    return total
+def _product_in(dtype: np.dtype, depth: int, narrow: Stage = rounded) -> Stage:
+    """A long product takes at most 512 steps."""
+    return lambda a, b: summed_in(dtype, max(depth, a.shape[-1] // 512), narrow)(a, b)
 
 
-def _to_tf32(values: np.ndarray) -> np.ndarray:
+def to_tf32(values: np.ndarray) -> np.ndarray:
     return (np.array(values).view(np.int32) & -(1 << 13)).view(F32)
 
 
@@ -148,9 +146,9 @@ _WRONG_STEPS: dict[str, tuple[str, dict[str, Stage]]] = {
         "misses its last term": lambda a, b: a[..., :-1] @ b[..., :-1, :],
         "misses the terms past a multiple of 32":
             lambda a, b: a[..., : (k := a.shape[-1] // 32 * 32)] @ b[..., :k, :],
-        "is accumulated in f16": lambda a, b: _in_steps(a, b, 16, to_f16),
-        "is accumulated in bf16": lambda a, b: _in_steps(a, b, 16, to_bf16),
-        "cuts its operands to TF32": lambda a, b: _to_tf32(a) @ _to_tf32(b),
+        "is accumulated in f16": _product_in(F16, 16),
+        "is accumulated in bf16": _product_in(BF16, 16),
+        "cuts its operands to TF32": lambda a, b: to_tf32(a) @ to_tf32(b),
     }),
     "exp": ("exp", {
         "is exp2, without log2 e": np.exp2,
@@ -302,9 +300,7 @@ def _variant(
     forms: dict[str, Stage] = {"either": lambda *forms: forms[lanes.bit_length() % len(forms)]}
     if lanes:
         forms["sum"] = lambda terms: in_lanes(terms, lanes)
-        forms["matmul"] = lambda a, b: _in_steps(
-            a, b, 8, partial(truncated if ulps else rounded, dtype=F32)
-        )
+        forms["matmul"] = _product_in(F32, 8, truncated if ulps else rounded)
     if ulps:
         forms["divide"] = lambda a, b: a * (1 / b)
         forms["sqrt"] = lambda x: np.sqrt(x) * off

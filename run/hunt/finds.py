@@ -13,7 +13,7 @@ from kernelgate.terminal import count, say
 from kernelgate.writer import write_vectors
 
 from ..causes import with_names
-from ..console import failure_lines
+from ..console import failure_lines, rerun_command
 from ..pool.schedule import Pool
 from ..results import Result
 from ..symptoms import Symptom, symptom_of
@@ -54,7 +54,11 @@ class Finds:
     @property
     def results(self) -> list[Result]:
         """One for each file."""
-        return [place.result for cause in self._causes for place in _shown(cause)]
+        return [
+            replace(one, remarks=_remarks(cause), rerun=rerun_command(self.quarry.options, one))
+            for cause in self._causes
+            for one in (place.result for place in _shown(cause))
+        ]
 
     def loses_worker(self, point: Point) -> bool:
         """Whether it is known to crash or hang there, which costs much and tells nothing new."""
@@ -135,13 +139,16 @@ class Finds:
 
     def lines(self) -> Iterator[str]:
         for cause in self._causes:
-            first, *others = _shown(cause)
-            remarks = [f"also {one.result.lines[-1]} ({one.result.file})" for one in others]
-            remarks += [f"{count(cause.cases, 'case')} of the hunt failed like this"]
-            yield from failure_lines(self.quarry.options, first.result, remarks)
+            first, *others = (place.result for place in _shown(cause))
+            also = [f"also {one.lines[-1]} ({one.file})" for one in others]
+            yield from failure_lines(self.quarry.options, first, [*also, *_remarks(cause)])
         if self._unsorted:
             op = self.quarry.task.entry.op
             yield f"{op}: {count(self._unsorted, 'more failure')} not followed up; mend these first"
+
+
+def _remarks(cause: _Cause) -> list[str]:
+    return [f"{count(cause.cases, 'case')} of the hunt failed like this"]
 
 
 def _shown(cause: _Cause) -> list[_Place]:

@@ -232,6 +232,9 @@ class _Hunt:
         chase.barren += 1
         for wish, one, answer in played:
             self._tally.add(answer.result)
+            for note in (note for note in answer.notes if note not in self._findings.notes):
+                self._findings.notes = [*self._findings.notes, note]
+                say(f"note: {note}")
             is_taken = answer.result.verdict != "skip"
             chase.order.learn(wish, one.point, one.cost, one.kinds, is_taken)
             if is_taken:

@@ -1,0 +1,155 @@
+"""Says what a kernel does where no known mistake fits, by fitting the formula to its outputs.
+
+A wrong description is worse than none, and among hundreds of guesses one may fit a case by chance.
+So a guess is made on one case, and must then predict the errors on others.
+"""
+
+import math
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from kernelgate.entry import Entry
+from kernelgate.reader import VectorFile
+
+from ..define.operation import Arrays
+from .guesses import guesses
+from .resemblance import Fit, variety
+from .suspect import Budget, Guess, Suspect
+from .trials import in_profile, operation_of
+
+_SEARCH_WORK, _CLAIM_WORK = 60 << 20, 20 << 20  # as in diagnose.py
+_HANDY, _LARGEST = 1 << 12, 1 << 19  # stored elements of a case
+_WITNESSES = 16
+_SEEDS = 3
+_MOST_RIVALS = 48
+_VARIED = 12  # different wrong values, which no guess predicts by chance
+_LEFT, _LEFT_ALONE = 0.25, 0.05  # of the error; the second for a guess with little else to show
+
+
+@dataclass
+class _Rival:
+    guess: Guess
+    is_local: bool
+    fits: dict[str, Fit] = field(default_factory=dict)  # on the cases that it explains
+
+    def explains(self, suspect: Suspect) -> bool:
+        if (outputs := suspect.outputs(self.guess)) is not None:
+            one = suspect.fit(outputs, self.is_local)
+            if one.close and one.left <= (_LEFT / 2 if self.is_local else _LEFT):
+                self.fits[suspect.case.id] = one
+        return suspect.case.id in self.fits
+
+    @property
+    def left(self) -> float:
+        return float(np.mean([one.left for one in self.fits.values()]))
+
+
+@np.errstate(all="ignore")
+def describe(
+    vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], ops: Sequence[Path] = ()
+) -> dict[str, str | None]:
+    """As `diagnose`. It answers only if it can describe some of the cases."""
+    entries = sorted((entry for entry in vectors.entries if entry.id in wrong), key=_order)
+    operation = operation_of(vectors, entries[0].op, ops)
+    if not (operation and in_profile(operation.variants, profile)):
+        return {}
+    budget, names, tried = Budget(_SEARCH_WORK), dict[str, str | None](), set[str]()
+
+    def suspects(most: int | None, budget: Budget) -> list[Suspect]:
+        """A fault that lies past the first tile leaves nothing to fit."""
+        left = (e for e in entries if not names.get(e.id) and e.stored_elements <= _LARGEST)
+        each = (Suspect(operation, profile, vectors.read(e), wrong[e.id], budget) for e in left)
+        return list(islice((one for one in each if one.wrong), most))
+
+    for _ in range(_SEEDS):
+        witnesses = suspects(_WITNESSES, budget)
+        fresh = [one for one in witnesses if one.case.id not in tried and _variety(one) > 2]
+        if not fresh or budget.work < 0:
+            break
+        tried.add((seed := min(fresh, key=_as_seed)).case.id)
+        if rival := _best(seed, witnesses, budget):
+            words = "where it is wrong: " * rival.is_local + rival.guess.words
+            claim = Budget(_CLAIM_WORK)
+            for one in suspects(_CLAIM_WORK >> 15, claim):
+                if (outputs := one.outputs(rival.guess)) is not None or claim.work >= 0:
+                    is_close = outputs is not None and one.fit(outputs, rival.is_local).close
+                    if is_close or not _is_tiled(one):
+                        names[one.case.id] = words if is_close else None
+    return names
+
+
+def _order(entry: Entry) -> tuple[float, ...]:
+    """Cheap cases first, but shuffled: on the very smallest, many guesses are alike."""
+    octaves = math.log2(max(entry.stored_elements / _HANDY, 1))
+    return entry.is_tiled, math.ceil(octaves / 2), zlib.crc32(entry.id.encode())
+
+
+def _is_tiled(suspect: Suspect) -> bool:
+    return any(one.tile != one.shape for one in suspect.case.outputs.values())
+
+
+def _variety(suspect: Suspect) -> int:
+    return max(variety(suspect.got[name][mask]) for name, mask in suspect.wrong.items())
+
+
+def _as_seed(suspect: Suspect) -> tuple[float, ...]:
+    """Varied wrong values in several rows, far above the noise, in a case that is cheap to run."""
+    rows = max(int(m.reshape(len(m), -1).any(axis=1).sum()) for m in suspect.wrong.values())
+    is_finite = all(np.isfinite(got.astype(float)).all() for got in suspect.got.values())
+    return (
+        -min(_variety(suspect), _VARIED),
+        suspect.size > 8 * _HANDY,
+        not is_finite,
+        -min(rows, 3),
+        -min(suspect.loss(suspect.right), 10),
+        suspect.size,
+    )
+
+
+def _best(seed: Suspect, witnesses: Collection[Suspect], budget: Budget) -> _Rival | None:
+    """The plainest guess that explains as many cases as any, and about as closely."""
+    rivals: dict[str, _Rival] = {}
+    reserve, budget.work = budget.work // 3, budget.work - budget.work // 3
+    for guess in guesses(seed):
+        if budget.work < 0 or len(rivals) >= _MOST_RIVALS:
+            break
+        if guess.words not in rivals and seed.is_promising(seed.outputs(guess)):
+            for rival in _Rival(guess, is_local=False), _Rival(guess, is_local=True):
+                if rival.explains(seed):
+                    rivals[guess.words] = rival
+                    break
+    budget.work = max(budget.work, 0) + reserve
+    alive, asked = list(rivals.values()), [seed]
+    for witness in (one for one in witnesses if one is not seed):
+        before = {id(rival): dict(rival.fits) for rival in alive}
+        for rival in alive:
+            rival.explains(witness)
+        if budget.work < 0:  # not all of them were tried on it
+            alive = [_Rival(one.guess, one.is_local, before[id(one)]) for one in alive]
+            break
+        asked.append(witness)
+        most = max((len(rival.fits) for rival in alive), default=0)
+        alive = [rival for rival in alive if len(rival.fits) >= most - 2]
+    most = max((len(rival.fits) for rival in alive), default=0)
+    best = [rival for rival in alive if len(rival.fits) == most]
+    near = [one for one in best if one.left <= 1.5 * min(r.left for r in best) + 0.003]
+    chosen = min(near, key=lambda rival: rival.is_local, default=None)
+    is_few = len(asked) < min(len(witnesses), 4)
+    return chosen if chosen and not is_few and _is_proved(chosen, asked) else None
+
+
+def _is_proved(rival: _Rival, asked: Sequence[Suspect]) -> bool:
+    """It must explain most cases. The others may be a second fault's, if it fits many shapes."""
+    explained = [one for one in asked if one.case.id in rival.fits]
+    if sum(one.variety - 1 for one in rival.fits.values()) < _VARIED:
+        return False
+    if len(explained) < 3:
+        return len(explained) == len(asked) and rival.left <= _LEFT_ALONE
+    widths = {tuple(t.shape[-1:] for t in one.case.tiles.values()) for one in explained}
+    is_exact = rival.left <= _LEFT_ALONE and len(widths) >= 3 and 4 * len(explained) >= len(asked)
+    return is_exact or 3 * len(explained) >= 2 * len(asked)

@@ -1,0 +1,115 @@
+"""A fault that is on no list gets a true description, or none."""
+
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+
+from kernelgate.catalog import load_catalog
+from kernelgate.dtypes import BF16
+from kernelgate.gen.audit.describe import describe
+from kernelgate.kernels.cpu import rope as cpu_rope
+from kernelgate.run.hunt.held import Held
+from kernelgate.run.hunt.points import Points
+
+F32 = np.float32
+ROWS = [{"rows": rows, "n": n} for rows, n in ((3, 96), (5, 200), (4, 130), (7, 256))]
+HEADS = [{"batch": 1, "tokens": n, "heads": 6, "head_dim": 8 * n} for n in (2, 3, 4)]
+
+
+@cache
+def held(op, *kinds, **options):
+    points = Points(load_catalog().space(op), "f32", False)
+    shapes = product(HEADS if op == "rope" else ROWS, ["f32", "f16"])
+    every = (points.defaults | options | shape | {"dtype": dtype} for shape, dtype in shapes)
+    offers = (one for values in every for one in points.offers(values) if one.kind in kinds)
+    return Held(points.space, 0, [one.build(0, "f32") for one in offers])
+
+
+def described(vectors, kernel):
+    wrong = {}
+    for case in map(vectors.read, vectors.entries):
+        with np.errstate(all="ignore"):
+            got = kernel(**case.inputs, **case.params)
+            got = {name: got[name].astype(case.outputs[name].dtype) for name in got}
+        if not case.judge(**got):
+            wrong[case.id] = got
+    assert len(wrong) > 2
+    return set(describe(vectors, "f32", wrong).values()) - {None}
+
+
+def rmsnorm(**changes):
+    def kernel(x, weight, eps, weight_offset=0.0):
+        def step(name, value):
+            return changes.get(name, lambda value: value)(value)
+
+        x, gain = x.astype(F32), step("weight", weight.astype(F32)) + F32(weight_offset)
+        mean = step("squares", x * x).sum(axis=1, keepdims=True) / F32(x.shape[1])
+        rstd = step("rstd", 1 / np.sqrt(mean + F32(step("eps", eps))))
+        return {"y": step("y", x * rstd * gain)}
+
+    return kernel
+
+
+def past(values, start, change):
+    return np.where(np.arange(values.shape[-1]) < start, values, change(values))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"eps": lambda _: 1e-4}, "behaves as if eps were 1e-4"),
+        ({"squares": lambda s: s[:, :-64]}, "the sum of `squares` lacks its last 64 terms"),
+        ({"rstd": lambda r: r.astype(BF16).astype(F32)}, "`rstd` is rounded to bf16"),
+        ({"y": lambda y: y * F32(1.03)}, "behaves as if y were multiplied by 1.03"),
+        (
+            {"weight": lambda w: past(w, 64, np.ones_like)},
+            "where it is wrong: behaves as if weight were all 1",
+        ),
+    ],
+)
+def test_a_change_of_the_formula_is_described(changes, words):
+    assert described(held("rmsnorm", "model", "tiny"), rmsnorm(**changes)) == {words}
+
+
+def test_an_option_without_effect_is_named():
+    def kernel(weight_offset, **case):
+        return rmsnorm()(**case)
+
+    names = described(held("rmsnorm", "model", weight_offset=0.5), kernel)
+    assert names == {"the option `weight_offset` has no effect"}
+
+
+def rope(change=lambda q: q, **wrong):
+    def kernel(q, k, positions, **options):
+        outputs = {"q_out": np.empty_like(q), "k_out": np.empty_like(k)}
+        cpu_rope.rope(q, k, positions, **outputs, **options | wrong)
+        return outputs | {"q_out": change(outputs["q_out"])}
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (rope(lambda q: q[:, :, [3] * 6]), "q_out holds the values of head 3"),
+        (rope(theta=50000.0), "behaves as if theta were 50000"),
+    ],
+)
+def test_an_operation_without_steps_is_described_too(kernel, words):
+    assert described(held("rope", "model", "first-tokens"), kernel) == {words}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"y": lambda y: y + np.random.default_rng(0).normal(size=y.shape) / 100},
+        {"rstd": lambda r: r * np.random.default_rng(r.size).uniform(0.9, 1.1, r.shape)},
+        {"y": lambda y: y * (1 + 3 / y.shape[1])},  # each case alone has a constant gain
+        {"y": lambda y: y + y**3 / 1000},
+        {"y": lambda y: past(y, 90, np.zeros_like)},
+    ],
+)
+def test_what_no_guess_predicts_gets_no_description(changes):
+    assert described(held("rmsnorm", "model", "tiny"), rmsnorm(**changes)) == set()
