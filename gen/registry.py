@@ -28,10 +28,11 @@ def operations(*files: Path) -> dict[str, Operation]:
 
 
 def _bundled() -> Iterable[Operation]:
-    """Each is the `OPERATION` of its module."""
+    """Each is the `OPERATION` of its module, or among its `OPERATIONS`."""
     found = pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")
     modules = [importlib.import_module(info.name) for info in found]
-    return [module.OPERATION for module in modules if hasattr(module, "OPERATION")]
+    listed = [one for module in modules for one in getattr(module, "OPERATIONS", ())]
+    return [module.OPERATION for module in modules if hasattr(module, "OPERATION")] + listed
 
 
 def _from_file(path: Path) -> Iterable[Operation]:

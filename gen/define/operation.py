@@ -195,7 +195,8 @@ class Operation:
 
     def types(self, arguments: Mapping[str, Any]) -> dict[str, np.dtype]:
         usual = self.case_type(arguments)
-        return {name: one.type(usual, arguments) for name, one in self.tensors.items()}
+        states = {n: arguments[n].dtype for n, t in self.tensors.items() if t.role == "state"}
+        return {name: one.type(usual, arguments) for name, one in self.tensors.items()} | states
 
     def named(self, result: Any) -> dict[str, Any]:
         """What a formula returns, by name: an output, several in order, or a dict of some."""

@@ -1,0 +1,287 @@
+"""The pass rules of attention, by hand. docs/attention.md has the derivation.
+
+A formula's steps cannot say that keys are split and rescaled in any way, nor that a score's error
+enters the numerator and the denominator alike, which leaves only its product with v - out.
+Equal keys are computed once, with their number, and share their errors.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kernelgate.dtypes import BF16, F16, F32, F64, cast
+
+from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded
+from ...define.operation import Expected
+from .reference import Stages, fetch, score, sequences
+
+_F16_LEAST, _F16_MOST = 2.0**-25, 64000  # its error among the subnormals; nearly its largest value
+_LIFT = 8  # a running maximum may stand up to ln 8 over the true one
+_TANH = 2.0**-11  # of tanh.approx
+_CHUNK = 1 << 16  # scores at a time, which stay in the cache
+_BINS, _MANY_KEYS = 4096, 1024
+
+
+@dataclass(frozen=True)
+class _Arithmetic:
+    unit: float = 0.0  # the largest relative error of one of its 16-bit roundings
+    least: float = 0.0  # ... and the absolute one
+    rounds_scores: bool = False
+    sums_in_f16: bool = False  # and converts q, k, v, the mask and the scale to it
+
+
+def _arithmetics(dtype: np.dtype) -> dict[str, _Arithmetic]:
+    flash = {F16: _Arithmetic(U16, _F16_LEAST), BF16: _Arithmetic(UBF16)}.get(dtype, _Arithmetic())
+    return {
+        "flash": flash,
+        "f32": _Arithmetic(),
+        "half": replace(flash, rounds_scores=dtype != F32),
+        "f16_sums": _Arithmetic(max(flash.unit, U16), _F16_LEAST, sums_in_f16=True),
+    }
+
+
+def expect(**case: Any) -> dict[str, Expected]:
+    s = Stages(case, {}, F64)
+    by_profile = _arithmetics(s.dtype)
+    shape = (*s.q.shape[:2], s.v.shape[-1])
+    out, lse = np.zeros(shape), np.zeros(shape[:2])
+    errors = {
+        a: (np.zeros(shape), np.zeros(shape), np.zeros(shape[:2])) for a in by_profile.values()
+    }
+    for rows, counts in _chunks(s):
+        chunk = _Rows(s, counts)
+        out[rows], lse[rows] = chunk.out.swapaxes(0, 1), chunk.lse[..., 0].T
+        for arithmetic, (noise, drift, lse_drift) in list(errors.items()):
+            if chunk.overflows(arithmetic):
+                del errors[arithmetic]
+                continue
+            found = (part.swapaxes(0, 1) for part in chunk.errors(arithmetic))
+            noise[rows], drift[rows], lse_drift[rows, :, None] = found
+
+    outputs = {"out": cast(out, s.dtype), "lse": cast(lse, F32)}
+    span = shape[2] * (shape[1] if shape[2] < 32 else 1)  # enough for its statistics to tell
+    expected = {}
+    for arithmetic, (noise, drift, lse_drift) in errors.items():
+        leans = s.dtype != F32
+        out_rule = bounded("out", out, s.dtype, noise=noise, drift=drift, span=span, leans=leans)
+        lse_rule = bounded("lse", lse, F32, drift=lse_drift, span=lse.size)
+        expected[arithmetic] = Expected(outputs, [out_rule, replace(lse_rule, any_infinity=True)])
+    return {profile: expected[a] for profile, a in by_profile.items() if a in expected}
+
+
+def _chunks(s: Stages) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Score a few rows at a time. Yields them, and how often each sees each distinct key."""
+    period = math.lcm(len(s.k), len(s.v))
+    for rows in sequences(s):
+        labels = s.j if s.mask is not None else s.places % max(period, 1)
+        distinct, firsts, label = np.unique(labels, return_index=True, return_inverse=True)
+        in_order = np.argsort(firsts)
+        codes, starts = np.sort(label * (s.kv_len + 1) + s.j), in_order * (s.kv_len + 1)
+        fetch(s, distinct if s.mask is None else s.places)
+        s.largest_key = np.abs(np.nan_to_num(s.keys)).max(axis=1, keepdims=True, initial=0)
+        step = max(_CHUNK // (len(s.head) * (len(distinct) + 1)), 4)
+        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
+            below, upto = (np.searchsorted(codes, starts + at[some]) for at in (s.first, s.end))
+            counts = np.maximum(upto - below, 0)
+            keys = firsts[in_order][used := counts.any(axis=0)]
+            fetch(s, s.places[keys])
+            score(s, rows[some], keys)
+            yield rows[some], counts[:, used]
+
+
+def _total(terms: np.ndarray) -> np.ndarray:
+    return terms.sum(axis=-1, keepdims=True)
+
+
+def _ratio(part: Any, whole: np.ndarray) -> np.ndarray:
+    return part / np.maximum(whole, 1e-300)
+
+
+def _with_last(array: np.ndarray, axis: int, last: Any = 0.0) -> np.ndarray:
+    shape = [*array.shape]
+    shape[axis] = 1
+    return np.concatenate([array, np.broadcast_to(last, shape)], axis)
+
+
+class _Rows:
+    """Some queries of one sequence, as [heads, queries, keys or channels].
+
+    The sink is one more key, whose k and v are 0.
+    """
+
+    def __init__(self, s: Stages, counts: np.ndarray) -> None:
+        self.s, self.q = s, s.queries * s.repeats * s.scale
+        self.k, self.v = _with_last(s.keys, 1), _with_last(s.values, 1)
+        sink = -np.inf if s.sinks is None else s.sinks[s.head, None, None]
+        scores = _with_last(np.where(counts > 0, s.biased, -np.inf), 2, sink)
+        self.n = _with_last(counts.astype(F64), 1, 1)
+        self.peak = np.nan_to_num(scores.max(axis=-1, keepdims=True), neginf=0)
+        terms = np.exp(scores - self.peak)
+        self.total = _total(terms * self.n)
+        self.lse, self.p = self.peak + np.log(self.total), _ratio(terms, self.total)
+        self.log_p = scores - np.nan_to_num(self.lse, neginf=0)
+        self.w = self.p * self.n
+        self.out = self.w @ self.v
+        self._measure_values()
+        self._measure_scores(scores)
+
+    def _measure_values(self) -> None:
+        w, v, out = self.w, self.v, self.out
+        self.w2, self.v2, self.v_sizes = w * w, v * v, np.abs(v)
+        self.sizes, self.squares = w @ self.v_sizes, self.w2 @ self.v2
+        self.deviation = np.sqrt(self._centred(w))
+        self.centred_squares = self._centred(self.w2)
+        # Where stretches of keys lean away from the mean, their errors may add with one sign.
+        self.leaning = np.zeros(out.shape)
+        length = max(-(-w.shape[-1] // 4), 32)
+        for start in range(0, w.shape[-1] * (w.shape[-1] > length), length):
+            keys = slice(start, start + length)
+            lean = np.abs(w[..., keys] @ v[:, keys] - out * _total(w[..., keys]))
+            self.leaning += np.maximum(lean - 3 * np.sqrt(self._centred(self.w2, keys)), 0)
+        self.coherent = np.abs(out) + self.leaning
+        self.partial = np.minimum(self.sizes, np.sqrt(self.coherent**2 + self.squares))
+
+    def _centred(self, weights: np.ndarray, keys: slice = slice(None)) -> np.ndarray:
+        """Σ weights · (v - out)²."""
+        weights, out = weights[..., keys], self.out
+        mean, squares = weights @ self.v[:, keys], weights @ self.v2[:, keys]
+        return np.maximum(squares - out * (2 * mean - out * _total(weights)), 0)
+
+    def _measure_scores(self, scores: np.ndarray) -> None:
+        s, q2 = self.s, self.q**2
+        self.scaled, self.capped = (np.abs(_with_last(a, 2)) for a in (s.scaled, s.capped))
+        self.magnitude = np.abs(np.nan_to_num(scores, neginf=0))
+        self.below_peak = np.abs(np.nan_to_num(scores - self.peak, neginf=0))
+        squares = q2 @ (self.k**2).mT
+        self.product_norm = np.sqrt(squares)
+        # What a rounded q adds to all the scores of a row cancels, unless a cap bends it.
+        mean = np.zeros_like(q2) if s.softcap else self.w @ self.k
+        common = _total(q2 * mean**2)
+        self.common_norm = np.sqrt(common)
+        self.own_norm = np.sqrt(np.maximum(squares - 2 * (q2 * mean) @ self.k.mT + common, 0))
+        products = _total((self.q != 0) * s.repeats)
+        self.dot_error = 2 * U32 * products * np.sqrt(squares + self.scaled**2)
+        self.records = sum(
+            _total(np.diff(np.maximum.accumulate(order, axis=-1), axis=-1) > 0)
+            for order in (self.p, self.p[..., ::-1])
+        )
+
+    def overflows(self, a: _Arithmetic) -> bool:
+        s = self.s
+        if a.sums_in_f16:
+            reached = [s.queries, s.largest_key, self.v, self.sizes * self.total]
+        else:
+            reached = [np.abs(s.queries * s.repeats) @ s.largest_key.mT * max(s.scale, 1)]
+        is_narrow = a.sums_in_f16 or (a.rounds_scores and s.dtype == F16)
+        return is_narrow and any(np.abs(one).max(initial=0) > _F16_MOST for one in reached)
+
+    def _score_errors(self, a: _Arithmetic) -> tuple[np.ndarray, np.ndarray]:
+        """The part of each score's error that is even over its range, and the most that it gets."""
+        s, unit = self.s, a.unit
+        even, sums = self.dot_error, unit * self.own_norm  # `sums` add up many roundings
+        if s.k_scale is not None or a.sums_in_f16:
+            sums = sums + unit * self.product_norm
+        if a.rounds_scores or a.sums_in_f16:
+            even = even + unit * self.scaled * (1 + a.rounds_scores * (2 + bool(s.softcap)))
+        if s.softcap:
+            nearest = np.maximum(self.scaled - even - 4 * sums, 0) / s.softcap
+            slope = 1 - np.tanh(nearest) ** 2
+            tanh = _TANH * bool(unit) + 2 * unit * a.rounds_scores + 8 * U32
+            even, sums = even * slope + tanh * self.capped + 8 * U32 * s.softcap, sums * slope
+        even = even + 8 * U32 * (2 + self.magnitude + np.abs(self.peak))
+        if a.rounds_scores:
+            even = even + unit * (self.below_peak + 1)
+            even[..., -1] += unit * self.magnitude[..., -1]
+        if s.mask is not None and (a.rounds_scores or a.sums_in_f16):
+            even = even + unit * (self.magnitude + self.capped * a.sums_in_f16)
+        return even + sums, even + 4 * sums
+
+    def _alike(self, unit: float) -> Any:
+        """The share of a rounding of the probabilities that may act as a gain.
+
+        Scores within half a unit of each other have one error, so it averages out over bins.
+        """
+        if self.w.shape[-1] < _MANY_KEYS:
+            return 1.0
+        rows = np.arange(self.total.size).reshape(self.total.shape)
+        bins = (self.below_peak.clip(max=100) * (2 / unit)).astype(int) % _BINS + rows * _BINS
+        shares = (
+            np.bincount(bins.ravel(), weights.ravel(), rows.size * _BINS).reshape(-1, _BINS)
+            for weights in (self.w, _ratio(self.w2, _total(self.w2)))
+        )
+        concentration = sum(_total(share**2) for share in shares).reshape(rows.shape)  # type: ignore[union-attr]
+        return np.minimum(SIGMAS / 2 * np.sqrt(concentration), 1)
+
+    def errors(self, a: _Arithmetic) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The noise and the drift of out, and the drift of lse."""
+        s, unit, w, size = self.s, a.unit, self.w, np.abs(self.out)
+
+        # Scores and probabilities: each key's error reaches all the channels.
+        typical, most = self._score_errors(a)
+        growth = self.n * np.exp(np.minimum(self.log_p + most, 40)) - w
+        shrink = np.exp(np.minimum(_total(w * most), 40))
+        parts = (growth * typical / most * shrink) ** 2
+        variance = self._centred(parts) + unit**2 * np.maximum(self.squares, self.centred_squares)
+        cap = (growth @ self.v_sizes + size * _total(growth)) * shrink
+        cap += unit * np.maximum(self.sizes, self.deviation)
+        parts = (parts + unit**2 * self.w2) * self.v2.mean(axis=-1)[:, None]
+        in_few = np.minimum(_ratio(np.sqrt(_total(parts**2)), _total(parts)), 1)
+        gain = unit * self._alike(unit) if unit else 0.0
+        noise, drift = _noise_or_drift(variance, cap, in_few, gain * self.coherent)
+        drift += _total(w * typical) * self.leaning + _total(w * self.dot_error) * size
+        drift += unit * size * s.is_latent  # q's errors meet the very values that they weigh
+
+        # Values and normalised outputs that are rounded: each channel has errors of its own.
+        rounds_v = s.v_scale is not None or (a.sums_in_f16 and s.dtype == F32)
+        times = 1 + rounds_v + a.rounds_scores
+        variance = times * unit**2 * (self.squares + self.coherent**2)
+        own_noise, own_drift = _noise_or_drift(variance, times * unit * self.sizes)
+        drift += own_drift + (times + 1) * a.least * (self.sizes > 0)
+        drift += unit * size * (2 * a.rounds_scores + (s.v_scale is not None) / 2)
+
+        # Small probabilities may underflow, or be lost beside a sum.
+        add = U16 if a.sums_in_f16 else U32
+        counts = self.p >= add / 64
+        floor = a.least * np.maximum(_ratio(_LIFT, self.total), a.rounds_scores)
+        lost = (
+            np.where(counts, np.minimum(self.p, floor) * (self.p * unit < floor), self.p) * self.n
+        )
+        drift += lost @ self.v_sizes + size * _total(lost)
+
+        # The running sums. Tensor cores cut theirs after every 8 keys.
+        counted = counts * self.n
+        terms, cuts = counted @ (self.v != 0), _total(self.n) / 8 * bool(unit)
+        in_series = U32 * (_total(counted) + cuts + 8 * self.records + 16)
+        one_way = np.minimum(_ratio(self.coherent, self.sizes), 1)
+        drift += self.partial * (
+            add * (terms * one_way + 2 * self.records) + in_series + U32 * cuts
+        )
+        drift += terms * floor * a.sums_in_f16
+        sum_noise = 0.85 * add * self.partial * np.sqrt(_total(counted**2))
+        noise = np.sqrt(noise**2 + own_noise**2 + sum_noise**2)
+
+        # Whatever the weights, the result is a mean of values.
+        reach = 1.1 * (self.v_sizes.max(axis=1, keepdims=True) + size) + 4 * a.least
+        is_vague = SIGMAS * noise + drift > reach
+        noise, drift = np.where(is_vague, 0, noise), np.where(is_vague, reach, drift)
+
+        far = np.abs(self.peak) + np.abs(np.nan_to_num(self.lse, neginf=0))
+        raised = self.log_p + most
+        top = np.nan_to_num(raised.max(axis=-1, keepdims=True), neginf=0)
+        lse = top + np.log(_total(self.n * np.exp(raised - top)).clip(1e-300))
+        lse += 4 * unit * self.common_norm + gain + _total(lost) + in_series + 8 * U32 * far
+        lse += 2 * unit * (far + 1) * a.rounds_scores
+        return noise, drift, lse
+
+
+def _noise_or_drift(
+    squares: np.ndarray, cap: np.ndarray, shared: Any = 0.0, coherent: Any = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of errors that are each even over their range. A few have a worst case under 7 sigma."""
+    sigma = np.sqrt(squares / 3)
+    is_noise = SIGMAS * sigma + coherent < cap
+    drift = np.where(is_noise, SIGMAS * sigma * shared + coherent, cap)
+    return np.where(is_noise, sigma * (1 - shared), 0), drift
