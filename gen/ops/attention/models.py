@@ -159,9 +159,9 @@ _WRONG: dict[str, Changes] = {
         {"i": lambda value: value % 1024},
     # Channels and heads
     "the channels of q·k past a multiple of 64 are lost": {"repeats": lambda value, dim:
-        np.bincount(np.arange(dim // 64 * 64 or dim) % len(value)).astype(F32)},
+        np.bincount(np.arange(dim // 64 * 64 or dim) % len(value), None, len(value)).astype(F32)},
     "only the first 512 channels of q·k count": {"repeats": lambda value, dim:
-        np.bincount(np.arange(min(dim, 512)) % len(value)).astype(F32)},
+        np.bincount(np.arange(min(dim, 512)) % len(value), None, len(value)).astype(F32)},
     "the scale is always 1 / √D": {"scale": lambda dim: dim**-0.5},
     "the scale is 0.2% too large": {"scale": lambda value: value * 1.002},
     "the scale is applied twice": {"scale": lambda value: value**2},
