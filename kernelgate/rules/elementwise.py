@@ -84,6 +84,8 @@ class Bounded:
 
     def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
         got, want = outputs[self.output].astype(F64), self.want.astype(F64)
+        if not want.size:
+            return Finding(self.output)
         if self.any_infinity:
             got = np.where(np.isinf(got) & np.isinf(want), want, got)
         graded = (self.bound > 0) & np.isfinite(want)
