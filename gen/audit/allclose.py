@@ -9,7 +9,7 @@ import numpy as np
 from kernelgate.case import Case
 from kernelgate.dtypes import BF16, F16, F32, F64, cast
 from kernelgate.entry import Entry
-from kernelgate.rules import Finding, Packed
+from kernelgate.rules import Finding, Packed, Scaled
 from kernelgate.rules.rule import worst_index
 from kernelgate.tiled import Tiled
 
@@ -42,7 +42,9 @@ class Allclose:
 
 def has_allclose(entry: Entry) -> bool:
     """Two correct quantizers give different bytes, so nobody compares those."""
-    return all(rule["kind"] != Packed.kind for rule in entry.rules[entry.profiles[0]])
+    return all(
+        rule["kind"] not in (Packed.kind, Scaled.kind) for rule in entry.rules[entry.profiles[0]]
+    )
 
 
 def with_allclose(operation: Operation, case: Case) -> Case:

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.dtypes import F32, F64, cast, ulp
-from kernelgate.rules import Bounded, Exact, Packed, Rule, TopK
+from kernelgate.rules import Bounded, Exact, Packed, Rule, Scaled, TopK
 
 from ..define.operation import Arrays
 
@@ -77,6 +77,11 @@ def _compare(rule: Rule, got: Arrays, guess: Arrays) -> Iterator[_Elements]:
             yield _values(got[output], guess[output], want, bound)
         case TopK():
             yield from _choices(rule, got, guess)
+        case Scaled():
+            own, guessed = (rule.ranges(outputs).values() for outputs in (got, guess))
+            for (values, least, most), (others, *_) in zip(own, guessed, strict=True):
+                half = np.nan_to_num((most - least) / 2)
+                yield _values(values.astype(F32), others, least + half, half * (1 + 2.0**-20))
         case Packed():
             yield from _blocks(rule, got[rule.output], guess[rule.output])
 

@@ -72,3 +72,20 @@ def fp8_tensor_cores(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         total = cut(terms, np.abs(terms).max(axis=0)).sum(axis=0)
         total = cut(total, total)
     return total
+
+
+def in_parts(
+    a: np.ndarray,
+    b: np.ndarray,
+    parts: int,
+    dtype: np.dtype,
+    *,
+    interleaved: bool = False,
+    running: bool = False,
+) -> np.ndarray:
+    """A split K. Each part is rounded to `dtype`; if `running`, so is the sum as each joins it."""
+    slices = _slices(a.astype(float), b.astype(float), 32)
+    slices = np.pad(slices, ((0, -len(slices) % parts), (0, 0), (0, 0)))
+    cut = slices.reshape(*((-1, parts) if interleaved else (parts, -1)), *slices.shape[1:])
+    sums = rounded(cut.sum(axis=0 if interleaved else 1), dtype)
+    return _chain(sums, rounded, dtype) if running else sums.sum(axis=0)

@@ -19,7 +19,7 @@ from .accumulators import FP8_SUM_STEP
 from .bounds import U32
 from .estimate import Estimate
 from .trace import RECORDING, Step, record
-from .traced import Traced, constant
+from .traced import Traced, constant, rearranged
 
 MOST_PARTS = 32  # of a split sum, where each may be rounded as it joins the others
 _FP8_DEPTH = 32  # products that one instruction sums
@@ -53,6 +53,30 @@ def product(
     """
     given = {name: v for name, v in (("start", start), ("offset", offset)) if v is not None}
     return _marked(_Product(split, decoded_in, fp8_chain, [*given]), a @ b, a, b, *given.values())
+
+
+def by_expert(rows: Any, matrices: Any, ids: Any, width: int, **admitted: Any) -> Any:
+    """Each row [K] times the transposed matrix [width, K] that its id names. -1 gives zeros.
+
+    A case may hold only the first experts, and a matrix's first rows, which then repeat.
+    """
+    experts = np.asarray(ids).ravel()
+    live = np.flatnonzero(experts >= 0)
+    used, expert = np.unique(experts[live] % len(matrices), return_inverse=True)
+    place = (expert[:, None] == np.arange(len(used))).cumsum(axis=0)[range(len(live)), expert] - 1
+
+    def sort(values: np.ndarray) -> np.ndarray:
+        stacked = np.zeros((len(used), place.max(initial=0) + 1, values.shape[-1]), values.dtype)
+        stacked[expert, place] = values.reshape(len(experts), -1)[live]
+        return stacked
+
+    def unsort(values: np.ndarray) -> np.ndarray:
+        flat = np.zeros((len(experts), width), values.dtype)
+        flat[live] = values[expert, place][:, np.arange(width) % values.shape[-1]]
+        return flat.reshape(*ids.shape, width)
+
+    chosen = matrices if len(used) == len(matrices) else matrices[used]
+    return rearranged(unsort, product(rearranged(sort, rows), chosen.mT, **admitted))
 
 
 def may_split(terms: Any, *profiles: str) -> Any:
@@ -127,7 +151,8 @@ def _terms(a: np.ndarray, b: np.ndarray) -> _Terms:
 
 def _in_parts(t: _Terms, start: Any, dtype: np.dtype) -> tuple[Any, Any, Any]:
     """Each part is rounded, and the running sum as each joins it. Equal parts lean one way."""
-    parts, each = np.minimum(t.count, MOST_PARTS), _rounding(t.usual + start, dtype)
+    parts = np.minimum(t.count, MOST_PARTS) * (t.count + (start != 0) > 1)
+    each = _rounding(t.usual + start, dtype)
     drift = (parts + 1) / 2 * each * np.maximum(t.one_way, _ratio(start, t.usual + start)) ** 2
     reach = np.minimum(t.largest, np.abs(t.total) + 7 * np.sqrt(t.squares)) + start
     drift = np.where(reach > float(ml_dtypes.finfo(dtype).max), np.inf, drift)
@@ -141,19 +166,20 @@ def _in_fp8_chains(a: np.ndarray, b: np.ndarray, chain: float) -> tuple[Any, Any
     The products' losses have their signs, so they cancel as far as the signs do.
     """
     length = int(min(chain, a.shape[-1]))
-    spare = -a.shape[-1] % length
+    chains, spare = -(-a.shape[-1] // length), -a.shape[-1] % length
 
     def cut(rows: np.ndarray) -> np.ndarray:
         padded = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, spare)])
-        return padded.reshape(*rows.shape[:-1], -1, length).swapaxes(-2, -3)
+        return padded.reshape(*rows.shape[:-1], chains, length).swapaxes(-2, -3)
 
     x, w = cut(a), cut(b.mT).mT
     t = _terms(x, w)
-    step, cuts = FP8_SUM_STEP * t.usual, np.minimum(t.count, math.ceil(length / _FP8_DEPTH))
-    leaning = np.maximum(np.abs(np.sign(x) @ np.sign(w)) / 2, t.count * t.one_way)
-    drift = np.minimum(step * (leaning + 2 * cuts), t.sizes)
-    worst = np.minimum(FP8_SUM_STEP * t.largest * (t.count + 2 * cuts), t.sizes)
-    return np.sqrt((t.count * step**2 / 3).sum(-3)), drift.sum(-3), worst.sum(-3)
+    step = FP8_SUM_STEP * t.usual
+    cuts, alike = np.minimum(t.count, math.ceil(length / _FP8_DEPTH)), t.count * t.one_way**2 / 2
+    leaning = step * (np.sign(x) @ np.sign(w) / 2 + np.sign(t.total) * (alike + cuts))
+    variance = step**2 * (t.count + alike**2 + cuts**2) / 3
+    worst = np.minimum(FP8_SUM_STEP * t.largest * np.maximum(t.count + 2 * cuts - 2, 0), t.sizes)
+    return np.sqrt(variance.sum(-3)), np.abs(leaning.sum(-3)), worst.sum(-3)
 
 
 def _unit(values: np.ndarray, axis: int) -> np.ndarray:
@@ -215,12 +241,13 @@ class _Product:
     def _decoding(
         a: np.ndarray, b: np.ndarray, offset: np.ndarray | None, dtype: np.dtype
     ) -> tuple[Any, Any, Any]:
-        """Two roundings of each weight and of its offset, unless the type holds its whole column.
+        """Two roundings of each weight and of its offset. Equal weights share their errors.
 
-        Equal weights share their errors, and a group shares those of its scale and its offset.
+        A column has none if the type holds it, and its offsets are powers of two.
         """
         terms = [b] if offset is None else [b, offset]
-        is_held = np.all([(rounded(v, dtype) == v).all(-2, keepdims=True) for v in terms], axis=0)
+        is_plain = offset is None or np.isin(np.frexp(offset)[0], (0, 0.5))
+        is_held = ((rounded(b, dtype) == b) & is_plain).all(-2, keepdims=True)
         if is_held.all():
             return 0.0, 0.0, 0.0
         caps = [2 * _rounding(np.abs(v), dtype) * np.sign(v) * ~is_held for v in terms]
@@ -240,9 +267,8 @@ class _Sum:
         return _with(total, step, *_in_parts(terms, 0.0, dtype))
 
 
-def _near(step: Step, a: Estimate, cap: np.ndarray, distance: np.ndarray) -> Estimate:
+def _near(step: Step, a: Estimate, cap: np.ndarray, closer: np.ndarray) -> Estimate:
     """A rounding of at most `cap`, and no more than the way to a value that it would keep."""
-    closer = distance + a.radius
     return a.noisy(step, np.minimum(cap / math.sqrt(3), closer), np.minimum(cap, closer))
 
 
@@ -254,7 +280,9 @@ class _Narrow:
         if profile not in self.profiles or not _is_narrow(dtype):
             return a
         sizes = np.abs(a.value) + a.radius
-        a = _near(step, a, _rounding(sizes, dtype), np.abs(rounded(a.value, dtype) - a.value))
+        nearest = rounded(a.value, dtype)
+        is_open = rounded(a.least, dtype) != rounded(a.most, dtype)
+        a = _near(step, a, _rounding(sizes, dtype), np.abs(nearest - a.value) + a.radius * is_open)
         is_lost = sizes > float(ml_dtypes.finfo(dtype).max)
         return a.erring(np.where(is_lost, np.inf, 0)) if is_lost.any() else a
 
@@ -265,14 +293,18 @@ class _Quantized:
     group: int
 
     def estimate(self, step: Step, profile: str, dtype: np.dtype, a: Estimate) -> Estimate:
-        """The scale is peak / 448, or the power of two above that."""
+        """The scale is peak / 448, or the power of two above that. A tiny peak may be raised."""
         if profile not in self.profiles:
             return a
         sizes = np.abs(a.value) + a.radius
         peak = fp8.group_peaks(np.abs(a.value), self.group)
         most = fp8.group_peaks(sizes, self.group)
-        scales = [fp8.scale_of(peak), *(fp8.scale_of(one, ceil=True) for one in (peak, most))]
+        scales = [
+            fp8.scale_of(peak),
+            *(fp8.scale_of(one, ceil=True) for one in (peak, np.maximum(most, fp8.LEAST_PEAK))),
+        ]
         moves = [np.abs(rounded(a.value / scale, E4M3) * scale - a.value) for scale in scales]
         slip = sizes * (_ratio(most - peak, peak) + 4 * U32)  # the scale has the peak's error
         cap = _rounding(sizes / scales[-1], E4M3) * scales[-1]
-        return _near(step, a, cap, np.max(moves, axis=0) + slip)
+        closer = np.max(moves, axis=0) + slip + a.radius
+        return _near(step, a, cap, np.where(peak < fp8.LEAST_PEAK, cap, closer))

@@ -95,6 +95,7 @@ class Function:
             # Where it bends too much for its slope to say anything, its range is all that is known.
             is_straight = bend < reach / 4
             rest = np.where(is_straight, bend, np.where(np.isfinite(x) & (a.radius != 0), reach, 0))
+            a = a if np.isfinite(a.radius).all() else a.only(is_straight)  # inf · 0
             result = combined(y, a.times(np.where(is_straight, slope, 0.0))).erring(rest)
             if self.is_monotonic:
                 result = replace(result, ends=(np.minimum(*ends), np.maximum(*ends)))

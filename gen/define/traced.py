@@ -166,6 +166,11 @@ def _move(function: Callable[..., Any], sources: Sequence[Any], copies: bool = F
     return Traced(record(op, args, shape, function, is_truth=all(a.is_truth for a in args)))
 
 
+def rearranged(function: Callable[[np.ndarray], np.ndarray], value: Any) -> Any:
+    """By a function that only moves elements, or fills in zeros. Their errors stay independent."""
+    return _move(function, [value]) if isinstance(value, Traced) else function(value)
+
+
 def _ufunc(name: str, args: Sequence[Any]) -> Traced:
     if name in _COMPOSED:
         return _COMPOSED[name](*args)

@@ -3,11 +3,15 @@
 `kernelgate.dtypes.rounded` is its codec.
 """
 
+from typing import Any
+
 import numpy as np
 
 from kernelgate.dtypes import E4M3, F32, rounded
 
 LARGEST = 448.0
+LEAST_PEAK = 1e-4  # quantizers keep a smaller one from a division by zero in their own ways
+BLOCK = 128  # the side of a block of weights under one scale
 SMALLEST_NORMAL = 2.0**-6
 VALUES = np.arange(127, dtype=np.uint8).view(E4M3).astype(F32)  # from 0 to LARGEST
 TIES = (VALUES[:-1] + VALUES[1:]) / 2
@@ -33,3 +37,9 @@ def quantized(values: np.ndarray, group: int, ceil: bool = False) -> np.ndarray:
     """What the values decode to, with a scale for each group along the last axis."""
     scale = scale_of(group_peaks(np.abs(values), group), ceil)
     return rounded(values / scale, E4M3) * scale
+
+
+def spread(scales: Any, shape: tuple[int, ...], height: int = BLOCK) -> Any:
+    """For each element of the last two axes, the scale of its block. The last may be short."""
+    by_row = np.repeat(scales, height, axis=-2)[..., : shape[-2], :]
+    return np.repeat(by_row, BLOCK, axis=-1)[..., : shape[-1]]

@@ -13,7 +13,6 @@ from kernelgate.dtypes import I32, U32
 
 IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 ORDERS = {"gptq": IN_ORDER, "awq": (0, 2, 4, 6, 1, 3, 5, 7)}  # the place that each nibble holds
-LARGEST = 15
 
 
 def _shifts(order: Sequence[int]) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Dense and quantized products, and the quantizer of their activations."""

@@ -1,0 +1,102 @@
+"""gemm: y [M, N] = x [M, K] @ w [N, K]ᵀ + bias [N], all of one type.
+
+f32:  a float32 sum, which tensor cores may truncate. It is rounded once, or once before the bias.
+half: the parts of a split K may also be held in y's type.
+"""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kernelgate.dtypes import DTYPES, F32, cast, rounded, ulp
+from kernelgate.tiled import Shape
+
+from ...define.accumulators import tensor_cores
+from ...define.faults import changed
+from ...define.geometry import Count, FloatType, Width
+from ...define.marks import product
+from ...define.operation import Arrays, Draft, operation
+from ...define.traced import may_round
+from ..crossing import BOTH, Choices, Switch
+from . import cases, models
+from .values import SIZE, Values
+
+
+@operation(x="rows terms", w="columns terms", bias="columns", y="rows columns")
+def gemm(x: Any, w: Any, bias: Any = None) -> Any:
+    rows, weight = x, w.T
+    total = product(rows, weight, start=bias, split=["half"])
+    return total if bias is None else may_round(total, "f32") + bias
+
+
+@dataclass(frozen=True)
+class Gemm:
+    op: ClassVar = "gemm"
+    multiples: ClassVar = (1, 1)
+    m: Count
+    n: Count
+    k: Width
+    _: KW_ONLY
+    dtype: FloatType = None
+    bias: Switch = None
+
+    def choices(self) -> tuple[Choices, Choices]:
+        return {"dtype": ("bf16", "f16", "f32"), "bias": BOTH}, {}
+
+    def params(self) -> dict[str, Any]:
+        return {}
+
+    def shapes(self, m: int, n: int, period: int) -> dict[str, Shape]:
+        return {"x": (m, self.k), "w": (n, period), **({"bias": (n,)} if self.bias else {})}
+
+    def columns(self, about: int) -> int:
+        return about
+
+    def inputs(self, v: Values) -> Arrays:
+        dtype = DTYPES[str(self.dtype)]
+        size, levels = v.tilted(dtype, SIZE, 2.0**-14, 2.0**15), v.levels()
+        levels = np.rint(8 * levels) / 8 if v.kind.is_exact else levels
+        w = cast(size * levels * v.scales((v.columns, 1)), dtype)
+        bias = {"bias": v.bias(dtype)} if self.bias else {}
+        return {"x": v.activations(dtype, size), "w": w, **bias}
+
+
+def _at_shape(g: Gemm) -> Iterator[Draft]:
+    return cases.at_shape(g)
+
+
+def _from_the_bias(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    ones = np.pad(rows.astype(float), ((0, 0), (1, 0)), constant_values=1)
+    return tensor_cores(lambda a: [a], 16, 1 << 30)(ones, np.vstack([bias, weight]).astype(float))
+
+
+def _tf32(value: np.ndarray) -> np.ndarray:
+    step = ulp(value, F32) * 2**13
+    return np.rint(value / step) * step
+
+
+def _two_bf16_parts(value: np.ndarray) -> np.ndarray:
+    high = rounded(value, DTYPES["bf16"])
+    return high + rounded(value - high, DTYPES["bf16"])
+
+
+_CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS
+_CORRECT["the accumulator starts at the bias"] = {"y": _from_the_bias}
+_WRONG = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | models.WRONG_WITH_BIAS | {
+    "w is read as [K, N]": {"weight": lambda weight: weight.T.reshape(weight.shape)},
+    "float32 operands are rounded to TF32": {"rows": _tf32, "weight": _tf32},
+    "float32 operands are split in two bf16 parts":
+        {"rows": _two_bf16_parts, "weight": _two_bf16_parts},
+}  # fmt: skip
+
+OPERATION = gemm.using(
+    separable=["rows", "columns"],
+    derives_models=False,
+    cases=partial(cases.drafts, Gemm, {"dtype": "bf16", "bias": False}),
+    at_shape=_at_shape,
+    variants=changed(gemm, _CORRECT) + changed(gemm, models.CORRECT_IN_HALF, "half"),
+    mistakes=changed(gemm, _WRONG) + changed(gemm, models.WRONG_IN_F32, "f32"),
+)

@@ -1,0 +1,1 @@
+"""The gated activation, and the whole layer of experts."""
