@@ -1,6 +1,6 @@
 // GGUF's block formats, with ggml's field names. Weight i of a block, in group g = i / GROUP, is
 //
-//     d * scale(g) * level(i) - dmin * min(g)
+//     d * D_UNIT * scale(g) * level(i) - dmin * min(g)
 //
 // with only those factors that the format's SCALING gives it. codes(quad) has the codes of weights
 // 4 * quad to 4 * quad + 3, a byte each, and biased_levels() turns each byte into ZERO + level.
@@ -9,7 +9,9 @@
 
 enum class Scaling {
   Block,         // d
+  BlockAndMin,   // d, and m is added
   Exponent,      // 2^(e - 128)
+  E4M3Groups,    // half of the e4m3 number scale_bits(g)
   Groups,        // d * scale(g)
   GroupsAndMins  // d * scale(g), and dmin * min(g)
 };
@@ -76,7 +78,23 @@ using TwiceE2M1 = Table<0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>
 template <int WEIGHTS, int WEIGHTS_PER_GROUP, Scaling HOW, class Levels> struct Format : Levels {
   static constexpr int SIZE = WEIGHTS, GROUP = WEIGHTS_PER_GROUP;
   static constexpr Scaling SCALING = HOW;
+  static constexpr float D_UNIT = 1;
+  static constexpr bool HAS_GRID = false;
+  static constexpr bool IS_WIDE = false;  // whether a group's scale times a level can pass 2^11
 };
+
+// `grid` is that of a format which has one, and else unused.
+template <class Block> INLINE u32 codes_of(const Block& block, u32 quad, const u32* grid) {
+  if constexpr (Block::HAS_GRID)
+    return block.codes(quad, grid);
+  else
+    return block.codes(quad);
+}
+
+template <class Block> INLINE Half d_of(const Block& block) { return block.d; }
+
+// Four bits, each as bit `place` of a byte.
+INLINE u32 spread(u32 four, int place) { return (four * 0x00204081 & 0x01010101) << place; }
 
 struct q4_0 : Format<32, 32, Scaling::Block, Linear<4, 8>> {
   Half d;
@@ -88,8 +106,21 @@ struct q5_0 : Format<32, 32, Scaling::Block, Linear<5, 16>> {
   Half d;
   u16 qh[2], qs[8];
   INLINE u32 codes(u32 quad) const {
-    u32 high_bits = bits_of(word_of(qh, 0), 4 * quad, 4) * 0x02040810 & 0x10101010;
-    return fields<4, 16>(qs, quad) | high_bits;
+    return fields<4, 16>(qs, quad) | spread(bits_of(word_of(qh, 0), 4 * quad, 4), 4);
+  }
+};
+
+struct q4_1 : Format<32, 32, Scaling::BlockAndMin, Linear<4, 0>> {
+  Half d, m;
+  u32 qs[4];
+  INLINE u32 codes(u32 quad) const { return fields<4, 16>(qs, quad); }
+};
+
+struct q5_1 : Format<32, 32, Scaling::BlockAndMin, Linear<5, 0>> {
+  Half d, m;
+  u32 qh, qs[4];
+  INLINE u32 codes(u32 quad) const {
+    return fields<4, 16>(qs, quad) | spread(bits_of(qh, 4 * quad, 4), 4);
   }
 };
 
@@ -108,6 +139,14 @@ struct iq4_nl : Format<32, 32, Scaling::Block, NonLinear> {
 struct mxfp4 : Format<32, 32, Scaling::Exponent, TwiceE2M1> {
   u8 e, qs[16];
   INLINE u32 codes(u32 quad) const { return fields<4, 16>(qs, quad); }
+};
+
+struct nvfp4 : Format<64, 16, Scaling::E4M3Groups, TwiceE2M1> {
+  u8 d[4];
+  u32 qs[8];
+  INLINE u32 codes(u32 quad) const { return fields<4, 8>(qs, quad); }
+  // There is no sign, and NaN counts as 0.
+  INLINE u32 scale_bits(u32 g) const { return d[g] == 0x7f ? 0 : d[g] & 0x7f; }
 };
 
 struct q2_K : Format<256, 16, Scaling::GroupsAndMins, Linear<2, 0>> {
@@ -157,6 +196,7 @@ struct q5_K : SixBitScales<5> {
 };
 
 struct q6_K : Format<256, 16, Scaling::Groups, Linear<6, 32>> {
+  static constexpr bool IS_WIDE = true;
   u16 ql[64], qh[32];
   signed char scales[16];
   Half d;
@@ -174,6 +214,7 @@ struct q8_K : Format<256, 256, Scaling::Block, Linear<8, 128>> {
 };
 
 struct iq4_xs : Format<256, 32, Scaling::Groups, NonLinear> {
+  static constexpr bool IS_WIDE = true;
   Half d;
   u8 scales_h[2], scales_l[4];
   u32 qs[32];
@@ -182,3 +223,130 @@ struct iq4_xs : Format<256, 32, Scaling::Groups, NonLinear> {
     return (field<4, 1>(scales_l, g) | field<2, 1>(scales_h, g) << 4) - 32;
   }
 };
+
+// The ternary formats have one scale to a block, which counts as groups that all have a scale of 1.
+struct Ternary : Format<256, 32, Scaling::Groups, Linear<2, 1>> {
+  static INLINE int scale(u32) { return 1; }
+};
+
+// A byte is a fraction of 256, and the codes are its first digits in base 3: five of each byte in
+// runs of 32 and of 16 bytes, and then four of each of the last 4.
+struct tq1_0 : Ternary {
+  u16 qs[26];
+  Half d;
+  INLINE u32 codes(u32 quad) const {
+    const u32 word = word_of(qs, quad < 40 ? quad % 8 : quad < 60 ? 8 + quad % 4 : 12);
+    const u32 place = quad < 40 ? quad / 8 : quad < 60 ? quad / 4 - 10 : quad - 60;
+    const u32 power = pick_bytes(0x1b090301, 81, 0x7770 + place);
+    auto digits = [&](u32 two) { return ((two & 0xff00ff) * power & 0xff00ff) * 3 & 0x3000300; };
+    return digits(word) >> 8 | digits(word >> 8);
+  }
+};
+
+struct tq2_0 : Ternary {
+  u16 qs[32];
+  Half d;
+  INLINE u32 codes(u32 quad) const { return fields<2, 32>(qs, quad); }
+};
+
+// Formats that take 4 or 8 weights at a time from a grid, and have odd scales. `grid` has a byte
+// for each weight: the rank of its level among the grid's. A code is that rank under a sign bit.
+template <int WEIGHTS_PER_GROUP, int D_DIVISOR, class Levels>
+struct FromGrid : Format<256, WEIGHTS_PER_GROUP, Scaling::Groups, Levels> {
+  static constexpr float D_UNIT = 1.0f / D_DIVISOR;
+  static constexpr bool HAS_GRID = true;
+
+  // `signs` are those of the eight weights that hold the quad.
+  static INLINE u32 with_signs(u32 ranks, u32 signs, u32 quad) {
+    return ranks | spread(bits_of(signs, quad % 2 * 4, 4), 3);
+  }
+  // The eighth sign makes the count of minuses even.
+  static INLINE u32 with_parity(u32 seven) { return seven | __popc(seven) % 2 << 7; }
+};
+template <int... SIZES> using Signed = Table<SIZES..., -SIZES...>;
+using Iq2Levels = Signed<8, 25, 43, 0, 0, 0, 0, 0>;
+
+// Each 32 weights have four entries, then a word of four times 7 signs under the scale.
+struct iq2_xxs : FromGrid<32, 8, Iq2Levels> {
+  Half d;
+  u16 qs[32];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 g = quad / 8, eight = quad / 2 % 4, entry = bits_of(word_of(qs, 2 * g), 8 * eight, 8);
+    const u32 signs = with_parity(bits_of(word_of(qs, 2 * g + 1), 7 * eight, 7));
+    return with_signs(grid[2 * entry + quad % 2], signs, quad);
+  }
+  INLINE int scale(u32 g) const { return 2 * (qs[4 * g + 3] >> 12) + 1; }
+};
+
+struct iq2_xs : FromGrid<16, 8, Iq2Levels> {
+  Half d;
+  u16 qs[32];
+  u8 scales[8];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 q = qs[quad / 2];
+    return with_signs(grid[2 * (q & 511) + quad % 2], with_parity(q >> 9), quad);
+  }
+  INLINE int scale(u32 g) const { return 2 * field<4, 1>(scales, g) + 1; }
+};
+
+struct iq2_s : FromGrid<16, 8, Iq2Levels> {
+  Half d;
+  u8 qs[32], signs[32], qh[8], scales[8];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 entry = qs[quad / 2] | field<2, 1>(qh, quad / 2) << 8;
+    return with_signs(grid[2 * entry + quad % 2], signs[quad / 2], quad);
+  }
+  INLINE int scale(u32 g) const { return 2 * field<4, 1>(scales, g) + 1; }
+};
+
+struct iq3_xxs : FromGrid<32, 4, Signed<4, 12, 20, 28, 36, 44, 52, 62>> {
+  Half d;
+  u8 qs[64];
+  u16 scales_and_signs[16];  // as in iq2_xxs
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 seven = bits_of(word_of(scales_and_signs, quad / 8), 7 * (quad / 2 % 4), 7);
+    return with_signs(grid[qs[quad]], with_parity(seven), quad);
+  }
+  INLINE int scale(u32 g) const { return 2 * (scales_and_signs[2 * g + 1] >> 12) + 1; }
+};
+
+struct iq3_s : FromGrid<32, 1, Signed<1, 3, 5, 7, 9, 11, 13, 15>> {
+  Half d;
+  u8 qs[64], qh[8], signs[32], scales[4];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    return with_signs(grid[qs[quad] | field<1, 1>(qh, quad) << 8], signs[quad / 2], quad);
+  }
+  INLINE int scale(u32 g) const { return 2 * field<4, 1>(scales, g) + 1; }
+};
+
+// In eighths: -1, 0 or 1, plus 1/8, or with the sign bit less 1/8.
+using Iq1Levels = Table<-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0>;
+
+// A word of qh has, from the bottom, the top 3 bits of four entries, a scale of 3 bits, and a sign.
+struct iq1_s : FromGrid<32, 8, Iq1Levels> {
+  Half d;
+  u8 qs[32];
+  u16 qh[8];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 high = qh[quad / 8], entry = qs[quad / 2] | bits_of(high, 3 * (quad / 2 % 4), 3) << 8;
+    return grid[2 * entry + quad % 2] | (high >> 15) * 0x08080808;
+  }
+  INLINE int scale(u32 g) const { return 2 * bits_of(qh[g], 12, 3) + 1; }
+};
+
+// A nibble of qh has an entry's top 3 bits and its sign. A word of `scales` has four scales of 3
+// bits under a nibble of d.
+struct iq1_m : FromGrid<16, 8, Iq1Levels> {
+  u8 qs[32], qh[16];
+  u16 scales[4];
+  INLINE u32 codes(u32 quad, const u32* grid) const {
+    const u32 high = field<4, 1>(qh, quad / 2), entry = qs[quad / 2] | (high & 7) << 8;
+    return grid[2 * entry + quad % 2] | (high & 8) * 0x01010101;
+  }
+  INLINE int scale(u32 g) const { return 2 * bits_of(scales[g / 4], 3 * (g % 4), 3) + 1; }
+};
+
+INLINE Half d_of(const iq1_m& block) {
+  const u16* s = block.scales;
+  return {u16(s[0] >> 12 | s[1] >> 12 << 4 | s[2] >> 12 << 8 | s[3] >> 12 << 12)};
+}

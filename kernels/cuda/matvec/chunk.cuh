@@ -25,26 +25,30 @@ template <int STEPS> INLINE void pin(u32 (&fragments)[STEPS][4]) {
 
 // Formats of 32 weights to a block. A block's scale has too many bits to join its levels in f16, so
 // every two steps end in a float32 fma. Both parts of x share those sums, as the low parts meet
-// levels that are 2^12 smaller.
+// levels that are 2^12 smaller. A minimum is one more term, whose levels are ones.
 template <class Block, int SUMS, class X, class Wait>
 INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
-  constexpr int BATCH = SUMS < 32 ? 2 : 1;  // blocks, as registers allow
+  constexpr int TERMS = Block::SCALING == Scaling::BlockAndMin ? 2 : 1;  // of a block
+  constexpr int BATCH = SUMS < 32 ? 2 : 1;                               // terms, as registers allow
   const Products<X> products{x};
 #pragma unroll
-  for (int first = 0; first < X::STEPS / 2; first += BATCH) {
+  for (int first = 0; first < TERMS * X::STEPS / 2; first += BATCH) {
     const LaneCodes<Block> codes(tile);
     u32 levels[4 * BATCH][4];  // by step and part
 #pragma unroll
-    for (int i = 0; i < 16 * BATCH; ++i)
-      levels[i / 4][i % 4] =
-          codes.levels(8 * first + i / 8 * 4 + i % 4, i / 4 % 2 == HIGH ? X::UNIT : X::UNIT - 12);
+    for (int i = 0; i < 16 * BATCH; ++i) {
+      const int term = first + i / 16, unit = i / 4 % 2 == HIGH ? X::UNIT : X::UNIT - 12;
+      const int pair = term / TERMS * 8 + i / 8 % 2 * 4 + i % 4;
+      levels[i / 4][i % 4] = term % TERMS ? half2_of(1, unit) : codes.levels(pair, unit);
+    }
     if (first == 0) pin(levels), wait_for_x();
     float dots[BATCH][SUMS] = {};
     products.begin();
 #pragma unroll
-    for (int i = 0; i < 4 * BATCH; ++i)
-      products.template add<sizeof(X)>(dots[i / 4], levels[i], x->parts[i % 2][2 * first + i / 2],
-                                       i % 4 == 0);
+    for (int i = 0; i < 4 * BATCH; ++i) {
+      const int step = (first + i / 4) / TERMS * 2 + i / 2 % 2;
+      products.template add<sizeof(X)>(dots[i / 4], levels[i], x->parts[i % 2][step], i % 4 == 0);
+    }
     products.commit();
     float d[BATCH][2];
 #pragma unroll
@@ -106,6 +110,9 @@ INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
         u32 levels = codes.levels(pair, X::UNIT), scale = twice(scales.in_step(pair / 4), i % 2);
         weight = multiply_half2(levels, scale);
         remainders[i / 4][i % 4] = fma_half2(levels, scale, negate_half2(weight));
+      } else if constexpr (Block::SCALING == Scaling::E4M3Groups) {
+        const u32 scale = twice(scales.in_step(pair / 4), i % 2);
+        weight = multiply_half2(codes.levels(pair, scales.LEVEL_UNIT), scale);
       } else {
         weight = codes.scaled_levels(pair, X::UNIT, scales.in_step(pair / 4));
       }
@@ -134,7 +141,8 @@ INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
       sum = fmaf(__shfl_xor_sync(ALL_LANES, parts[i], 2), 0x1p-12f, parts[i]);
     else
       sum = fmaf(parts[i / 4 * 8 + i % 4], 0x1p-12f, parts[i / 4 * 8 + 4 + i % 4]);
-    sums[i] = __fmul_rn(IS_WIDE ? sum + rest[i] : sum, scales.d(i / 2 % 2));
+    const float d = scales.d(i / 2 % 2);
+    sums[i] = __fmul_rn(IS_WIDE ? sum + rest[i] : sum, Block::D_UNIT == 1 ? d : d * Block::D_UNIT);
   }
   if constexpr (HAS_MINS) {
     if constexpr (!HAS_ROOM) {

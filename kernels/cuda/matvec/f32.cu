@@ -1,6 +1,6 @@
-// matvec for float32 weights, on the ordinary cores.
-// compile-check: multiply_f32<2, 2>
-// compile-check: multiply_f32<8, 8>
+// matvec for f32, f16 and bf16 weights, on the ordinary cores.
+// compile-check: multiply_f32<float, 2, 2>
+// compile-check: multiply_f32<Half, 8, 8>
 #include "../include/common.cuh"
 
 constexpr int THREADS = 128;
@@ -8,9 +8,9 @@ constexpr int THREADS = 128;
 // w: [rows, cols]. x: [n, cols]. y: [n, rows]. A block makes ROWS x COLUMNS outputs.
 // Thread t sums terms t, t + THREADS and so on, and a fixed tree joins the threads: the order
 // depends on cols alone, so every instance gives the same bits.
-template <int ROWS, int COLUMNS>
+template <class T, int ROWS, int COLUMNS>
 __global__ void __launch_bounds__(THREADS)
-    multiply_f32(const float* w, const float* x, float* y, int rows, int cols, int n) {
+    multiply_f32(const T* w, const float* x, float* y, int rows, int cols, int n) {
   constexpr int OUTPUTS = ROWS * COLUMNS, UNROLL = 64 / (ROWS + COLUMNS);
   const u32 row_blocks = (rows + ROWS - 1) / ROWS;
   const int first_row = blockIdx.x % row_blocks * ROWS;
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(THREADS)
   for (int k = threadIdx.x; k < cols; k += THREADS)
 #pragma unroll
     for (int i = 0; i < OUTPUTS; ++i)
-      sums[i] = fmaf(w[i64(min(first_row + i % ROWS, rows - 1)) * cols + k],
+      sums[i] = fmaf(to_float(w[i64(min(first_row + i % ROWS, rows - 1)) * cols + k]),
                      x[i64(min(first_column + i / ROWS, n - 1)) * cols + k], sums[i]);
 
   __shared__ Vector<float, 4> by_thread[OUTPUTS][THREADS / 4];

@@ -20,6 +20,7 @@
 // compile-check: multiply<q6_K, 16>
 // compile-check: multiply<q8_0, 32>
 // compile-check: multiply<mxfp4, 8>
+// compile-check: multiply<nvfp4, 8>
 #include "../include/addresses.cuh"
 #include "chunk.cuh"
 #include "ring.cuh"

@@ -5,7 +5,7 @@ import numpy as np
 
 import kernelgate
 
-from ..quant.dequantize import BLOCK_WEIGHTS
+from ..quant.dequantize import BLOCK_WEIGHTS, FLOATS, grid_ranks
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from .plan import (
@@ -20,7 +20,9 @@ from .plan import (
 
 _FORMATS = {
     "q4_0": Format(18, 72),
+    "q4_1": Format(20, 80),
     "q5_0": Format(22, 88),
+    "q5_1": Format(24, 96),
     "q8_0": Format(34, 136),
     "iq4_nl": Format(18, 72),
     "mxfp4": Format(17, 69),
@@ -30,6 +32,16 @@ _FORMATS = {
     "q5_K": Format(176, 180, has_groups=True, min_group=32),
     "q6_K": Format(210, 210, has_groups=True, is_wide=True),
     "iq4_xs": Format(136, 138, has_groups=True, is_wide=True),
+    "nvfp4": Format(36, 144, has_groups=True),
+    "tq1_0": Format(54, 74, has_groups=True),
+    "tq2_0": Format(66, 74, has_groups=True),
+    "iq1_s": Format(50, 138, has_groups=True),
+    "iq1_m": Format(56, 146, has_groups=True),
+    "iq2_xxs": Format(66, 138, has_groups=True),
+    "iq2_xs": Format(74, 146, has_groups=True),
+    "iq2_s": Format(82, 146, has_groups=True),
+    "iq3_xxs": Format(98, 138, has_groups=True),
+    "iq3_s": Format(110, 138, has_groups=True),
 }
 _FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
 _SPARE_BLOCKS = 32
@@ -37,15 +49,14 @@ _SPARE_BLOCKS = 32
 
 def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
     """Quantized weights become uint8 [chunks, rows rounded up to whole tiles, chunk_bytes]."""
-    if qtype == "f32":
+    if qtype in FLOATS:
         return {}
-    if qtype not in _FORMATS:
-        raise kernelgate.Unsupported(f"no kernel for {qtype}")
     (rows, row_bytes), form = w.shape, _FORMATS[qtype]
     cols = row_bytes // form.block_bytes * BLOCK_WEIGHTS[qtype]
     chunks, row_tiles = ceil_div(cols, form.chunk), ceil_div(rows, TILE_ROWS)
     tiles = cupy.zeros((chunks, row_tiles * TILE_ROWS, form.chunk_bytes), cupy.uint8)
-    launch("matvec/repack.cu", f"repack<{qtype}>", chunks * row_tiles, 32, w, tiles, rows, cols)
+    arguments = w, grid_ranks(qtype), tiles, rows, cols
+    launch("matvec/repack.cu", f"repack<{qtype}>", chunks * row_tiles, 32, *arguments)
     cupy.cuda.get_current_stream().synchronize()  # `multiply` reads them without waiting
     return {"w": tiles}
 
@@ -67,7 +78,7 @@ def _panels_bytes(matrix: Matrix, plan: Plan, n: int) -> int:
 
 def _scratch_bytes(w: cupy.ndarray, y: cupy.ndarray, qtype: str) -> int:
     """The panels of x, and then each slice's sums, where kernels of their own deal with them."""
-    if qtype == "f32":
+    if qtype in FLOATS:
         return 0
     matrix, plan = _plan(w, len(y), qtype)
     return _panels_bytes(matrix, plan, len(y)) + plan.partials(matrix) * int(y.nbytes)
@@ -102,10 +113,11 @@ def _add_slices(partial: cupy.ndarray, y: cupy.ndarray, slices: int) -> None:
     launch("matvec/ends.cu", f"add_slices<{each}>", blocks, threads, *arguments, overlap=True)
 
 
-def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray) -> None:
+def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, qtype: str) -> None:
     (n, cols), rows = x.shape, len(w)
     side = 2 if n <= 4 else 8
-    name, grid = f"multiply_f32<{side}, {side}>", ceil_div(rows, side) * ceil_div(n, side)
+    name = f"multiply_f32<{FLOATS[qtype]}, {side}, {side}>"
+    grid = ceil_div(rows, side) * ceil_div(n, side)
     launch("matvec/f32.cu", name, grid, 128, w, x, y, rows, cols, n, overlap=True)
 
 
@@ -115,8 +127,8 @@ def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray) -> None:
 def matvec(
     w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, scratch: cupy.ndarray, *, qtype: str
 ) -> None:
-    if qtype == "f32":
-        return _multiply_f32(w, x, y)
+    if qtype in FLOATS:
+        return _multiply_f32(w, x, y, qtype)
     (n, cols), rows = x.shape, y.shape[1]
     matrix, plan = _plan(w, n, qtype)
     if not plan.splits_x:

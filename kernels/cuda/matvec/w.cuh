@@ -1,8 +1,8 @@
 // Weights as matvec keeps them: tiles of 16 rows by one chunk, in the order of mma's fragments.
 // Lane l has rows l / 4 and l / 4 + 8.
 //
-// Every format gets the same layout, with its codes at their own width and its scales in whole
-// bytes. That adds 0 to 4% to a format's size, and 19% to q2_K's.
+// Every format gets the same layout, with its codes in whole bits and its scales in whole bytes.
+// Entries of a grid are looked up once, and become codes of 4 bits.
 #pragma once
 #include "../include/gguf.cuh"
 #include "x.cuh"
@@ -49,6 +49,15 @@ template <int GROUPS> struct Scales<Scaling::Block, GROUPS> {
   }
 };
 
+// Each block counts as two: its codes under d, and then ones under m.
+template <int GROUPS>
+struct Scales<Scaling::BlockAndMin, GROUPS> : Scales<Scaling::Block, 2 * GROUPS> {
+  template <class Block> INLINE void store(int row, int to, const Block& block, int) {
+    this->d[row % 8].at[4 * to + row / 8] = block.d;
+    this->d[row % 8].at[4 * to + 2 + row / 8] = block.m;
+  }
+};
+
 // Scales that span float32's whole range would overflow against a scaled x. So a row's largest is
 // taken as 2^111, and the difference is applied last, together with the scale of x.
 template <int GROUPS> struct Scales<Scaling::Exponent, GROUPS> {
@@ -76,7 +85,7 @@ template <Scaling HOW, int GROUPS> struct Scales {
 
   template <class Block> INLINE void store(int row, int to, const Block& block, int from) {
     auto bytes_of = [&](int fourth) { return reinterpret_cast<u8*>(&bytes[row % 8 * 4 + fourth]); };
-    factors[row % 8].at[row / 8] = block.d;
+    factors[row % 8].at[row / 8] = d_of(block);
     bytes_of(to / OWN)[to % OWN * 2 + row / 8] = 128 + block.scale(from);
     if constexpr (KINDS == 2) {
       factors[row % 8].at[2 + row / 8] = block.dmin;
@@ -101,6 +110,32 @@ template <Scaling HOW, int GROUPS> struct Scales {
   INLINE Own own() const { return {bytes[lane_index()], factors[lane_index() / 4]}; }
 };
 
+// A level times an e4m3 number has 6 bits, and spans 22 binades. Levels times 2^LEVEL_UNIT and
+// scales times 2^4 keep it among f16's normal numbers, of which tensor cores lose nothing.
+template <int GROUPS> struct Scales<Scaling::E4M3Groups, GROUPS> {
+  static constexpr int OWN = GROUPS / 4;
+  Vector<u32, OWN / 2> bytes[32];  // by lane, as [group][row]
+
+  template <class Block> INLINE void store(int row, int to, const Block& block, int from) {
+    u8* own = reinterpret_cast<u8*>(&bytes[row % 8 * 4 + to / OWN]);
+    own[to % OWN * 2 + row / 8] = block.scale_bits(from);
+  }
+
+  struct Own {
+    static constexpr int LEVEL_UNIT = -9;
+    Vector<u32, OWN / 2> bytes;
+
+    // From the 2^-5 of those products, which are twice the weights, to the 2^-14 of the others.
+    INLINE float d(int) const { return 0x1p-10f; }
+    // As an f16, e4m3's bits are 2^8 too small.
+    INLINE u32 in_step(int step) const {
+      const int i = step * OWN / 16;
+      return multiply_half2(widened(bytes.at[i / 2], i % 2) << 7, half2_of(1, 12));
+    }
+  };
+  INLINE Own own() const { return {bytes[lane_index()]}; }
+};
+
 // A lane has pairs of neighbouring codes: pair p is register p % 4 of the fragment of step p / 4.
 // The low halves of the lane's words hold the pairs' first codes end to end, and the high halves
 // their second. (A word of codes for a table has its nibbles in the order in which look_up() makes
@@ -108,8 +143,7 @@ template <Scaling HOW, int GROUPS> struct Scales {
 template <class Block> struct alignas(16) Tile {
   static constexpr bool HAS_GROUPS = Block::GROUP < Block::SIZE;
   static constexpr bool HAS_MINS = Block::SCALING == Scaling::GroupsAndMins;
-  // Whether a group's scale times a level can pass 2^11, which f16 would round.
-  static constexpr bool IS_WIDE = HAS_GROUPS && (Block::BITS > 5 || Block::HAS_TABLE);
+  static constexpr bool IS_WIDE = Block::IS_WIDE;  // f16 would round a scale times a level
   using X = Panel<HAS_GROUPS, HAS_MINS ? Block::GROUP : 0>;
   static constexpr int BITS = Block::BITS, GROUPS = X::CHUNK / Block::GROUP;
   static constexpr int RUN = X::STEPS / 4;  // of a lane's words that lie together
