@@ -40,6 +40,8 @@ def test_fields_cover_each_bit_once_and_decode_as_gguf_does(qtype):
     bits = np.concatenate([field.bits.ravel() for field in vars(FORMATS[qtype]).values()])
     assert sorted(bits) == list(range(8 * (260 if qtype == "q8_K" else size)))
     q = Draws(0, qtype).bytes("q", (50, 2 * size))
+    if qtype == "nvfp4":
+        q[q == 255] = 0  # as a scale, that is no e4m3 number
     with np.errstate(all="ignore"):
         ours, theirs = unpack(q, qtype).values.astype(np.float32), ggml.decode(q, qtype)
     np.testing.assert_array_equal(ours, theirs)

@@ -11,7 +11,7 @@ from kernelgate.errors import Unsupported
 
 from ..define.operation import Model, Stage
 from ..define.roundings import to_bf16, to_f16, without_f16_subnormals
-from .gguf import FORMATS, WITH_MINS, Field, Format
+from .gguf import FORMATS, WITH_MINS, WITH_SIGNS, Field, Format, plane
 
 Misreading = Callable[[Format], Format]
 Misreadings = dict[str, tuple[Sequence[str], Misreading]]  # with the types that each applies to
@@ -56,7 +56,10 @@ def _low_plane(move: Stage) -> Misreading:
     return _moved("codes", lambda bits: np.hstack([move(bits[:, :4]), bits[:, 4:]]))
 
 
-_NIBBLES = ("q4_0", "q5_0", "q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4")
+_FIVE_BITS, _OFFSET = ("q5_0", "q5_1", "q5_K"), ("q4_1", "q5_1")
+_NIBBLES = ("q4_0", "q4_1", *_FIVE_BITS, "q4_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4")
+_IQ1, _TERNARY = ("iq1_s", "iq1_m"), ("tq1_0", "tq2_0")
+_POWERS = 3 ** np.arange(5)
 _F16_SCALES = tuple(qtype for qtype, layout in FORMATS.items() if layout.d.width == 16)
 
 MISREADINGS: Misreadings = {
@@ -65,18 +68,18 @@ MISREADINGS: Misreadings = {
         _low_plane(lambda bits: np.sort(bits, axis=0)),
     ),
     "low and high nibbles are swapped": (_NIBBLES, _low_plane(lambda bits: bits ^ 4)),
-    "the fifth bit is ignored": (("q5_0", "q5_K"), _moved("codes", lambda bits: bits[:, :4])),
+    "the fifth bit is ignored": (_FIVE_BITS, _moved("codes", lambda bits: bits[:, :4])),
     "fifth bits are read from the top of each byte down": (
-        ("q5_0", "q5_K"),
+        _FIVE_BITS,
         _moved("codes", lambda bits: bits ^ [0, 0, 0, 0, 7]),
     ),
     "the high bit is inverted": (("q3_K",), _altered("codes", lambda code: (code + 4) % 8)),
     "2-bit codes are read in byte order": (
-        ("q2_K",),
+        ("q2_K", "tq2_0"),
         _moved("codes", lambda bits: np.sort(bits, axis=0)),
     ),
     "the codes' offset is one too small": (
-        ("q4_0", "q5_0", "q3_K", "q6_K"),
+        ("q4_0", "q5_0", "q3_K", "q6_K", *_TERNARY, *_IQ1),
         _altered("codes", lambda code: code + 1),
     ),
     "int8 codes are read as unsigned": (("q8_0", "q8_K"), _altered("codes", lambda c: c % 256)),
@@ -95,23 +98,83 @@ MISREADINGS: Misreadings = {
         _altered("scales", lambda scale: scale + 32),
     ),
     "one scale serves two groups of 16": (
-        ("q2_K", "q3_K", "q6_K"),
+        ("q2_K", "q3_K", "q6_K", "iq2_xs", "iq2_s", "iq1_m"),
         _moved("scales", lambda bits: np.repeat(bits[::2], 2, axis=0)),
     ),
     "scales and mins are swapped": (WITH_MINS, lambda f: replace(f, scales=f.mins, mins=f.scales)),
     "the minimum is added": (WITH_MINS, _altered("dmin", np.negative)),
-    "the minimum is ignored": (WITH_MINS, _altered("dmin", np.zeros_like)),
-    "d scales the mins too": (WITH_MINS, lambda layout: replace(layout, dmin=layout.d)),
-    "a subnormal dmin is flushed to zero": (WITH_MINS, _altered("dmin", without_f16_subnormals)),
+    "m is subtracted": (_OFFSET, _altered("dmin", np.negative)),
+    "d and m are swapped": (_OFFSET, lambda f: replace(f, d=f.dmin, dmin=f.d)),
+    "the minimum is ignored": (WITH_MINS + _OFFSET, _altered("dmin", np.zeros_like)),
+    "d scales the mins too": (WITH_MINS + _OFFSET, lambda layout: replace(layout, dmin=layout.d)),
+    "a subnormal dmin is flushed to zero": (
+        WITH_MINS + _OFFSET,
+        _altered("dmin", without_f16_subnormals),
+    ),
     "a subnormal d is flushed to zero": (_F16_SCALES, _altered("d", without_f16_subnormals)),
     "the sign of d is lost": (_F16_SCALES, _altered("d", np.abs)),
     "e2m1 values are doubled, but their scale is not halved": (
-        ("mxfp4",),
+        ("mxfp4", "nvfp4"),
         _altered("d", lambda d: 2 * d),
     ),
     "the exponent byte itself is used as the scale": (
         ("mxfp4",),
         _altered("d", lambda d: (np.frexp(d)[1] + 127) / 2),
+    ),
+    "a subnormal e4m3 scale is flushed to zero": (
+        ("nvfp4",),
+        _altered("d", lambda d: d * (d >= 2.0**-7)),
+    ),
+    "e4m3 scales stop at 240, as if the top exponent were infinity's": (
+        ("nvfp4",),
+        _altered("d", lambda d: d.clip(max=120)),
+    ),
+    "one e4m3 scale serves 32 values": (("nvfp4",), _moved("d", lambda bits: bits[[0, 0, 2, 2]])),
+    "nibbles lie in runs of 16 bytes, as in mxfp4": (
+        ("nvfp4",),
+        _moved("codes", lambda _: plane(4, 64, 4, 16)),
+    ),
+    "digits in base 3 are taken as the byte's remainders": (
+        ("tq1_0",),
+        _changed("codes", lambda f: replace(f, meaning=lambda v: v[..., None] // _POWERS % 3)),
+    ),
+    "the five digits of a byte are taken as neighbours": (
+        ("tq1_0",),
+        _changed("codes", lambda f: replace(f, order=slice(256))),
+    ),
+    "a grid's index loses its top bit": (
+        (*WITH_SIGNS, *_IQ1),
+        _moved("codes", lambda bits: bits[:, :-1]),
+    ),
+    "a grid's entry is read backwards": (
+        (*WITH_SIGNS, *_IQ1),
+        _altered("codes", lambda entry: entry[..., ::-1]),
+    ),
+    "the grid's largest level is 60, not 62": (
+        ("iq3_xxs",),
+        _altered("codes", lambda code: code.clip(max=60)),
+    ),
+    "odd scales lack their 1": (
+        (*WITH_SIGNS, *_IQ1),
+        _changed("scales", lambda f: replace(f, meaning=lambda v: f.meaning(v) - f.levels[0])),
+    ),
+    "the eighth sign is always plus": (
+        WITH_SIGNS,
+        _altered("signs", lambda signs: np.maximum(signs, [-1] * 7 + [1])),
+    ),
+    "signs are read from the top of each byte down": (
+        WITH_SIGNS,
+        _altered("signs", lambda signs: signs[..., ::-1]),
+    ),
+    "the delta of 1/8 is ignored": (_IQ1, _altered("deltas", np.zeros_like)),
+    "the delta's sign is inverted": (_IQ1, _altered("deltas", np.negative)),
+    "one delta serves two groups of 8": (
+        ("iq1_m",),
+        _moved("deltas", lambda bits: np.repeat(bits[::2], 2, axis=0)),
+    ),
+    "the nibbles of d are joined in the wrong order": (
+        ("iq1_m",),
+        _moved("d", lambda bits: bits.reshape(4, 4)[::-1].reshape(1, 16)),
     ),
 }
 # These are mistakes only where float32's range and precision are promised.

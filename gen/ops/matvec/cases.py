@@ -9,28 +9,45 @@ import click
 import numpy as np
 
 from kernelgate import ggml
-from kernelgate.dtypes import BF16, F32, cast, rounded
+from kernelgate.dtypes import BF16, F32, U8, cast, rounded
 
 from ...define.draws import Draws
 from ...define.geometry import Count, Width
 from ...define.operation import Arrays, Draft
 from ...define.popular import MANY_ROWS
-from ...formats.gguf import FORMATS, blocks_of, row_bytes, types_that_fit, write_scale
+from ...formats.gguf import (
+    FLOATS,
+    FORMATS,
+    WITH_SIGNS,
+    blocks_of,
+    row_bytes,
+    types_that_fit,
+    write_scale,
+)
 from ..layers import popular_layers
 
-QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"))
+QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"), "f16", "bf16")
 
 Shape2 = tuple[int, int]
 Weights = Callable[[Draws, str, Shape2], np.ndarray]
 Columns = Callable[[Draws, Shape2], np.ndarray]
 
 
-def _with_scales(draw: Draws, qtype: str, shape: Shape2, scales: Columns) -> np.ndarray:
-    """Random bytes under the given block scales. An f32 weight is a block of its own."""
-    blocks = (shape[0], shape[1] // ggml.block_shape(qtype)[0])
+def _floats(values: np.ndarray, qtype: str) -> np.ndarray:
     if qtype == "f32":
-        return cast(scales(draw, blocks), F32)
+        return cast(values, F32)
+    return cast(values.clip(-65504, 65504) if qtype == "f16" else values, FLOATS[qtype]).view(U8)
+
+
+def _with_scales(draw: Draws, qtype: str, shape: Shape2, scales: Columns) -> np.ndarray:
+    """Random bytes under the given block scales. A float is a block of its own."""
+    blocks = (shape[0], shape[1] // ggml.block_shape(qtype)[0])
+    if qtype in FLOATS:
+        return _floats(scales(draw, blocks), qtype)
     w, layout = draw.bytes("w", (shape[0], row_bytes(qtype, shape[1]))), FORMATS[qtype]
+    if qtype == "nvfp4":  # a block has four scales, which are moved into e4m3's range
+        write_scale(layout.d, blocks_of(w, qtype), scales(draw, (shape[0], shape[1] // 16)) * 2**9)
+        return w
     write_scale(layout.d, blocks_of(w, qtype), scales(draw, blocks))
     write_scale(layout.dmin, blocks_of(w, qtype), scales(draw.shared(f"{draw.scope}/min"), blocks))
     return w
@@ -55,10 +72,25 @@ def _powers_of_two(draw: Draws, shape: Shape2) -> np.ndarray:
     return np.ldexp(draw.signs("sign", shape), draw.integers("d", shape, -7, -6))
 
 
+def _any_e4m3(draw: Draws, shape: Shape2) -> np.ndarray:
+    """nvfp4's codes are so short that its scales can be any. Each row has three binades."""
+    return np.ldexp(draw.integers("d", shape, 4, 30), -6 - np.arange(shape[0])[:, None] % 15)
+
+
 def _exact(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
-    if qtype == "f32":
-        return cast(draw.integers("w", shape, -127, 127) / 64, F32)
-    return _with_scales(draw, qtype, shape, _powers_of_two)
+    if qtype in FLOATS:
+        return _floats(draw.integers("w", shape, -127, 127) / 64, qtype)
+    return _with_scales(draw, qtype, shape, _any_e4m3 if qtype == "nvfp4" else _powers_of_two)
+
+
+def _keeping_eight_bits(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Which of a field's patterns do so against every level of another field."""
+
+    def digits(levels: np.ndarray) -> np.ndarray:
+        whole = np.abs(8 * levels).astype(int).reshape(len(levels), -1)
+        return (whole // np.maximum(whole & -whole, 1)).max(axis=1)
+
+    return digits(own) * digits(other).max() <= 256
 
 
 def _exact_with(name: str, levels: Sequence[float]) -> Weights:
@@ -66,13 +98,18 @@ def _exact_with(name: str, levels: Sequence[float]) -> Weights:
 
     def weights(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
         w = _exact(draw, qtype, shape)
-        if qtype != "f32":
-            layout, blocks = FORMATS[qtype], blocks_of(w, qtype)
-            field = getattr(layout, name)
+        layout = FORMATS.get(qtype)
+        if not layout or not layout.scales.width or layout.deltas.width:  # every weight fits
+            return w
+        blocks, field = blocks_of(w, qtype), getattr(layout, name)
+        if qtype in WITH_SIGNS:
+            other = layout.scales if name == "codes" else layout.codes
+            allowed = np.flatnonzero(_keeping_eight_bits(field.levels, other.levels))
+        else:
             allowed = np.flatnonzero(np.isin(field.levels, levels))
-            picks = draw.integers("restricted", (len(blocks), len(field.bits)), 0, len(allowed) - 1)
-            field.write(blocks, allowed[picks])
-            write_scale(layout.dmin, blocks, layout.d.read(blocks))
+        picks = draw.integers("restricted", (len(blocks), len(field.bits)), 0, len(allowed) - 1)
+        field.write(blocks, allowed[picks])
+        write_scale(layout.dmin, blocks, layout.d.read(blocks))
         return w
 
     return weights
@@ -82,14 +119,25 @@ _exact_codes = _exact_with("scales", [-4, -2, -1, 1, 2, 4])
 _exact_scales = _exact_with("codes", [-2, -1, 0, 1, 2])
 
 
+def _every_entry(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
+    w = _exact_codes(draw, qtype, shape)
+    if qtype in _GRIDS:
+        codes = FORMATS[qtype].codes
+        blocks, entries = blocks_of(w, qtype), draw.permutation("entries", 1 << codes.width)
+        codes.write(blocks, np.resize(entries, (len(blocks), len(codes.bits))))
+    return w
+
+
 def _saturated(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
     """Each row has its codes and its scales all at their least, or all at their greatest."""
     w = _with_scales(draw, qtype, shape, lambda _, blocks: np.full(blocks, 2.0**-7))
-    if qtype != "f32":
+    if qtype in FORMATS:
         layout, blocks = FORMATS[qtype], blocks_of(w, qtype)
         row = np.arange(len(blocks))[:, None] * len(w) // len(blocks)
-        for place, field in enumerate([layout.codes, layout.scales, layout.mins]):
-            field.write(blocks, np.where(row >> place & 1, *np.argsort(field.levels)[[0, -1]]))
+        fields = layout.codes, layout.scales, layout.mins, layout.signs, layout.deltas
+        for place, field in zip((0, 1, 2, 2, 2), fields, strict=True):
+            totals = field.levels.reshape(1 << field.width, -1).sum(axis=1)
+            field.write(blocks, np.where(row >> place & 1, *np.argsort(totals)[[0, -1]]))
     return w
 
 
@@ -110,6 +158,10 @@ def _small_integers(draw: Draws, shape: Shape2, peak: int = 127) -> np.ndarray:
     x = draw.integers("x", shape, -3, 3).reshape(-1, 32)
     x[np.arange(len(x)), draw.integers("peak", len(x), 0, 31)] = peak * draw.signs("sign", len(x))
     return x.reshape(shape)
+
+
+def _lowest_code(draw: Draws, shape: Shape2) -> np.ndarray:
+    return np.where(np.abs(x := _small_integers(draw, shape, 128)) == 128, -128, x)
 
 
 def _just_under_bf16(draw: Draws, shape: Shape2) -> np.ndarray:
@@ -182,6 +234,10 @@ KINDS = _SHAPES | {
         _exact_codes,
         partial(_small_integers, peak=190),
     ),
+    "lowest-code": Kind("An 8-bit x may be -128, which has no opposite.", columns=_lowest_code),
+    "every-entry": Kind(
+        "Exact sums that use each entry of the grid.", _every_entry, _small_integers
+    ),
     "just-under": Kind("Truncating x to bf16 loses a whole ulp.", columns=_just_under_bf16),
     "one-hot": Kind("One product a sum: every bit of x and of a weight shows.", columns=_one_hot),
     "saturated": Kind("The largest products overflow 16-bit sums.", _saturated, _full_scale),
@@ -243,6 +299,7 @@ def draft(name: str, qtype: str, rows: int, cols: int, n: int) -> Draft:
 _ODD_COLUMNS = ("non-finite", "column-sizes", "faint-columns", "outliers", "silent-peak")
 _ODD_SIZES = ("same-sign", "zeros", "subnormal-scales", "extreme-scales", "wide-range")
 _COMMON = ("q4_K", "q8_0", "q6_K", "q4_0")
+_GRIDS = (*WITH_SIGNS, "iq1_s", "iq1_m")
 _TIMED = (1, 2, 4, 8, 16, 32, 128, 512)
 _LAYERS = (
     ("q3_K", 4096, 2048, (1, 2, 4, 8, 12)),
@@ -265,12 +322,15 @@ def _small_drafts(qtype: str) -> Iterator[Draft]:
     block = ggml.block_shape(qtype)[0]
     for n in 1, 3, 12, 70:
         yield draft("exact-codes", qtype, 35, 512, n)
+    if qtype in _GRIDS:
+        yield from (draft("every-entry", qtype, 32, 512, n) for n in (3, 20))
     if block == 256:
         for n in 1, 20:
             yield draft("exact-scales", qtype, 35, 256, n)
         yield draft("exact-bytes", qtype, 35, 256, 6)
     for n in 1, 40:
         yield draft("nine-bit-x", qtype, 9, 256, n)
+        yield draft("lowest-code", qtype, 9, 256, n)
     for n in 1, 7, 40, 256:
         yield draft("one-hot", qtype, 19, 256, n)
 
@@ -278,7 +338,7 @@ def _small_drafts(qtype: str) -> Iterator[Draft]:
     if qtype in ("q4_K", "q8_0"):
         widths += [1, 10, 11, 12, 13, 14, 15, 16, 24, 31, 32, 48, 63, 64, 127, 128, 129, 255, 257]
     for n in sorted(widths):
-        yield draft("batch", qtype, 21, 768 if block == 256 else 288, n)
+        yield draft("batch", qtype, 21, 768 if block == 256 else 9 * max(block, 32), n)
     for rows, blocks, n in (1, 1, 1), (33, 1, 2), (7, 769 if block == 1 else 17, 3), (129, 3, 18):
         yield draft("odd-rows", qtype, rows, blocks * block, n)
     yield draft("odd-rows", qtype, 5, 3584, 1)
@@ -324,6 +384,9 @@ def drafts() -> Iterator[Draft]:
             yield draft("one-hot", qtype, 2051, 4096, n)
     for qtype in "q4_0", "q3_K", "q5_K", "q6_K", "mxfp4":
         yield draft("exact-codes", qtype, 2051, 4096, 9)
+    for qtype in QTYPES:
+        if qtype not in _COMMON:  # prefill, and rows long enough to split
+            yield from (draft("exact-codes", qtype, 515, 2304, n) for n in (2, 300))
     for qtype, rows, cols, widths in _LAYERS:
         for n in widths:
             yield draft("model", qtype, rows, cols, n)
@@ -342,7 +405,9 @@ def at_shape(g: MatvecGeometry) -> Iterator[Draft]:
     for qtype in types_that_fit([g.qtype] if g.qtype else QTYPES, g.cols):
         unfit = set(_SHAPES)  # their hazard is their shape
         if g.cols % 32:
-            unfit |= {"exact-codes", "nine-bit-x"}
+            unfit |= {"exact-codes", "nine-bit-x", "lowest-code"}
+        if qtype not in _GRIDS:
+            unfit.add("every-entry")
         if ggml.block_shape(qtype)[0] != 256:
             unfit |= {"exact-scales", "exact-bytes"}
         if g.cols <= 256:

@@ -7,6 +7,7 @@ Profile q8:     x may be quantized to 8 bits in blocks of 32 to 256, with f16 sc
 A column (a row of x) that holds NaN or infinity is unspecified, and changes no other.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
@@ -19,9 +20,9 @@ from ...define.accumulators import serial, summed_in, tensor_cores
 from ...define.axes import tensor
 from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded, same_sign_part
 from ...define.operation import Expected, Model, Stage, operation, varied
-from ...define.roundings import to_bf16, to_f16, truncated
-from ...formats.gguf import FORMATS, Format, Unpacked, unpack
-from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models
+from ...define.roundings import to_bf16, to_f16, truncated, without_f16_subnormals
+from ...formats.gguf import FORMATS, WITH_SIGNS, Format, Unpacked, unpack
+from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models, only_for
 from .cases import at_shape, drafts
 
 TRUNCATING_CHAIN = 1024  # in profile f32, the most products that a truncating accumulator may take
@@ -60,10 +61,7 @@ def weights(w: np.ndarray, qtype: str) -> Weights:
 @lru_cache(maxsize=2)  # profiles, models and neighbouring cases share their weights
 def _weights(data: bytes, dtype: np.dtype, rows: int, qtype: str) -> Weights:
     w = np.frombuffer(data, dtype).reshape(rows, -1)
-    if qtype == "f32":
-        steps = w.astype(F64)[..., None]
-        return Weights(Unpacked(steps, np.ones_like(steps), np.zeros_like(steps)), 0)
-    return Weights(unpack(w, qtype), FORMATS[qtype].codes.zero)
+    return Weights(unpack(w, qtype), FORMATS[qtype].codes.zero if qtype in FORMATS else 0)
 
 
 def reference(
@@ -130,6 +128,10 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     drift += 3 * rounding * same_sign
     if profile == "f16":  # a weight among f16's subnormals
         variance += 2.0**-50 / 3 * (x**2 @ (w.squares > 0).T)
+        # A step of d / 4 or d / 8 may fall between them too, and its codes multiply that error.
+        u = w.unpacked
+        gains = ((u.steps % 2.0**-24 != 0) * np.maximum(u.codes**2 - 1, 0)).reshape(w.values.shape)
+        variance += 2.0**-50 / 3 * (x**2 @ gains.T)
 
     # Each term may lose up to an ulp (1.47 U in RMS) of a partial sum, whose square averages
     # under `partials`. Terms of one sign lose up to U of it, all in one direction.
@@ -268,6 +270,19 @@ def _wrapping(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
     return (groups * step[:, None]).sum(axis=2)
 
 
+def signs_on_x(w: np.ndarray, x: np.ndarray, *, qtype: str, negated: Stage) -> np.ndarray:
+    """Each block's peak takes the code -128, and the weights' signs go to the codes of x."""
+    values, blocks = weights(w, qtype).values, x.astype(F64).reshape(-1, 32)
+    step = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1) / -128
+    codes = np.minimum(np.nan_to_num(np.rint(blocks / step)), 127)
+    plus, minus = ((c * step).reshape(x.shape) for c in (codes, negated(codes)))
+    return plus @ values.clip(min=0).T - minus @ values.clip(max=0).T
+
+
+def _floats_as(qtypes: Sequence[str], decode: Stage) -> Stage:
+    return only_for(qtypes, partial(reference, decode=decode))
+
+
 _model = partial(varied, reference)
 
 VARIANTS = (
@@ -314,6 +329,24 @@ MISTAKES = (
         on_x=lambda x: np.where(_in_block(np.maximum, np.abs(x), 32) == 0, np.nan, x),
     ),
     Model("a group's sum of x is kept in f16", partial(_factored, sum_type=F16)),
+    Model(
+        "a weight's sign goes to an int8 code of x, where -128 has no opposite",
+        only_for(
+            (*WITH_SIGNS, "q8_0"),
+            partial(signs_on_x, negated=lambda c: np.where(c == -128, c, -c)),
+        ),
+        ["q8"],
+    ),
+    Model(
+        "f16 weights are read as bf16", _floats_as(["f16"], lambda w, _: w.view(BF16).astype(F64))
+    ),
+    Model(
+        "bf16 weights are read as f16", _floats_as(["bf16"], lambda w, _: w.view(F16).astype(F64))
+    ),
+    Model(
+        "subnormal f16 weights are flushed to zero",
+        _floats_as(["f16"], lambda w, _: without_f16_subnormals(w.view(F16).astype(F64))),
+    ),
     Model("integer sums wrap at 16 bits", _wrapping, ["q8"]),
     _model("sums are kept in f16", product=summed_in(F16, 32)),
     _model("sums are kept in bf16", product=summed_in(BF16, 32)),

@@ -23,13 +23,10 @@ from ...define.operation import Arrays, Draft, Expected, Model, Stage, operation
 from ...define.popular import MANY_ROWS, WIDTHS
 from ...define.roundings import to_bf16, to_f16
 from ...formats import gguf
-from ...formats.gguf import FORMATS, WITH_MINS, Unpacked, row_bytes, unpack, write_scale
+from ...formats.gguf import FLOATS, FORMATS, WITH_MINS, Unpacked, row_bytes, unpack, write_scale
 from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models, only_for
 
-QTYPES = (
-    *FORMATS, "f32", "f16", "bf16", "q4_1", "q5_1", "tq1_0", "tq2_0", "nvfp4",
-    "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s",
-)  # fmt: skip
+QTYPES = (*FORMATS, *FLOATS)
 
 
 def expect(q: np.ndarray, *, qtype: str) -> Expected:
@@ -57,8 +54,10 @@ def _random(draw: Draws, qtype: str, count: int) -> np.ndarray:
 def _edge_scales(draw: Draws, qtype: str, count: int) -> np.ndarray:
     """Zeros, the ends of the subnormals and of the normals, and each of them with each dmin."""
     layout = FORMATS[qtype]
-    if layout.d.width == 8:
+    if qtype == "mxfp4":
         scales = np.ldexp(1.0, np.arange(-126, 125))
+    elif qtype == "nvfp4":
+        scales = layout.d.levels[:127]
     else:
         wide = [2.0**-126, 2.0**120] if layout.d.width == 32 else []
         scales = np.outer([1, -1], [0, 2.0**-24, 1023 * 2.0**-24, 2.0**-14, 1, 65504, *wide])
