@@ -22,6 +22,25 @@ def test_decoding_matches_exllamav3_bit_for_bit(codebook, bits):
     assert w.tobytes() == KNOWN[f"w_{codebook}_{bits}"].tobytes()
 
 
+@pytest.mark.parametrize("bits", [1, 2, 3])
+def test_half_bits_match_exllamav3_bit_for_bit(bits):
+    w = trellis.decode(KNOWN[f"code_mul1_{bits}.5"], bits=bits, codebook="mul1", half_bit=True)
+    assert w.tobytes() == KNOWN[f"w_mul1_{bits}.5"].tobytes()
+
+
+def test_a_kernel_that_knows_no_half_bit_skips_those_cases(gate, impl, vectors):
+    older = impl("""
+        from kernelgate.kernels.cpu.act import trellis_decode
+
+        @kernelgate.kernel("trellis_decode")
+        def older(code, w, *, bits, codebook="mcg"):
+            trellis_decode(code, w, bits=bits, codebook=codebook)
+    """)
+    path = vectors("trellis_decode/mul1-2*bit/random/*")
+    assert sorted(gate("run", path, "--impl", older).verdicts) == ["pass", "skip"]
+    assert gate("run", path, "--impl", "cpu").verdicts == ["pass", "pass"]
+
+
 @pytest.mark.parametrize(("name", "values"), [("mcg", 10746), ("3inst", 10598), ("mul1", 913)])
 def test_codebook_sizes(name, values):
     assert len(np.unique(trellis.table(name))) == values

@@ -1,7 +1,10 @@
 """The trellis code of Escha and EXL3: uint32 [IC/16, OC/16, 8·bits] holds f16 weights [IC, OC].
 
 A tile's words, each read from its top bit down, are a ring of 256·bits bits. State t is the 16
-bits that end just before bit (t + 1)·bits, and a codebook hashes it to a weight.
+bits that end just before bit ⌊(t + 1)·bits⌋, and a codebook hashes it to a weight.
+
+A case gives a width of 2.5 as `bits` 2 and `half_bit`. Past the operations' own arguments, `bits`
+is the whole width.
 """
 
 from functools import cache
@@ -13,6 +16,7 @@ from kernelgate.dtypes import F16, F64, cast
 from ..define.operation import Stage
 
 CODEBOOKS = ("mcg", "3inst", "mul1")
+HALF_WIDTHS = (1.5, 2.5, 3.5)  # of codebook mul1
 T = np.arange(256)
 LANE, SLOT = np.divmod(T, 8)
 ROW = 2 * (LANE % 4) + SLOT % 2 + 8 * (SLOT // 2 % 2)
@@ -20,9 +24,16 @@ COLUMN = LANE // 4 + 8 * (SLOT // 4)
 ALL_STATES = np.arange(1 << 16, dtype=np.uint32)
 
 
-def states(code: np.ndarray, bits: int, late: int = 0, roll: int | None = 2) -> np.ndarray:
+def ends(bits: float, late: float | np.ndarray = 0) -> np.ndarray:
+    """The bit that each state ends before."""
+    return np.floor((T + 1) * bits + late).astype(int)
+
+
+def states(
+    code: np.ndarray, bits: float, late: float | np.ndarray = 0, roll: int | None = 2
+) -> np.ndarray:
     """The 256 states of each tile. The ring closes along axis `roll`."""
-    word, offset = np.divmod(((T + 1) * bits - 16 + late) % (256 * bits), 32)
+    word, offset = np.divmod((ends(bits, late) - 16) % int(256 * bits), 32)
     pairs = code.astype(np.uint64) << np.uint64(32) | np.roll(code, -1, roll)
     return (pairs.take(word, axis=2) >> (48 - offset).astype(np.uint64)).astype(np.uint16)
 
@@ -65,8 +76,9 @@ def decode(
     *,
     bits: int,
     codebook: str = "mcg",
+    half_bit: bool = False,
     states: Stage = states,
     table: Stage = table,
     place: Stage = place,
 ) -> np.ndarray:
-    return table(codebook)[place(states(code, bits))]
+    return table(codebook)[place(states(code, bits + half_bit / 2))]

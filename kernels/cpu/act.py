@@ -26,11 +26,11 @@ def _codebook(name: str) -> np.ndarray:
     return pairs[::2] + pairs[1::2]
 
 
-def _look_up(code: np.ndarray, bits: int, values: np.ndarray) -> np.ndarray:
-    """W, with `values[state]` for each weight."""
+def _look_up(code: np.ndarray, pair_bits: int, values: np.ndarray) -> np.ndarray:
+    """W, with `values[state]` for each weight. Two weights take `pair_bits` bits."""
     # A state's number has the bits (column mod 8, row mod 8 / 2, column / 8, row / 8, row mod 2).
     number = np.arange(256).reshape(8, 4, 2, 2, 2).transpose(3, 1, 4, 2, 0).ravel()
-    last_word, last_bit = np.divmod((number + 1) * bits - 1, 32)
+    last_word, last_bit = np.divmod((number + 1) * pair_bits // 2 - 1, 32)
     used = (last_bit + 1).astype(np.uint32)
     w = np.empty((len(code), 16, code.shape[1], 16), values.dtype)
     for strip, tiles in zip(w, code, strict=True):  # a strip at a time stays in the cache
@@ -67,8 +67,10 @@ def cast_e4m3(x: np.ndarray, a: np.ndarray) -> None:
 
 
 @kernelgate.kernel("trellis_decode")
-def trellis_decode(code: np.ndarray, w: np.ndarray, *, bits: int, codebook: str = "mcg") -> None:
-    w[:] = _look_up(code, bits, _codebook(codebook))
+def trellis_decode(
+    code: np.ndarray, w: np.ndarray, *, bits: int, codebook: str = "mcg", half_bit: bool = False
+) -> None:
+    w[:] = _look_up(code, 2 * bits + half_bit, _codebook(codebook))
 
 
 @kernelgate.kernel("rotate_quant")
@@ -78,8 +80,10 @@ def rotate_quant(
     a[:], scale[:] = _quantize(x, s_in, rin)
 
 
-def decode_once(code: np.ndarray, *, bits: int, codebook: str = "mcg") -> dict[str, np.ndarray]:
-    return {"w": _look_up(code, bits, _to_e4m3(_codebook(codebook)).astype(F32))}
+def decode_once(
+    code: np.ndarray, *, bits: int, codebook: str = "mcg", half_bit: bool = False
+) -> dict[str, np.ndarray]:
+    return {"w": _look_up(code, 2 * bits + half_bit, _to_e4m3(_codebook(codebook)).astype(F32))}
 
 
 @kernelgate.kernel("act", prepare=decode_once)

@@ -25,20 +25,28 @@ from ...formats import trellis
 from . import rotate_quant
 from .cases import at_shape, drafts
 from .rotate_quant import BLOCK, block_mean, butterflies, hadamard
+from .trellis_decode import WRONG_HALF_BITS
 
 
-def weights(code: np.ndarray, bits: int, codebook: str, profile: str, ic: int) -> np.ndarray:
+def weights(
+    code: np.ndarray,
+    bits: float,
+    codebook: str,
+    profile: str,
+    ic: int,
+    states: Stage = trellis.states,
+) -> np.ndarray:
     """W in the profile's type. A case may store only the first rows of a code that repeats."""
-    w = _weights(code.tobytes(), code.shape, bits, codebook, profile)
+    w = _weights(code.tobytes(), code.shape, bits, codebook, profile, states)
     return w if len(w) == ic else np.resize(w, (ic, w.shape[1]))
 
 
 @lru_cache(maxsize=3)  # model-sized cases share their code
-def _weights(words: bytes, shape: Shape, bits: int, codebook: str, profile: str) -> np.ndarray:
+def _weights(
+    words: bytes, shape: Shape, bits: float, codebook: str, profile: str, states: Stage
+) -> np.ndarray:
     table = rounded(trellis.table(codebook), DTYPES[profile])
-    w = trellis.decode(
-        np.frombuffer(words, np.uint32).reshape(shape), bits=bits, table=lambda _: table
-    )
+    w = table[trellis.place(states(np.frombuffer(words, np.uint32).reshape(shape), bits))]
     w.flags.writeable = False
     return w
 
@@ -57,6 +65,7 @@ def reference(
     *,
     bits: int,
     codebook: str = "mcg",
+    half_bit: bool = False,
     profile: str = "e4m3",
     rotate: Stage = rotate_quant.rotate,
     weights: Stage = weights,
@@ -64,7 +73,7 @@ def reference(
     rotate_out: Stage = rotate_out,
     **quantizer: Stage,
 ) -> np.ndarray:
-    w = weights(code, bits, codebook, profile, x.shape[1])
+    w = weights(code, bits + half_bit / 2, codebook, profile, x.shape[1])
     if profile == "e4m3":
         quantized = rotate_quant.reference(x, s_in, rin, rotate=rotate, **quantizer)
         c = quantized["scale"][:, None] * product(quantized["a"], w)
@@ -149,12 +158,14 @@ def expect(
     *,
     bits: int,
     codebook: str = "mcg",
+    half_bit: bool = False,
     profile: str,
 ) -> Expected:
-    y = reference(x, code, s_in, rin, rout, s_out, bits=bits, codebook=codebook, profile=profile)
+    layer = x, code, s_in, rin, rout, s_out
+    y = reference(*layer, bits=bits, codebook=codebook, half_bit=half_bit, profile=profile)
     errors = _e4m3_errors if profile == "e4m3" else _f16_errors
     variance, drift, shifts = errors(
-        x, s_in, rin, weights(code, bits, codebook, profile, x.shape[1])
+        x, s_in, rin, weights(code, bits + half_bit / 2, codebook, profile, x.shape[1])
     )
     factor = rout.astype(F64) * s_out
     variance = variance * factor**2
@@ -226,6 +237,7 @@ MISTAKES = (
         "W is truncated to e4m3", "e4m3", weights=lambda *a: truncated(_weights_of("f16")(*a), E4M3)
     ),
     _model("every codebook is decoded as mcg", codebook="mcg"),
+    *(_model(name, weights=partial(weights, states=s)) for name, s in WRONG_HALF_BITS.items()),
     _model("the first 16x16 tile of W is dropped", product=_dropping(slice(16), slice(16))),
     _model("the last 16 rows of W are dropped", product=_dropping(slice(-16, None), slice(None))),
     _model("sums are kept in f16", product=summed_in(F16, 16)),

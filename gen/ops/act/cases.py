@@ -104,9 +104,9 @@ KINDS = {
 }
 
 
-def _inputs(draw: Draws, kind: Kind, bits: int, m: int, ic: int, oc: int, period: int) -> Arrays:
+def _inputs(draw: Draws, kind: Kind, bits: float, m: int, ic: int, oc: int, period: int) -> Arrays:
     layer = draw.shared(f"act/{bits}bit/{period}x{oc}")
-    code = layer.words("code", (period // 16, oc // 16, 8 * bits))
+    code = layer.words("code", (period // 16, oc // 16, int(8 * bits)))
     rout = layer.signs("rout sign", oc) * layer.uniform("rout", oc, 0.5, 1.5) / np.sqrt(ic)
     s_out = layer.uniform("s_out", oc, 0.5, 1.5)
     rows = rotate_quant.activations(draw, m, ic, kind, code=code, rout=rout, s_out=s_out)
@@ -119,14 +119,17 @@ def _inputs(draw: Draws, kind: Kind, bits: int, m: int, ic: int, oc: int, period
     }
 
 
-def draft(name: str, bits: int, m: int, ic: int, oc: int, codebook: str = "mcg") -> Draft:
+def draft(name: str, bits: float, m: int, ic: int, oc: int, codebook: str = "mcg") -> Draft:
     """A big case stores 13 rows of x and 7 blocks of columns, and repeats them. Popular layers
     are many, so they store 3 blocks of columns, and their code repeats along IC too."""
     big = m * oc > 1 << 16 or m * ic > 1 << 18 or ic * oc > 1 << 20
     rows, columns, period = (min(m, 13), min(oc, 7 * BLOCK), ic) if big else (m, oc, ic)
     if name == "popular":
         columns, period = min(oc, 3 * BLOCK), min(ic, 7 * BLOCK)
-    kind, shapes = KINDS[name], {"x": (m, ic), "code": (ic // 16, oc // 16, 8 * bits), "y": (m, oc)}
+    kind, shapes = (
+        KINDS[name],
+        {"x": (m, ic), "code": (ic // 16, oc // 16, int(8 * bits)), "y": (m, oc)},
+    )
     fits_f16 = kind.fits_f16 and (name != "same-sign" or ic <= 1024)
     return Draft(
         f"act/{codebook}-{bits}bit/{name}/m{m}-{ic}x{oc}",
@@ -165,6 +168,10 @@ def drafts() -> Iterator[Draft]:
         for bits in range(1, 9):
             if codebook != "mcg" or bits not in (2, 3):
                 yield from (draft("codebook", bits, m, 256, 128, codebook) for m in (3, 66))
+    for width in trellis.HALF_WIDTHS:  # each height of a tile, and W decoded ahead
+        yield from (draft("codebook", width, m, 384, 256, "mul1") for m in (1, 9, 17, 33, 66, 130))
+        yield draft("one-hot", width, 128, 128, 128, "mul1")
+        yield from (draft("banded", width, m, 2048, 1024, "mul1") for m in (7, 1030))
     yield from (draft("many-rows", 2, m, 128, 128) for m in MANY_ROWS[3:10:3])
     for i, (ic, oc) in enumerate(popular_layers(BLOCK, few=BLOCK)):
         yield draft("popular", 2 + i % 2, 1 if ic > 8192 else 1 + i % 3, ic, oc)
@@ -179,10 +186,10 @@ def drafts() -> Iterator[Draft]:
 def on_any_weights(g: LayerGeometry) -> Iterator[Draft]:
     """The kinds that lie in x alone, so that a real layer may replace the other inputs."""
     for name in ["model", "banded"] if g.m > 1 else ["model"]:
-        yield draft(name, g.bits, g.m, g.ic, g.oc, g.codebook)
+        yield draft(name, g.width, g.m, g.ic, g.oc, g.codebook)
 
 
 def at_shape(g: LayerGeometry) -> Iterator[Draft]:
     yield from on_any_weights(g)
     for name in "one-hot", *_VALUES, "same-sign":
-        yield draft(name, g.bits, g.m, g.ic, g.oc, g.codebook)
+        yield draft(name, g.width, g.m, g.ic, g.oc, g.codebook)

@@ -13,21 +13,25 @@ from kernelgate.rules import Exact
 
 from ...define.axes import tensor
 from ...define.draws import Draws
-from ...define.geometry import Count, require
+from ...define.geometry import Count, Flag, require
 from ...define.operation import Draft, Expected, Stage, Stages, models, operation
 from ...define.popular import WIDTHS
 from ...define.roundings import truncated
 from ...formats import trellis
-from ...formats.trellis import CODEBOOKS, COLUMN, ROW, T, hashed, states, table
+from ...formats.trellis import CODEBOOKS, COLUMN, HALF_WIDTHS, ROW, T, ends, hashed, states, table
 
 
-def expect(code: np.ndarray, *, bits: int, codebook: str = "mcg") -> Expected:
-    w = trellis.decode(code, bits=bits, codebook=codebook)
+def expect(
+    code: np.ndarray, *, bits: int, codebook: str = "mcg", half_bit: bool = False
+) -> Expected:
+    w = trellis.decode(code, bits=bits, codebook=codebook, half_bit=half_bit)
     return Expected({"w": w}, [Exact("w", w)])
 
 
-def trellis_params(bits: int, codebook: str) -> dict[str, int | str]:
-    return {"bits": bits} if codebook == "mcg" else {"bits": bits, "codebook": codebook}
+def trellis_params(bits: float, codebook: str) -> dict[str, int | str]:
+    params: dict[str, int | str] = {"bits": int(bits)}
+    params |= {"codebook": codebook} if codebook != "mcg" else {}
+    return params | ({"half_bit": True} if bits % 1 else {})
 
 
 def _random(draw: Draws, shape: tuple[int, int, int]) -> np.ndarray:
@@ -59,8 +63,8 @@ _KINDS = {
 }
 
 
-def _draft(kind: str, bits: int, ic: int, oc: int, codebook: str = "mcg") -> Draft:
-    (hazard, code), shape = _KINDS[kind], (ic // 16, oc // 16, 8 * bits)
+def _draft(kind: str, bits: float, ic: int, oc: int, codebook: str = "mcg") -> Draft:
+    (hazard, code), shape = _KINDS[kind], (ic // 16, oc // 16, int(8 * bits))
     return Draft(
         f"trellis_decode/{codebook}-{bits}bit/{kind}/{ic}x{oc}",
         hazard,
@@ -78,6 +82,9 @@ def drafts() -> Iterator[Draft]:
     yield from (_draft("ring-seam", bits, 128, 128) for bits in range(1, 9))
     for bits, ic, oc in (2, 2048, 5120), (3, 5120, 2048), (2, 32896, 128), (3, 128, 262272):
         yield _draft("large", bits, ic, oc)
+    for width in HALF_WIDTHS:
+        for kind, ic, oc in ("random", 128, 384), ("ring-seam", 128, 128), ("large", 2048, 5120):
+            yield _draft(kind, width, ic, oc, "mul1")
     widths = [width for width in WIDTHS if width % 128 == 0]
     for i in range((len(widths) + 1) // 2):
         yield _draft("popular", 2 + i % 2, widths[i], widths[-1 - i])
@@ -91,13 +98,20 @@ class LayerGeometry:
     _: KW_ONLY
     bits: Annotated[int, click.IntRange(1, 8)] = 2
     codebook: Annotated[str, click.Choice(CODEBOOKS)] = "mcg"
+    half_bit: Flag = False
+
+    @property
+    def width(self) -> float:
+        return self.bits + 0.5 if self.half_bit else self.bits
 
     def __post_init__(self) -> None:
         require(self.ic % 128 == self.oc % 128 == 0, "IC and OC must be multiples of 128")
+        is_exl3 = self.width in HALF_WIDTHS and self.codebook == "mul1"
+        require(is_exl3 or not self.half_bit, "a half bit needs 1 to 3 bits and codebook mul1")
 
 
 def at_shape(g: LayerGeometry) -> Iterator[Draft]:
-    yield _draft("large", g.bits, g.ic, g.oc, g.codebook)
+    yield _draft("large", g.width, g.ic, g.oc, g.codebook)
 
 
 def _codebook(values: Stage) -> Stages:
@@ -108,20 +122,21 @@ def _hashing(**stages: Any) -> Stages:
     return _codebook(partial(hashed, **stages))
 
 
-def _states_bit_by_bit(code: np.ndarray, bits: int) -> np.ndarray:
+def _states_bit_by_bit(code: np.ndarray, bits: float) -> np.ndarray:
     ring = np.unpackbits(code.astype(">u4").view(np.uint8), axis=2)
-    windows = ring[:, :, ((T + 1) * bits)[:, None] + np.arange(-16, 0)]
+    windows = ring[:, :, ends(bits)[:, None] + np.arange(-16, 0)]
     return np.ascontiguousarray(np.packbits(windows, axis=3)).view(">u2")[..., 0]
 
 
-def _states_by_shifting(code: np.ndarray, bits: int) -> np.ndarray:
-    fresh = states(code, bits) & np.uint16((1 << bits) - 1)
-    aged = [np.roll(fresh, age, 2) << np.uint16(age * bits) for age in range(-(-16 // bits))]
+def _states_by_shifting(code: np.ndarray, bits: float) -> np.ndarray:
+    fresh = states(code, bits) & ((1 << ends(bits) - ends(bits, -bits)) - 1).astype(np.uint16)
+    shifts = [ends(bits) - ends(bits, -age * bits) for age in range(int(16 // bits) + 1)]
+    aged = [np.roll(fresh, age, 2) << shift.astype(np.uint16) for age, shift in enumerate(shifts)]
     return np.bitwise_or.reduce(aged)
 
 
-def _unwrapped(code: np.ndarray, bits: int) -> np.ndarray:
-    return states(code, bits) & ((1 << np.minimum(16, (T + 1) * bits)) - 1)
+def _unwrapped(code: np.ndarray, bits: float) -> np.ndarray:
+    return states(code, bits) & ((1 << np.minimum(16, ends(bits))) - 1)
 
 
 _SIGN_EXTENDED = trellis.ALL_STATES.astype(np.int16).astype(np.uint32)
@@ -131,11 +146,19 @@ _CORRECT: dict[str, Stages] = {
     "states built in a shift register": {"states": _states_by_shifting},
     "codebook summed in float32": _codebook(lambda name: hashed(name).astype(F32)),
 }
+WRONG_HALF_BITS: dict[str, Stage] = {
+    "the half bit is ignored": lambda code, bits: states(code, int(bits)),
+    "the even states take the half bits, not the odd ones": partial(states, late=0.5),
+    "with a half bit, each 32 states are taken to start at a whole word": lambda code, bits: states(
+        code, bits, late=-(T // 32 * 32 * bits % 32)
+    ),
+}
 _WRONG_STATES: dict[str, Stage] = {
     "the ring does not wrap: the first states start from zeros": _unwrapped,
     "the first states reach into a neighbouring tile": partial(states, roll=None),
     "a state starts at its position instead of ending there": lambda c, b: states(c, b, 16 - b),
     "states lag by one step": lambda code, bits: states(code, bits, late=-bits),
+    **WRONG_HALF_BITS,
     "the 16-bit halves of each code word are swapped": lambda c, b: states(c << 16 | c >> 16, b),
     "code words are read big-endian": lambda code, bits: states(code.byteswap(), bits),
 }

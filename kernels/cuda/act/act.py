@@ -16,6 +16,11 @@ from .rotate_quant import rotate
 _CODEBOOKS = {"mcg": "Codebook::mcg", "3inst": "Codebook::three_inst", "mul1": "Codebook::mul1"}
 
 
+def _trellis(bits: int, half_bit: bool, codebook: str) -> str:
+    """The template arguments of trellis.cuh."""
+    return f"{2 * bits + half_bit}, {_CODEBOOKS[codebook]}"
+
+
 @kernelgate.kernel("cast_e4m3", arrays="cupy")
 def cast_e4m3(x: cupy.ndarray, a: cupy.ndarray) -> None:
     launch("act/cast_e4m3.cu", "cast_e4m3", ceil_div(x.size, 4 * 256), 256, x, a, np.int64(x.size))
@@ -23,15 +28,15 @@ def cast_e4m3(x: cupy.ndarray, a: cupy.ndarray) -> None:
 
 @kernelgate.kernel("trellis_decode", arrays="cupy")
 def trellis_decode(
-    code: cupy.ndarray, w: cupy.ndarray, *, bits: int, codebook: str = "mcg"
+    code: cupy.ndarray, w: cupy.ndarray, *, bits: int, codebook: str = "mcg", half_bit: bool = False
 ) -> None:
     down, across, _ = code.shape
-    name = f"trellis_decode<{bits}, {_CODEBOOKS[codebook]}>"
+    name = f"trellis_decode<{_trellis(bits, half_bit, codebook)}>"
     tiles = down * across
     launch("act/trellis_decode.cu", name, ceil_div(tiles, 32), 256, code, w, tiles, across)
 
 
-def _plan(x: cupy.ndarray, y: cupy.ndarray, bits: int) -> tuple[Plan, list[int]]:
+def _plan(x: cupy.ndarray, y: cupy.ndarray, bits: float) -> tuple[Plan, list[int]]:
     """The plan, and where in the scratch its activations, decoded W, slots and scales end."""
     (rows, ic), oc = x.shape, y.shape[1]
     plan = choose(gpu(), rows, ic // BLOCK, oc // BLOCK, bits)
@@ -40,8 +45,8 @@ def _plan(x: cupy.ndarray, y: cupy.ndarray, bits: int) -> tuple[Plan, list[int]]
     return plan, list(accumulate(sizes))
 
 
-def _scratch_bytes(x: cupy.ndarray, y: cupy.ndarray, bits: int) -> int:
-    return _plan(x, y, bits)[1][-1]
+def _scratch_bytes(x: cupy.ndarray, y: cupy.ndarray, bits: int, half_bit: bool = False) -> int:
+    return _plan(x, y, bits + half_bit / 2)[1][-1]
 
 
 @kernelgate.kernel("act", arrays="cupy", scratch=_scratch_bytes)
@@ -57,10 +62,12 @@ def act(
     *,
     bits: int,
     codebook: str = "mcg",
+    half_bit: bool = False,
 ) -> None:
-    plan, ends = _plan(x, y, bits)
+    width = bits + half_bit / 2
+    plan, ends = _plan(x, y, width)
     a, decoded, slots, scale = (scratch[start:end] for start, end in pairwise([0, *ends]))
-    trellis = f"{bits}, {_CODEBOOKS[codebook]}"
+    trellis = _trellis(bits, half_bit, codebook)
     decoding = (trellis, decoded) if plan.is_decoded else None
     rotate((x, s_in, rin, a, scale), plan.tokens, code, decoding)
 
@@ -71,7 +78,7 @@ def act(
     shrink = 32 / (1 << (x.shape[1] - 1).bit_length())  # a product is under 448 * 4
     layer = np.void(struct.pack("7P7if0P", *pointers, *sizes, *schedule, shrink))
     multiply = _multiply_on_hopper if gpu().arch == 90 else _multiply_portably
-    multiply(layer, plan, trellis, *shared_memory(plan, gpu(), bits))
+    multiply(layer, plan, trellis, *shared_memory(plan, gpu(), width))
     if plan.slots:
         _finish(layer, plan, min(len(x), plan.tokens))
 

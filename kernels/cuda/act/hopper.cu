@@ -1,21 +1,21 @@
 // The product on Hopper: fp8 wgmma, fed by the copy engine. tile.cuh has the idea.
-// compile-check: product<Coded<2, Codebook::mcg>, 8, 4>
-// compile-check: product<Coded<3, Codebook::mul1>, 256, 1>
+// compile-check: product<Coded<4, Codebook::mcg>, 8, 4>
+// compile-check: product<Coded<7, Codebook::mul1>, 256, 1>
 // compile-check: product<Decoded, 64, 2>
 #include "tile.cuh"
 
 // The two forms in which a product can take W.
-template <int BITS, Codebook CODEBOOK> struct Coded;
+template <int PAIR_BITS, Codebook CODEBOOK> struct Coded;
 struct Decoded;
 
 #if TARGET_ARCH == 90
 #include "gather.cuh"
 #include "../include/wgmma.cuh"
 
-template <int BITS, Codebook CODEBOOK> struct Coded {
-  using Chunk = ChunkCode<BITS>;
+template <int PAIR_BITS, Codebook CODEBOOK> struct Coded {
+  using Chunk = ChunkCode<PAIR_BITS>;
   static constexpr bool ARE_READY_EARLY = true;  // while the rotation still runs
-  StrandReader<BITS, CODEBOOK> strand_in;
+  StrandReader<PAIR_BITS, CODEBOOK> strand_in;
 
   static INLINE void fetch(Chunk& to, const Layer& layer, int block, int chunk, Barrier& done) {
     done.arrive_expecting(8 * 4 * Chunk::STRIP_WORDS);

@@ -47,9 +47,9 @@ def excluding_more(gpu: Gpu, resident: int) -> int:
     return (gpu.shared_bytes + reserved) // (resident + 1) - reserved + 128
 
 
-def shared_memory(plan: Plan, gpu: Gpu, bits: int) -> tuple[int, int]:
+def shared_memory(plan: Plan, gpu: Gpu, bits: float) -> tuple[int, int]:
     """The stages that the product has room for, and the bytes that it then takes."""
-    code_bytes = 8 * (256 * bits + 32)
+    code_bytes = 8 * (int(256 * bits) + 32)
     transposer_bytes = plan.tokens * (BLOCK + 8) * 2
     if gpu.arch != 90:
         stage_bytes = code_bytes + plan.tokens * BLOCK * 2
@@ -93,7 +93,7 @@ def _tilings(gpu: Gpu, rows: int, chunks: int, blocks: int) -> Iterator[Plan]:
                 yield replace(plan, is_decoded=True)
 
 
-def candidates(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: int) -> list[Plan]:
+def candidates(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: float) -> list[Plan]:
     plans = _tilings(gpu, rows, chunks, blocks)
     return [plan for plan in plans if shared_memory(plan, gpu, bits)[0] >= _FEWEST_STAGES]
 
@@ -112,6 +112,6 @@ def _microseconds(plan: Plan, gpu: Gpu, chunks: int, blocks: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def choose(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: int) -> Plan:
+def choose(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: float) -> Plan:
     plans = candidates(gpu, rows, chunks, blocks, bits)
     return min(plans, key=lambda plan: _microseconds(plan, gpu, chunks, blocks))

@@ -1,11 +1,11 @@
 // The product from sm_75 on: e4m3 values held as f16, through mma. tile.cuh has the idea.
-// compile-check: product<2, Codebook::mcg, 8, 3>
-// compile-check: product<5, Codebook::three_inst, 64, 2>
+// compile-check: product<4, Codebook::mcg, 8, 3>
+// compile-check: product<10, Codebook::three_inst, 64, 2>
 #include "tile.cuh"
 
-template <int BITS, int TOKENS> struct Stage {
+template <int PAIR_BITS, int TOKENS> struct Stage {
   alignas(16) u8 activations[TOKENS * TOKEN_BYTES];
-  ChunkCode<BITS> code;
+  ChunkCode<PAIR_BITS> code;
 
   INLINE void fetch(const Layer& layer, Place place, int chunk) {
     const u8* from = layer.a + (i64(place.token_tile) * layer.chunks + chunk) * sizeof(activations);
@@ -19,13 +19,13 @@ template <int BITS, int TOKENS> struct Stage {
 };
 
 // Dynamic shared memory: STAGES stages, which the transposer reuses.
-template <int BITS, Codebook CODEBOOK, int TOKENS, int STAGES>
+template <int PAIR_BITS, Codebook CODEBOOK, int TOKENS, int STAGES>
 __global__ void __launch_bounds__(MULTIPLYING_THREADS, 2)
 product(const __grid_constant__ Layer layer) {
   extern __shared__ __align__(16) u8 memory[];
-  auto* stages = reinterpret_cast<Stage<BITS, TOKENS>*>(memory);
+  auto* stages = reinterpret_cast<Stage<PAIR_BITS, TOKENS>*>(memory);
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  const StrandReader<BITS, CODEBOOK> read;
+  const StrandReader<PAIR_BITS, CODEBOOK> read;
   let_next_kernel_start();
   wait_for_previous_kernel();
 

@@ -1,7 +1,7 @@
 // The first kernel of act, and rotate_quant itself.
 // compile-check: rotate_quant<1, true, false>
 // compile-check: rotate_quant<3, false, false>
-// compile-check: rotate_and_decode<1, 3, Codebook::mcg>
+// compile-check: rotate_and_decode<1, 6, Codebook::mcg>
 #include "weights.cuh"
 #include "../include/addresses.cuh"
 #include "rotate_quant.cuh"
@@ -23,7 +23,7 @@ rotate_quant(const __grid_constant__ Rotation rotation, const u32* code, u32 ear
 }
 
 // The last `decoders` blocks of the grid also decode W, which is `across` tiles wide. Hopper only.
-template <int HELD, int BITS, Codebook CODEBOOK>
+template <int HELD, int PAIR_BITS, Codebook CODEBOOK>
 __global__ void __launch_bounds__(MOST_THREADS<HELD>, 1)
 rotate_and_decode(const __grid_constant__ Rotation rotation, const u32* code, u32 early_bytes,
                   DecodedColumns* decoded, int across, int decoders) {
@@ -32,7 +32,7 @@ rotate_and_decode(const __grid_constant__ Rotation rotation, const u32* code, u3
   if (blockIdx.x < rotation.rows) rotate_rows<HELD, true, false>(rotation);
   // Neighbouring columns go to different blocks, so that a small W still spreads over them all.
   if (const int decoder = gridDim.x - 1 - blockIdx.x; decoder < decoders)
-    decode_ahead<BITS, CODEBOOK>(code, decoded, rotation.chunks, across,
+    decode_ahead<PAIR_BITS, CODEBOOK>(code, decoded, rotation.chunks, across,
                                  decoder + threadIdx.x / 32 * decoders, blockDim.x / 32 * decoders);
 #endif
 }

@@ -1,28 +1,41 @@
 // Decodes trellis weights in registers.
 //
-// A 16 x 16 tile is a ring of 8 * BITS words. Each eighth g of it is BITS whole words, and holds
-// the 32 states of columns g and g + 8. A thread takes one eighth and the word before it, so every
-// shift is a constant.
+// Two weights take PAIR_BITS bits, and a 16 x 16 tile is a ring of 4 * PAIR_BITS words. Each eighth
+// g of it holds the 32 states of columns g and g + 8. A thread takes one eighth and the bits before
+// it, so every shift is a constant. With a half bit, the odd eighths start in the middle of a word,
+// and the even ones are moved to match.
 #pragma once
 #include "../include/e4m3.cuh"
 
 enum class Codebook { mcg, three_inst, mul1 };
 
-template <int BITS, Codebook CODEBOOK> struct Strand {
+template <int PAIR_BITS, Codebook CODEBOOK> struct Strand {
+  static constexpr int BITS = PAIR_BITS / 2, HAS_HALF = PAIR_BITS % 2;
+  static constexpr int START = HAS_HALF ? 16 : 32;  // the eighth's first bit in the words
   u32 words[BITS + 1];
 
-  // Where in a tile an eighth starts, and the word before it.
-  static INLINE int2 place(int eighth) {
-    return {eighth * BITS, (eighth + 7) % 8 * BITS + BITS - 1};
+  // The word of a tile in which an eighth starts, the word before it, and how far to move them.
+  static INLINE int3 place(int eighth) {
+    const int first = eighth * BITS + HAS_HALF * eighth / 2;
+    return {first, (eighth ? first : 4 * PAIR_BITS) - 1, eighth % 2 ? 0 : 16};
   }
 
-  INLINE Strand(const u32* tile, int2 place) {
+  INLINE Strand(const u32* tile, int3 place) {
     constexpr int AT_ONCE = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
     words[0] = tile[place.y];
+    if constexpr (HAS_HALF) {
 #pragma unroll
-    for (int first = 0; first < BITS; first += AT_ONCE) {
-      const auto loaded = load_vector<AT_ONCE>(tile + place.x + first);
-      for (int i = 0; i < AT_ONCE; ++i) words[1 + first + i] = loaded.at[i];
+      for (int i = 0; i <= BITS; ++i) {
+        const u32 next = tile[place.x + i];
+        words[i] = __funnelshift_r(next, words[i], place.z);
+        if (i < BITS) words[i + 1] = next;
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < BITS; first += AT_ONCE) {
+        const auto loaded = load_vector<AT_ONCE>(tile + place.x + first);
+        for (int i = 0; i < AT_ONCE; ++i) words[1 + first + i] = loaded.at[i];
+      }
     }
   }
 
@@ -48,14 +61,15 @@ template <int BITS, Codebook CODEBOOK> struct Strand {
   // The 32 bits that end before bit `end` of the words.
   INLINE u32 window(int end) const {
     int last = (end - 1) / 32;
+    if (last == 0) return words[0] >> (32 - end);
     return end % 32 ? __funnelshift_r(words[last], words[last - 1], 32 - end % 32) : words[last];
   }
 
   // States 16 bits apart share a window. The logic unit is the busiest, so dp2a, which runs on the
   // multiplier, picks out the low half.
   INLINE u32 state(int n) const {
-    int end = 32 + (n + 1) * BITS;
-    bool high = end % 32 == 16 || (16 % BITS == 0 && (end - 1) % 32 < 16);
+    int end = START + (n + 1) * PAIR_BITS / 2;
+    bool high = end % 32 == 16 || (32 % PAIR_BITS == 0 && (end - 1) % 32 < 16);
     return high ? window(end + 16) >> 16 : __dp2a_lo(window(end), 1u, 0u);
   }
 

@@ -29,7 +29,7 @@ template <int STEPS> INLINE void pin(u32 (&fragments)[STEPS][4]) {
 template <class Block, int SUMS, class X, class Wait>
 INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
   constexpr int TERMS = Block::SCALING == Scaling::BlockAndMin ? 2 : 1;  // of a block
-  constexpr int BATCH = SUMS < 32 ? 2 : 1;                               // terms, as registers allow
+  constexpr int BATCH = SUMS < 32 ? 2 : 1;  // terms, as registers allow
   const Products<X> products{x};
 #pragma unroll
   for (int first = 0; first < TERMS * X::STEPS / 2; first += BATCH) {
