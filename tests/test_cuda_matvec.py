@@ -46,7 +46,7 @@ def test_elements_of_very_different_sizes_keep_their_precision(qtype):
         assert multiply(w, x[columns], qtype).tobytes() == y[columns].tobytes()
 
 
-@pytest.mark.parametrize("qtype", ["q8_0", "mxfp4", "q2_K", "q4_K", "q6_K"])
+@pytest.mark.parametrize("qtype", ["q8_0", "q5_1", "mxfp4", "nvfp4", "q2_K", "q4_K", "q6_K"])
 def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
     """The gate's cases meet only the plans that are fastest for them."""
     from kernelgate.kernels.cuda.matvec import matvec

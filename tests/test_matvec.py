@@ -1,5 +1,7 @@
 """The matvec vectors: what they demand, and what they catch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from conftest import cases
@@ -8,9 +10,11 @@ from hypothesis import strategies as st
 
 from kernelgate import ggml
 from kernelgate.gen.build import build_case
-from kernelgate.gen.define.operation import call
+from kernelgate.gen.define.operation import Model, call
+from kernelgate.gen.formats.gguf import FORMATS, WITH_SIGNS, Field, blocks_of
 from kernelgate.gen.ops.matvec import cases as matvec_cases
 from kernelgate.gen.ops.matvec import matvec
+from kernelgate.gen.ops.quant import dequantize
 from kernelgate.rules import Exact
 
 MISTAKES = {model.name: model for model in matvec.MISTAKES}
@@ -37,12 +41,36 @@ def test_exact_cases_have_no_tolerance_in_any_profile():
             assert isinstance(rule, Exact), (case.id, profile)
 
 
-@pytest.mark.parametrize("qtype", ["q2_K", "q3_K", "q5_K", "q6_K", "iq4_xs", "q5_0", "mxfp4"])
+def test_it_takes_every_type_that_dequantize_does_but_q8_k():
+    taken = {draft.params["qtype"] for draft in matvec_cases.drafts()}
+    assert taken == set(dequantize.QTYPES) - {"q8_K"}
+
+
+@pytest.mark.parametrize("qtype", [*WITH_SIGNS, "iq1_s", "iq1_m"])
+def test_each_entry_of_a_grid_is_in_an_exact_sum(qtype):
+    (case,) = cases(f"matvec/{qtype}/every-entry/*-n3")
+    entries = Field(FORMATS[qtype].codes.bits)
+    used = entries.read(blocks_of(case.inputs["w"], qtype))
+    assert len(np.unique(used)) == 1 << entries.width
+    assert all(isinstance(case.rules[profile][0], Exact) for profile in ("f32", "q8"))
+
+
+@pytest.mark.parametrize("qtype", WITH_SIGNS)
+def test_a_negative_weight_against_a_code_of_minus_128_must_give_a_positive_product(qtype):
+    (case,) = cases(f"matvec/{qtype}/lowest-code/*-n1")
+    widened = Model("", partial(matvec.signs_on_x, negated=np.negative))
+    wrapped = MISTAKES["a weight's sign goes to an int8 code of x, where -128 has no opposite"]
+    assert passes(case, widened, "q8") and not passes(case, wrapped, "q8")
+
+
+@pytest.mark.parametrize("qtype", [q for q in matvec_cases.QTYPES if q in FORMATS])
 def test_each_bit_of_a_block_changes_an_exact_case(qtype):
     patterns = [f"matvec/{qtype}/exact-codes/*-n12", f"matvec/{qtype}/exact-scales/*-n20"]
     size = ggml.block_shape(qtype)[1]
     flips = np.packbits(np.eye(8 * size, dtype=bool), axis=1)
     seen = np.zeros(len(flips), bool)
+    if qtype == "nvfp4":
+        seen[:32:8] = True  # its scales have no sign
     for case in cases(*patterns):
         w, x = case.inputs["w"], case.inputs["x"].astype(float)
         for row in range(3):
