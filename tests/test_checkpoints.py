@@ -63,7 +63,7 @@ MODEL = {
 def test_one_tensor_of_each_type_and_shape_from_any_part_of_a_split_file(gate, tmp_path):
     stored = write_gguf(tmp_path / "my model.gguf", MODEL, split_max_tensors=3)
     ran = gate("gen", "--gguf", "my model-00002-of-00003.gguf", "-o", ".")
-    assert "matvec takes no bf16" in ran.out and "no operation takes I32" in ran.out
+    assert "no operation takes I32" in ran.out
     assert r"a b*[\x1b[2J\n$(x)/ü and 1 like it" in ran.out and "\x1b" not in ran.out
     q = {case.id: case.inputs["q"] for case in kernelgate.load(tmp_path / "quant.h5")}
     assert list(q) == [
@@ -78,7 +78,7 @@ def test_one_tensor_of_each_type_and_shape_from_any_part_of_a_split_file(gate, t
     assert rows.tolist() == list(range(33)) and set(expert) == set(range(5))
     first = next(iter(kernelgate.load(tmp_path / "matvec.h5")))
     assert (first.inputs["w"] == stored[NASTY]).all() and NASTY in first.hazard
-    assert gate("run", ".", "--impl", "cpu").verdicts.count("pass") == 18  # it decodes no bf16
+    assert gate("run", ".", "--impl", "cpu").verdicts == ["pass"] * 24
 
     (tmp_path / "my model-00003-of-00003.gguf").unlink()
     assert gate("gen", "--gguf", "my model-00001-of-00003.gguf").refused("00003-of", "no such file")

@@ -13,7 +13,7 @@ from kernelgate.rules import Exact
 
 from ...define.axes import tensor
 from ...define.draws import Draws
-from ...define.geometry import Count, Flag, require
+from ...define.geometry import COUNT, Count, Flag, require
 from ...define.operation import Draft, Expected, Stage, Stages, models, operation
 from ...define.popular import WIDTHS
 from ...define.roundings import truncated
@@ -93,8 +93,8 @@ def drafts() -> Iterator[Draft]:
 @dataclass(frozen=True)
 class LayerGeometry:
     m: Count
-    ic: Annotated[int, click.IntRange(128, 1 << 16)]
-    oc: Count
+    ic: Annotated[int, click.IntRange(128, 1 << 16), range(128, 65537, 128)]
+    oc: Annotated[int, COUNT, range(128, 65537, 128)]
     _: KW_ONLY
     bits: Annotated[int, click.IntRange(1, 8)] = 2
     codebook: Annotated[str, click.Choice(CODEBOOKS)] = "mcg"
