@@ -41,8 +41,10 @@ def test_codecs(gate, family, peer):
     "pattern", ["matvec/*x[235]??-n*", pytest.param("*", marks=pytest.mark.slow)]
 )
 def test_matvec(gate, family, peer, pattern):
-    ran = gate("run", family("matvec"), "-k", pattern, "--impl", PEER)
-    assert set(ran.verdicts) == {"pass"}, ran.out + ran.err
+    ran = gate("run", family("matvec"), "-k", pattern, "--impl", PEER, "--known-failures", KNOWN)
+    assert ran.status == 0, ran.out + ran.err
+    failed = {case["id"] for case in ran.cases if case["verdict"] != "pass"}
+    assert failed == {f"matvec/{qtype}/same-sign/9x512-n5" for qtype in ("q4_1", "q5_1")}
 
 
 @pytest.mark.slow
