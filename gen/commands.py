@@ -31,7 +31,7 @@ from kernelgate.errors import GateError
 )
 @click.option("--hf-config", type=PATH, help="router, rmsnorm, softmax and rope for a config.json.")
 @click.option("--gguf", type=PATH, help="matvec and dequantize on a GGUF file's tensors.")
-@click.option("--safetensors", type=PATH, help="act on an Escha or EXL3 checkpoint's layers.")
+@click.option("--safetensors", type=PATH, help="The products or act, on a checkpoint's layers.")
 @ops_option
 def gen(
     families: tuple[str, ...],

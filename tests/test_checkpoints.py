@@ -6,6 +6,7 @@ import os
 import resource
 import struct
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -23,6 +24,7 @@ from kernelgate.gen.formats.gguf import row_bytes
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
 from kernelgate.gen.sources.gguf_header import tensors_of
+from kernelgate.gen.sources.safetensors_files import Stored
 
 TYPES = gguf.GGMLQuantizationType
 NASTY = "a b*[\x1b[2J\n$(x)/ü"
@@ -117,8 +119,8 @@ def test_rows_outside_the_contract_are_left_out(tmp_path, capsys):
 
 
 def trellis(ic, oc, bits, *experts):
-    words = np.random.default_rng(bits).integers(
-        0, 1 << 16, (*experts, ic // 16, oc // 16, 16 * bits)
+    words = np.random.default_rng(int(bits)).integers(
+        0, 1 << 16, (*experts, ic // 16, oc // 16, int(16 * bits))
     )
     return words.astype(np.uint16).view(np.int16)
 
@@ -163,6 +165,18 @@ def test_exl3_layers(tmp_path, capsys):
     out = capsys.readouterr().out
     assert "d: the bias" in out and "\x1b" not in out
     assert_no_variant_fails(source)
+
+
+def test_half_bits_and_an_old_checkpoints_packed_signs(tmp_path):
+    tensors = exl3("a", 128, 128, 2.5, "mul1")
+    del tensors["a.suh"]
+    signs = np.int16([1, -32768, 0, 0, 0, 0, 0, 0x102])
+    save_file(tensors | {"a.su": signs, "a.sv": signs}, tmp_path / "a.safetensors")
+    (case,) = first_cases(from_safetensors.read(tmp_path)).values()
+    assert case.params == {"bits": 2, "codebook": "mul1", "half_bit": True}
+    assert case.inputs["code"].tobytes() == tensors["a.trellis"].tobytes()
+    assert case.inputs["rin"].tolist() == [-1 if i in (0, 31, 113, 120) else 1 for i in range(128)]
+    assert (case.inputs["rout"] == tensors["a.svh"]).all()  # as in exllamav3, it goes before sv
 
 
 def test_an_exl3_layer_gives_exllamav3s_own_answer(tmp_path):
@@ -212,7 +226,9 @@ def test_scales_that_f16_cannot_hold_are_judged_in_e4m3_alone(tmp_path, name, si
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({"a.weight": normal(4, 4)}, "no Escha or EXL3 layer"),
+        ({"a.weight": normal(4)}, "no linear layer"),
+        (exl3("a", 128, 128, 2.5), "a half bit needs 1 to 3 bits and codebook mul1"),
+        (exl3("a", 128, 128, 2.25, "mul1"), "trellis has 2.25 bits"),
         (escha("a", 128, 128, 2, 1, rin=None), "a: it has no escha_rin"),
         (escha("a", 128, 128, 2, 7), r"escha_config starts with \[16, 2, 2, 7\]"),
         (escha("a", 128, 128, 2, 1, s_out=normal(64)), r"escha_s_out is F32 \[64\]"),
@@ -280,12 +296,15 @@ def sparse_gguf(path):
     return 32 + 48 * int(np.prod(shape))
 
 
-def sparse_safetensors(path):
+EXL3_STACK = ("trellis", "I16", [256, 64, 448, 64]), ("suh", "F16", [1024]), ("svh", "F16", [7168])
+FP8_LAYER = ("weight", "F8_E4M3", [163840, 7168]), ("weight_scale_inv", "F16", [1280, 56])
+
+
+def sparse_safetensors(layers, parts, path):
     header, end = {}, 0
-    parts = ("trellis", "I16", [256, 64, 448, 64]), ("suh", "F16", [1024]), ("svh", "F16", [7168])
-    for layer in range(107):
+    for layer in range(layers):
         for suffix, dtype, shape in parts:
-            start, end = end, end + 2 * int(np.prod(shape))
+            start, end = end, end + (2 if "16" in dtype else 1) * int(np.prod(shape))
             entry = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
             header[f"{layer}.{suffix}"] = entry
     text = json.dumps(header).encode()
@@ -297,7 +316,9 @@ def sparse_safetensors(path):
     ("option", "write", "cap"),
     [
         ("--gguf", sparse_gguf, resource.RLIMIT_AS),
-        ("--safetensors", sparse_safetensors, resource.RLIMIT_DATA),  # the library maps the file
+        # The library maps the file.
+        ("--safetensors", partial(sparse_safetensors, 107, EXL3_STACK), resource.RLIMIT_DATA),
+        ("--safetensors", partial(sparse_safetensors, 86, FP8_LAYER), resource.RLIMIT_DATA),
     ],
 )
 def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write, cap):
@@ -384,6 +405,6 @@ def test_an_absurd_count_of_shards_is_refused(tmp_path):
 def test_a_layer_past_the_limit_is_left_out_before_it_is_read(tmp_path, monkeypatch):
     save_file(exl3("a", 128, 256, 2), tmp_path / "a.safetensors")
     monkeypatch.setattr(build, "MAX_REPEATED_BYTES", 512 * 256 * 2 - 1)
-    monkeypatch.delattr(from_safetensors.Stored, "read")
+    monkeypatch.delattr(Stored, "mapped")
     with pytest.raises(GateError, match=r"nothing to test: a: .* y would take 262,144 bytes"):
         from_safetensors.read(tmp_path)

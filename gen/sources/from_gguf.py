@@ -19,7 +19,7 @@ from ..formats import gguf
 from ..ops.matvec import cases as matvec_cases
 from ..ops.quant import dequantize
 from .gguf_header import Tensor, tensors_of
-from .source import Source, labelled, notable_first, reading, with_weights
+from .source import Source, labelled, ranked, reading, with_weights
 
 SURVEYED = 1 << 24  # values of a tensor that are read, to choose rows from
 RUNS = 32  # of neighbouring rows, which a disk reads quickly
@@ -42,28 +42,12 @@ def _survey(t: Tensor, qtype: str) -> np.ndarray:
     return np.concatenate(read).reshape(-1, row_bytes)
 
 
-@np.errstate(all="ignore")
-def _rank(q: np.ndarray, qtype: str) -> tuple[np.ndarray, float]:
-    """The rows that every right kernel can take, the most notable first, and their peak."""
-    w = ggml.decode(q, qtype)
-    sizes = np.abs(w)
-    peak, least = sizes.max(axis=1), sizes.min(axis=1, initial=np.inf, where=sizes != 0)
-    # Products stay normal float32 numbers, which no kernel flushes. A NaN fails both tests.
-    usable = np.flatnonzero((peak < 2.0**60) & (least > 2.0**-100))
-    if not usable.size:
-        return usable, 0.0
-    zeros, positive = np.count_nonzero(w == 0, axis=1), np.count_nonzero(w > 0, axis=1)
-    one_sided = np.abs(2 * positive + zeros - w.shape[1])
-    faintest = -np.where(peak == 0, np.inf, peak)
-    scores = peak, faintest, -least, peak / least, zeros, one_sided
-    return usable[notable_first([score[usable] for score in scores])], float(peak[usable].max())
-
-
 def _drafts(t: Tensor) -> tuple[list[Draft], list[str]]:
     """A tensor's cases, and remarks on them."""
     qtype = _QTYPES[t.type_name]
     q = _survey(t, qtype)
-    order, peak = _rank(q, qtype)
+    with np.errstate(all="ignore"):
+        order, peak = ranked(ggml.decode(q, qtype), 2.0**60)
     remarks = []
     if unusable := len(q) - len(order):
         remarks.append(f"{count(unusable, 'row')} left out for NaN, infinite or extreme values")

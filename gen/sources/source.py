@@ -49,6 +49,22 @@ def notable_first(scores: Sequence[np.ndarray]) -> np.ndarray:
     return order[np.sort(np.unique(order, return_index=True)[1])]
 
 
+@np.errstate(all="ignore")
+def ranked(w: np.ndarray, limit: float) -> tuple[np.ndarray, float]:
+    """The rows that every right kernel can take, the most notable first, and their peak."""
+    sizes = np.abs(w)
+    peak, least = sizes.max(axis=1), sizes.min(axis=1, initial=np.inf, where=sizes != 0)
+    # Products stay normal float32 numbers, which no kernel flushes. A NaN fails both tests.
+    usable = np.flatnonzero((peak < limit) & (least > 2.0**-100))
+    if not usable.size:
+        return usable, 0.0
+    zeros, positive = np.count_nonzero(w == 0, axis=1), np.count_nonzero(w > 0, axis=1)
+    one_sided = np.abs(2 * positive + zeros - w.shape[1])
+    faintest = -np.where(peak == 0, np.inf, peak)
+    scores = peak, faintest, -least, peak / least, zeros, one_sided
+    return usable[notable_first([score[usable] for score in scores])], float(peak[usable].max())
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Every complaint in the block gets the file's name."""

@@ -4,6 +4,7 @@ Infinity saturates too, and NaN stays NaN, as in CUDA's cvt.rn.satfinite.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, rounded
 
 from ...define.axes import tensor
 from ...define.draws import Draws
+from ...define.geometry import Count, Width
 from ...define.operation import Draft, Model, operation
 from ...define.popular import MANY_ROWS
 from ...define.roundings import stepped, ties_away, truncated
@@ -68,6 +70,20 @@ def drafts() -> Iterator[Draft]:
         yield _draft("many-rows", hazard, rows, 1, mixed[:, None])
 
 
+@dataclass(frozen=True)
+class CastGeometry:
+    rows: Count
+    n: Width
+
+
+def at_shape(g: CastGeometry) -> Iterator[Draft]:
+    yield _draft("spread", "Random values of every size.", g.rows, g.n)
+    for kind, (hazard, magnitudes) in _MAGNITUDES.items():
+        row = np.asarray(magnitudes, F32)
+        values = np.concatenate([row[::-1], -row, np.zeros(1, F32)])  # odd, so they change lanes
+        yield _draft(kind, hazard, g.rows, g.n, np.resize(values, (min(g.rows, 7), g.n)))
+
+
 def _by_search(x: np.ndarray) -> np.ndarray:
     below, above = (np.searchsorted(TIES, np.abs(x), side) for side in ("left", "right"))
     nearest = VALUES[np.where(below % 2, above, below)]
@@ -107,5 +123,10 @@ MISTAKES = (
 )
 
 OPERATION = cast_e4m3.using(
-    family="act", profiles=["exact"], cases=drafts, variants=VARIANTS, mistakes=MISTAKES
+    family="act",
+    profiles=["exact"],
+    cases=drafts,
+    at_shape=at_shape,
+    variants=VARIANTS,
+    mistakes=MISTAKES,
 )

@@ -1,0 +1,100 @@
+"""What the JSON files beside a checkpoint say about its layout.
+
+Names, types and shapes of tensors tell most layouts apart. The rest look alike in the tensors, so
+whatever these files name must be a layout that is known.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .source import json_object, reading
+
+# Each method's formats, under whichever key its tool gives them.
+_FORMATS = {
+    "gptq": {"gptq", "gptq_v2"},
+    "awq": {"gemm"},
+    "compressed-tensors": {
+        *("dense", "mixed-precision", "pack-quantized", "nvfp4-pack-quantized"),
+        *("mxfp4-pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    },
+    "fp8": {"e4m3", "fp8"},
+    "modelopt": {
+        *("mixed_precision", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16"),
+        *("nvfp4", "w4a16_nvfp4", "w4a8_mxfp4_fp8"),
+    },
+    "mxfp4": set(),
+}
+# Older tools write a file of their own, whose name stands for the method.
+_OWN_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    model_type: str
+    dtype: str  # of the activations, where no tensor says it
+    method: str  # empty, if no file names one
+    formats: frozenset[str]
+    settings: tuple[dict[str, Any], ...]  # every JSON object that describes it, nested ones too
+
+    def said(self, *keys: str) -> list[Any]:
+        return [one[key] for one in self.settings for key in keys if one.get(key) is not None]
+
+    @property
+    def unknown(self) -> str | None:
+        """The name of what no reader knows."""
+        if self.method and self.method not in _FORMATS:
+            return f"quant_method {self.method}"
+        others = self.formats - _FORMATS.get(self.method, set())
+        if others or {"gptq", "gptq_v2"} <= self.formats:
+            return f"{self.method} in format {' and '.join(sorted(others or self.formats))}"
+        blocks = self.said("weight_block_size", "block_structure")
+        return next((f"scales in blocks of {b}" for b in blocks if b != [128, 128]), None)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    with reading(path):
+        return json_object(path)
+
+
+def _objects(*values: Any) -> list[dict[str, Any]]:
+    return [value for value in values if isinstance(value, dict) and value]
+
+
+def quantization_in(folder: Path) -> Quantization:
+    config = _json(folder / "config.json")
+    configs = _objects(config, config.get("text_config"))
+    keys = "quantization_config", "compression_config"
+    tops = _objects(*(one.get(key) for one in configs for key in keys))
+    own = {method: found for name, method in _OWN_FILES.items() if (found := _json(folder / name))}
+    tops += _objects(*own.values(), *(top.get("quantization") for top in own.values()))
+    named = [top[key] for top in tops for key in ("quant_method", "method") if top.get(key)]
+    method = str([*named, *own, ""][0]).lower().replace("_tensors", "-tensors")
+
+    groups = _objects(
+        *(g for top in tops for all_ in _objects(top.get("config_groups")) for g in all_.values())
+    )
+    spellings = [
+        "format",
+        "checkpoint_format",
+        "fmt",
+        "quant_algo",
+        *["version"] * (method == "awq"),
+    ]
+    formats = {str(one[key]).lower() for one in tops + groups for key in spellings if one.get(key)}
+    formats |= {"marlin" for top in tops if top.get("is_marlin_format")}
+    formats |= {"llm-awq" for top in tops if top.get("backend") == "llm-awq"}
+    is_f16 = any(one.get(key) == "float16" for one in configs for key in ("dtype", "torch_dtype"))
+    return Quantization(
+        str(config.get("model_type")),
+        "f16" if is_f16 else "bf16",
+        method,
+        frozenset(formats if method else ()),
+        (*tops, *groups, *_objects(*(group.get("weights") for group in groups))),
+    )
