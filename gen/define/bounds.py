@@ -35,6 +35,7 @@ def bounded(
     *,
     noise: ArrayLike = 0.0,
     drift: ArrayLike = 0.0,
+    apart: ArrayLike = 0.0,
     also: Sequence[np.ndarray] = (),
     shifts: Sequence[Sequence[np.ndarray]] = (),
     leans: bool = False,
@@ -45,6 +46,7 @@ def bounded(
 
     noise: the standard deviation of errors that are independent from one distinct value to another.
     drift: the worst case of errors that may be shared or one-sided.
+    apart: the part of that which is shared only along the last axis, and random between rows.
     also: exact values of other legitimate formulas, each with the same noise and drift.
     shifts: errors that are known, sign and all. A kernel may make one of each group.
     leans: work out the last rounding too, since a factor near 1 rounds a whole row one way.
@@ -102,6 +104,9 @@ def bounded(
     if not want.size:
         return Bounded(output, stored, bound, span or 1, np.zeros((0, 2)), _NEGLIGIBLE, specified)
     row_limits, gain_limit = limits(span), limits(want.size)[0, 1]
+    if np.any(apart):
+        slopes = (per_bound(where_graded(apart), bound) * np.abs(signal)).sum(axis=-1)
+        gain_limit -= (slopes.sum() - np.sqrt((slopes**2).sum())) / max((signal**2).sum(), 1e-300)
     return Bounded(output, stored, bound, span, row_limits, float(gain_limit), specified)
 
 

@@ -89,6 +89,10 @@ def _polynomial_exp(power: np.ndarray, coefficients: list[float]) -> np.ndarray:
     return np.exp2(whole) * np.polyval(coefficients, fraction) * (power > -200)
 
 
+def _flushed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return without_f16_subnormals(values) if dtype == F16 else values
+
+
 def _one_newton_step(x: np.ndarray) -> np.ndarray:
     guess = (0x5F3759DF - (np.array(x).view(np.int32) >> 1)).view(F32)
     return 1 / (guess * (1.5 - 0.5 * x * guess * guess))
@@ -182,7 +186,7 @@ _WRONG_STORES: dict[str, Stage] = {
     "{} is zero past the last whole vector": (
         lambda y, _: np.where(np.arange(y.shape[-1]) < y.shape[-1] // 8 * 8, y, 0)
     ),
-    "f16 subnormals are flushed in {}": lambda y, t: without_f16_subnormals(y) if t == F16 else y,
+    "f16 subnormals are flushed in {}": _flushed,
 }
 _WRONG_WEIGHTS: dict[str, Stage] = {
     "the index of {} wraps at 1,024": lambda w: w.take(np.arange(w.shape[-1]) % 1024, -1),
@@ -278,6 +282,8 @@ def derived_mistakes(operation: Operation, programs: Sequence[Program]) -> Itera
     signature, roles = operation.signature, operation.roles(operation.typical)
     for name in (name for name in signature.outputs if not operation.tensors[name].exact):
         for words, wrong in _WRONG_STORES.items():
+            if operation.tensors[name].dtype == "f32" and wrong in (truncated, _flushed):
+                continue  # it has no last rounding
             yield model(words.format(name), _in_store, name, wrong, quiet=wrong is truncated)
     for name, one in operation.tensors.items():
         if roles[name].kind == "weight" and one.is_float:

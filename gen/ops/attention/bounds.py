@@ -22,7 +22,7 @@ _F16_LEAST, _F16_MOST = 2.0**-25, 64000  # its error among the subnormals; nearl
 _LIFT = 8  # a running maximum may stand up to ln 8 over the true one
 _TANH = 2.0**-11  # of tanh.approx
 _CHUNK = 1 << 16  # scores at a time, which stay in the cache
-_BINS, _MANY_KEYS = 4096, 1024
+_BINS, _MANY_KEYS = 2048, 256
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,27 @@ def expect(**case: Any) -> dict[str, Expected]:
     by_profile = _arithmetics(s.dtype)
     shape = (*s.q.shape[:2], s.v.shape[-1])
     out, lse = np.zeros(shape), np.zeros(shape[:2])
-    errors = {
-        a: (np.zeros(shape), np.zeros(shape), np.zeros(shape[:2])) for a in by_profile.values()
-    }
+    errors = {a: (np.zeros((3, *shape)), np.zeros(shape[:2])) for a in by_profile.values()}
+    q_rows = np.abs(s.q).reshape(-1, s.q.shape[-1])
+    rows_differ = len(np.unique(q_rows, axis=0)) == len(q_rows)
     for rows, counts in _chunks(s):
-        chunk = _Rows(s, counts)
+        chunk = _Rows(s, counts, rows_differ)
         out[rows], lse[rows] = chunk.out.swapaxes(0, 1), chunk.lse[..., 0].T
-        for arithmetic, (noise, drift, lse_drift) in list(errors.items()):
+        for arithmetic, (parts, lse_drift) in list(errors.items()):
             if chunk.overflows(arithmetic):
                 del errors[arithmetic]
                 continue
-            found = (part.swapaxes(0, 1) for part in chunk.errors(arithmetic))
-            noise[rows], drift[rows], lse_drift[rows, :, None] = found
+            *found, of_lse = chunk.errors(arithmetic)
+            parts[:, rows], lse_drift[rows] = np.swapaxes(found, 1, 2), of_lse[..., 0].T
 
     outputs = {"out": cast(out, s.dtype), "lse": cast(lse, F32)}
     span = shape[2] * (shape[1] if shape[2] < 32 else 1)  # enough for its statistics to tell
     expected = {}
-    for arithmetic, (noise, drift, lse_drift) in errors.items():
+    for arithmetic, ((noise, drift, apart), lse_drift) in errors.items():
         leans = s.dtype != F32
-        out_rule = bounded("out", out, s.dtype, noise=noise, drift=drift, span=span, leans=leans)
+        out_rule = bounded(
+            "out", out, s.dtype, noise=noise, drift=drift, apart=apart, span=span, leans=leans
+        )
         lse_rule = bounded("lse", lse, F32, drift=lse_drift, span=lse.size)
         expected[arithmetic] = Expected(outputs, [out_rule, replace(lse_rule, any_infinity=True)])
     return {profile: expected[a] for profile, a in by_profile.items() if a in expected}
@@ -112,7 +114,8 @@ class _Rows:
     The sink is one more key, whose k and v are 0.
     """
 
-    def __init__(self, s: Stages, counts: np.ndarray) -> None:
+    def __init__(self, s: Stages, counts: np.ndarray, rows_differ: bool) -> None:
+        self.rows_differ = rows_differ  # no two have the same scores, and so the same errors
         self.s, self.q = s, s.queries * s.repeats * s.scale
         self.k, self.v = _with_last(s.keys, 1), _with_last(s.values, 1)
         sink = -np.inf if s.sinks is None else s.sinks[s.head, None, None]
@@ -132,7 +135,7 @@ class _Rows:
         w, v, out = self.w, self.v, self.out
         self.w2, self.v2, self.v_sizes = w * w, v * v, np.abs(v)
         self.sizes, self.squares = w @ self.v_sizes, self.w2 @ self.v2
-        self.deviation = np.sqrt(self._centred(w))
+        self.deviation = np.minimum(np.sqrt(self._centred(w)), self.sizes + np.abs(out))
         self.centred_squares = self._centred(self.w2)
         # Where stretches of keys lean away from the mean, their errors may add with one sign.
         self.leaning = np.zeros(out.shape)
@@ -151,23 +154,51 @@ class _Rows:
         return np.maximum(squares - out * (2 * mean - out * _total(weights)), 0)
 
     def _measure_scores(self, scores: np.ndarray) -> None:
-        s, q2 = self.s, self.q**2
+        s = self.s
+        # Among f16's subnormals, q · scale errs as a larger value would.
+        least = _F16_LEAST / (UBF16 if s.dtype == BF16 else U16) * s.repeats * (self.q != 0)
+        self.q_sizes = np.maximum(np.abs(self.q), least)
+        q2 = self.q_sizes**2
         self.scaled, self.capped = (np.abs(_with_last(a, 2)) for a in (s.scaled, s.capped))
         self.magnitude = np.abs(np.nan_to_num(scores, neginf=0))
         self.below_peak = np.abs(np.nan_to_num(scores - self.peak, neginf=0))
         squares = q2 @ (self.k**2).mT
         self.product_norm = np.sqrt(squares)
+        if s.k_scale is not None:  # e4m3 has 8 mantissas, and each is always rounded alike
+            mantissas = np.abs(np.frexp(_with_last(s.stored_keys, 1))[0]) * 16
+            sums = (self.q @ (self.k * (mantissas == m)).mT for m in range(8, 16))
+            self.product_norm = np.sqrt(sum(one**2 for one in sums))
         # What a rounded q adds to all the scores of a row cancels, unless a cap bends it.
         mean = np.zeros_like(q2) if s.softcap else self.w @ self.k
         common = _total(q2 * mean**2)
         self.common_norm = np.sqrt(common)
         self.own_norm = np.sqrt(np.maximum(squares - 2 * (q2 * mean) @ self.k.mT + common, 0))
+        self.systematic = self._beyond_chance()
         products = _total((self.q != 0) * s.repeats)
         self.dot_error = 2 * U32 * products * np.sqrt(squares + self.scaled**2)
         self.records = sum(
             _total(np.diff(np.maximum.accumulate(order, axis=-1), axis=-1) > 0)
             for order in (self.p, self.p[..., ::-1])
         )
+
+    def _beyond_chance(self) -> np.ndarray:
+        """What errors of q, of relative size 1, do to out where k and v go together, as in mla.
+
+        Channel d brings its error times q_d · Cov(k_d, v). Chance alone is counted key by key.
+        """
+        s, w = self.s, self.w
+        slopes = w * (1 - np.tanh(self.scaled / s.softcap) ** 2) if s.softcap else w
+        sizes, squares = np.zeros((2, *self.out.shape))
+        for some in (slice(d, d + 16) for d in range(0, self.q.shape[-1], 16)):
+            terms = slopes[:, :, None] * self.k.mT[:, None, some]
+            sums = (terms.reshape(len(terms), -1, w.shape[-1]) @ self.v).reshape(
+                *terms.shape[:3], -1
+            )
+            each = self.q_sizes[..., some, None] * (sums - _total(terms) * self.out[:, :, None])
+            sizes, squares = sizes + np.abs(each).sum(axis=2), squares + (each**2).sum(axis=2)
+        by_chance = self._centred((slopes * self.own_norm) ** 2)
+        reach = np.minimum(sizes, SIGMAS * np.sqrt(squares / 3))
+        return np.maximum(reach - SIGMAS * np.sqrt(by_chance / 3), 0)
 
     def overflows(self, a: _Arithmetic) -> bool:
         s = self.s
@@ -179,10 +210,10 @@ class _Rows:
         return is_narrow and any(np.abs(one).max(initial=0) > _F16_MOST for one in reached)
 
     def _score_errors(self, a: _Arithmetic) -> tuple[np.ndarray, np.ndarray]:
-        """The part of each score's error that is even over its range, and the most that it gets."""
+        """A score's errors that are even over their range, and the norm of those that are sums."""
         s, unit = self.s, a.unit
-        even, sums = self.dot_error, unit * self.own_norm  # `sums` add up many roundings
-        if s.k_scale is not None or a.sums_in_f16:
+        even, sums = self.dot_error, unit * self.own_norm
+        if s.k_scale is not None or (a.sums_in_f16 and s.dtype == F32):
             sums = sums + unit * self.product_norm
         if a.rounds_scores or a.sums_in_f16:
             even = even + unit * self.scaled * (1 + a.rounds_scores * (2 + bool(s.softcap)))
@@ -197,14 +228,14 @@ class _Rows:
             even[..., -1] += unit * self.magnitude[..., -1]
         if s.mask is not None and (a.rounds_scores or a.sums_in_f16):
             even = even + unit * (self.magnitude + self.capped * a.sums_in_f16)
-        return even + sums, even + 4 * sums
+        return even, sums
 
     def _alike(self, unit: float) -> Any:
         """The share of a rounding of the probabilities that may act as a gain.
 
         Scores within half a unit of each other have one error, so it averages out over bins.
         """
-        if self.w.shape[-1] < _MANY_KEYS:
+        if self.w.shape[-1] < _MANY_KEYS * (1 if self.rows_differ else 4):
             return 1.0
         rows = np.arange(self.total.size).reshape(self.total.shape)
         bins = (self.below_peak.clip(max=100) * (2 / unit)).astype(int) % _BINS + rows * _BINS
@@ -215,12 +246,13 @@ class _Rows:
         concentration = sum(_total(share**2) for share in shares).reshape(rows.shape)  # type: ignore[union-attr]
         return np.minimum(SIGMAS / 2 * np.sqrt(concentration), 1)
 
-    def errors(self, a: _Arithmetic) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The noise and the drift of out, and the drift of lse."""
+    def errors(self, a: _Arithmetic) -> tuple[np.ndarray, ...]:
+        """The noise, the drift and its part that is `apart` of out, and the drift of lse."""
         s, unit, w, size = self.s, a.unit, self.w, np.abs(self.out)
 
         # Scores and probabilities: each key's error reaches all the channels.
-        typical, most = self._score_errors(a)
+        even, sums = self._score_errors(a)
+        typical, most = even + sums, even + 4 * sums
         growth = self.n * np.exp(np.minimum(self.log_p + most, 40)) - w
         shrink = np.exp(np.minimum(_total(w * most), 40))
         parts = (growth * typical / most * shrink) ** 2
@@ -231,8 +263,13 @@ class _Rows:
         in_few = np.minimum(_ratio(np.sqrt(_total(parts**2)), _total(parts)), 1)
         gain = unit * self._alike(unit) if unit else 0.0
         noise, drift = _noise_or_drift(variance, cap, in_few, gain * self.coherent)
+        apart = (drift - gain * self.coherent * (gain >= unit)) * (noise > 0)
+        apart = (apart + unit * self.systematic) * self.rows_differ
         drift += _total(w * typical) * self.leaning + _total(w * self.dot_error) * size
-        drift += unit * size * s.is_latent  # q's errors meet the very values that they weigh
+        drift += unit * self.systematic
+        if s.sinks is not None:  # all keys may err one way against it
+            against = _ratio(_total((w * even)[..., :-1]), _total(w[..., :-1])) + even[..., -1:]
+            drift += size * w[..., -1:] * np.expm1(np.minimum(against, 40))
 
         # Values and normalised outputs that are rounded: each channel has errors of its own.
         rounds_v = s.v_scale is not None or (a.sums_in_f16 and s.dtype == F32)
@@ -260,7 +297,9 @@ class _Rows:
             add * (terms * one_way + 2 * self.records) + in_series + U32 * cuts
         )
         drift += terms * floor * a.sums_in_f16
-        sum_noise = 0.85 * add * self.partial * np.sqrt(_total(counted**2))
+        sum_noise = (
+            0.85 * add * self.partial * np.sqrt(counted**2 @ (self.v != 0) * (1 - one_way**2))
+        )
         noise = np.sqrt(noise**2 + own_noise**2 + sum_noise**2)
 
         # Whatever the weights, the result is a mean of values.
@@ -274,7 +313,7 @@ class _Rows:
         lse = top + np.log(_total(self.n * np.exp(raised - top)).clip(1e-300))
         lse += 4 * unit * self.common_norm + gain + _total(lost) + in_series + 8 * U32 * far
         lse += 2 * unit * (far + 1) * a.rounds_scores
-        return noise, drift, lse
+        return noise, drift, apart * ~is_vague, lse
 
 
 def _noise_or_drift(

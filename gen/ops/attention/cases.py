@@ -243,12 +243,12 @@ def _small(op: str) -> Iterator[Draft]:
 
 
 def _long(op: str) -> Iterator[Draft]:
-    census, heads = KINDS["census"], 128 if op == "mla" else 32
+    census, heads = KINDS["census"], 128 if op == "mla" else 64
     for turn, (queries, keys, dim) in enumerate([
         (1, 131072, 128), (1, 131071, 128), (1, 65537, 64), (1, 40000, 128), (4, 32769, 128),
         (1, 8193, 256), (1, 16385, 80), (20, 9001, 128), (3, 70001, 64), (1, 12289, 96),
     ]):  # fmt: skip
-        if op != "mla" or turn % 3 == 0:
+        if op != "mla" or turn % 3 == 0 or turn == 1:
             batch = _one(
                 op,
                 _at([BF16, F16], turn),
@@ -277,9 +277,10 @@ def _long(op: str) -> Iterator[Draft]:
         yield draft(
             batch, replace(KINDS["probes"], most_rows=0), _named(own) or "probes", "long-prefill"
         )
-    for dtype, queries in product([BF16, F16], [1, 12]):
-        batch = _one(op, dtype, [(queries, 4096)], 32 if queries == 1 else 4, 1)
-        yield draft(batch, KINDS["flat"], "flat")
+    paths = {"decode": [(1, 500)] * 4, "split-decode": [(1, 2500)], "chunk": [(32, 512)]}
+    for dtype, (path, lengths) in product([BF16, F16], paths.items()):
+        batch = _one(op, dtype, lengths, 128 // sum(q for q, _ in lengths))
+        yield draft(batch, KINDS["flat"], "flat", path)
     for turn, (sequences, queries) in enumerate([(257, 1), (130, 1), (67, 3), (1025, 1)]):
         lengths = [(queries, queries + n * 7 % 41) for n in range(sequences)]
         kind = replace(

@@ -98,6 +98,10 @@ def _cases() -> Iterator[Draft]:
             yield _draft(name, one, dtype, *shape)
     for shape in (2, 70001, 1, 64), (5, 3, 1100, 8), (4, 5, 3, 72), (3, 2, 2, 1100), (2, 3, 3, 7):
         yield _draft("tails", _KINDS["probes"], BF16, *shape)
+    for shape in (1100, 2, 2, 8), (65600, 1, 1, 2):
+        yield _draft(
+            "many-parts", _KINDS["probes"].plus(part_lse=lambda v: 4 * _aimed(v)), F32, *shape
+        )
     for queries in 1, 64, 8192:
         yield _draft(
             "model", kind("A prefix and a suffix."), BF16, 2, queries, 32, 128, is_timed=True

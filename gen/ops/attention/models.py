@@ -173,9 +173,6 @@ _WRONG: dict[str, Changes] = {
     "the maximum is not subtracted": {"peaks": lambda value: np.zeros_like(value)},
     "hidden keys get a score of -10,000": {"scores": lambda value: value.clip(-1e4),
         "loaded": lambda values: np.nan_to_num(values)},
-    "the sums of values are kept in f16 before they are normalised, and overflow":
-        {"tile_sums": lambda value: np.where(np.abs(value) > 65504, np.inf, value)},
-    "v passes through f16": {"values": _as_f16},
     "a row without keys gives NaN": {"row_out": lambda merged, whole: merged / whole},
     "a row without keys has an lse of 0": {"lse": lambda value: np.nan_to_num(value, neginf=0)},
     "an empty split gives NaN": {"splits": lambda most_keys: 1 + most_keys // 512,
@@ -321,6 +318,11 @@ _COARSE: dict[tuple[str, ...], dict[str, Changes]] = {
         "the probabilities and v are multiplied in TF32": {"weights": _to_tf32, "values": _to_tf32},
         "probabilities under exp(-10) are dropped":
             {"terms": lambda value, power: value * (power > -10)},
+    },
+    ("flash", "f32", "half"): {
+        "the sums of values overflow f16 before they are normalised":
+            {"tile_sums": lambda value: np.where(np.abs(value) > 65504, np.inf, value)},
+        "v passes through f16": {"values": _as_f16},
     },
     ("f32",): {
         "the probabilities are rounded to q's type": {"weights": _narrowed},

@@ -79,7 +79,6 @@ def _common_form(case: Mapping[str, Any], real: np.dtype) -> dict[str, Any]:
         "dtype": q.dtype,
         "dim": dim,
         "repeats": np.bincount(np.arange(dim) % q.tile.shape[2]).astype(real),
-        "is_latent": is_latent,
         "page": pools[0].shape[1] if is_paged else None,
         "head": np.arange(q.tile.shape[1]),
         "group": heads // (1 if is_latent else pools[0].shape[-2]),
@@ -123,7 +122,7 @@ def fetch(s: Stages, places: np.ndarray) -> None:
     s.values = s.stored_values if s.v_scale is None else s.stored_values * s.v_scale
 
 
-def score(s: Stages, rows: np.ndarray, columns: Any = slice(None)) -> None:
+def score(s: Stages, rows: np.ndarray, columns: np.ndarray) -> None:
     """`biased` becomes [heads, queries, keys]: the scores, before any key is hidden."""
     s.queries = s.q[rows].swapaxes(0, 1)
     s.products = (s.queries * s.repeats) @ s.keys.mT
@@ -143,7 +142,7 @@ def attend(case: Mapping[str, Any], changes: Mapping[str, Stage] = {}) -> Arrays
         s.seen = (s.j >= s.first) & (s.j < s.end)
         fetch(s, s.places)
         s.loaded = np.where(s.seen.any(axis=0)[:, None], s.values, 0)
-        score(s, rows)
+        score(s, rows, s.j)
         s.scores = np.where(s.seen, s.biased, -np.inf)
         _split(s)
         _merge(s)

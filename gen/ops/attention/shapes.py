@@ -34,7 +34,7 @@ class _Lengths:
 
     @property
     def work(self) -> int:
-        return self.sequences * self.queries * min(self.keys, 4900) * min(self.heads, 8) * 8
+        return self.sequences * (10_000 + 400 * self.queries) * max(self.heads // 8, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +119,7 @@ def _drafts(g: _Lengths, heads: Batch) -> Iterator[Draft]:
             if n
         ),
     ]
-    is_cheap = g.work < 1 << 25
+    is_cheap = g.sequences * g.queries * min(g.keys, 4900) * min(g.heads, 8) < 1 << 22
     for dtype in [DTYPES[g.dtype]] if g.dtype else [BF16, F16, F32]:
         batch = replace(heads, dtype=dtype, lengths=even, scale=g.scale)
         yield draft(batch, KINDS["model"], "model", is_timed=True)

@@ -19,7 +19,7 @@ from kernelgate.tiled import Shape
 from ...define.draws import Draws
 from ...define.operation import Arrays, Draft
 
-_RANDOM, _ONE, _RAMP, _BITS = 5, 5, 6, 10  # a key: random channels, a 1, its position, its code
+_RANDOM, _ONE, _RAMP, _BITS = 3, 3, 4, 8  # a key: random channels, a 1, its position, its code
 _CODED = _RAMP + 1 + _BITS
 _GAP = 14  # by which a key's score falls for each bit of its code that a query did not ask for
 K_SCALE, V_SCALE = 0.0137, 0.043
@@ -157,14 +157,26 @@ class Kind:
     sinks: Sequence[float] = (0.5, 3, -2, 6, 1.5, -30, 8)
     most_rows: int = 4000  # of out that are stored, past which the heads repeat
     most_keys: int = 4900  # that are stored, past which they repeat
-    scale: float | None = None  # that keeps q within f16
+    one: float = 1  # the height of a key's constant channel
     stored_channels: int = 3  # of v, at the least
     stored_values: int = 2500  # of out; its channels repeat to stay near that
 
 
+def _in_many_binades(normal: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Equal results count as one sample, and bf16 has few in a binade."""
+    return np.ldexp(normal, np.arange(normal.shape[-1]) % 9 - 6)
+
+
 def _far_below(r: Rows) -> np.ndarray:
     """One channel holds all of the score, so that its product has one rounding."""
-    return r.channel(_ONE, np.choose(r.number % 4, [-245000, -12000, 60000, -70000]) + 0 * r.normal)
+    return r.channel(
+        _ONE, np.choose(r.number % 4, [-245000, -12000, 60000, -70000]) / 64 + 0 * r.normal
+    )
+
+
+def _blind(r: Rows) -> np.ndarray:
+    """To the random channels, which in mla are values too."""
+    return r.normal * (np.arange(r.normal.shape[-1]) >= _RANDOM)
 
 
 def _large(normal: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -178,7 +190,7 @@ KINDS = {
     "model": Kind("A layer of a real model.", ORDINARY, is_coded=False, most_keys=251),
     "flat": Kind(
         "Many keys of like weight: roundings average out, and truncation or a narrow sum does not.",
-        [lambda r: 0.6 * r.normal], is_coded=False, stored_values=4096, stored_channels=61),
+        [lambda r: 0.6 * r.normal], _in_many_binades, is_coded=False, stored_channels=31),
     "probes": Kind(
         "Queries aim at each edge and at classes of keys; other scores are flat, peaked or offset.",
         PROBES, _varied),
@@ -188,10 +200,10 @@ KINDS = {
         PROBES, _varied, stale=np.nan),
     "far-below": Kind(
         "Scores near -245,000: no finite number may stand for -inf.", [_far_below],
-        lambda normal, _: 3 + normal / 2, scale=4),
+        lambda normal, _: 3 + normal / 2, one=64),
     "large-values": Kind(
         "Sums of values pass f16's range before they are normalised.",
-        [lambda r: 0 * r.normal, lambda r: r.normal, lambda r: r.at(r.p)], _large),
+        [lambda r: 0 * r.normal, _blind, lambda r: r.at(r.p)], _large),
     "large-sinks": Kind(
         "A sink far over or under the scores overflows unless the maximum takes it in.",
         PROBES, _varied, sinks=(100, 4, -100, 115, 12)),
@@ -250,11 +262,11 @@ def _stored(batch: Batch, kind: Kind) -> _Stored:
 
 
 def _census_sizes(batch: Batch, heads: int) -> _Stored:
-    """A class's keys take turns in the channels, so that an element of out counts about 24."""
+    """A class's keys take turns in the channels, so that an element of out counts under 20."""
     longest, queries = max((kv, q) for q, kv in batch.lengths)
-    classes = _prime_under(min(queries * heads, 127 if batch.is_latent else 31))
-    wanted = 1 << math.ceil(math.log2(max(longest / classes / 24, 4)))
-    channels = min(wanted, 1 << batch.value_dim.bit_length() - 1, 32 if batch.is_latent else 128)
+    classes = _prime_under(min(queries * heads, 127 if batch.is_latent else 31 + longest // 2000))
+    wanted = 1 << math.ceil(math.log2(max(longest / classes / 20, 4)))
+    channels = min(wanted, 1 << batch.value_dim.bit_length() - 1, 64 if batch.is_latent else 128)
     block, rows = math.lcm(channels, batch.page or 1), batch.pool_rows
     k_rows = min(block * classes, rows)
     if batch.is_latent:
@@ -264,7 +276,6 @@ def _census_sizes(batch: Batch, heads: int) -> _Stored:
 
 
 def draft(batch: Batch, kind: Kind, name: str, path: str = "", *, is_timed: bool = False) -> Draft:
-    batch = replace(batch, scale=batch.scale or kind.scale)
     stored = _stored(batch, kind)
     whole = _Stored(
         batch.heads, batch.kv_heads, batch.dim, batch.value_dim, batch.pool_rows, batch.pool_rows
@@ -334,7 +345,7 @@ def _inputs(batch: Batch, kind: Kind, stored: _Stored, draw: Draws) -> Arrays:
     else:
         v = draw.normal("v", (stored.v_rows, stored.kv_heads, stored.value_dim))
         v = kind.values(v, batch.dtype)
-        if batch.is_latent:
+        if batch.is_latent and kind.is_coded:
             k[..., :_RANDOM] = v[..., :_RANDOM] if stored.value_dim >= _RANDOM else k[..., :_RANDOM]
     if batch.page and stored.k_rows == stored.v_rows == batch.pool_rows:
         first = (kv_lens - q_lens + 1 - batch.window)[sequence] if batch.window else 0
@@ -344,6 +355,9 @@ def _inputs(batch: Batch, kind: Kind, stored: _Stored, draw: Draws) -> Arrays:
             pool[is_stale] = np.where(pool[is_stale] < 0, -1, 1) * (kind.stale or large)
 
     q = _queries(batch, kind, stored, draw, places)
+    if batch.is_latent and not kind.is_coded:  # keys are values too, so q makes up for their sizes
+        sizes = kind.values(np.ones(k.shape[1:]), batch.dtype)
+        k, q = k * sizes, q / sizes / (1 if kind.queries is ORDINARY else 3)
     inputs["q"] = cast(q, batch.dtype)
     if batch.sinks:
         levels = np.resize(kind.sinks, stored.heads) + draw.uniform("sinks", stored.heads) / 4
@@ -374,7 +388,7 @@ def _keys(
         channel = np.arange(stored.dim)
         coded = (
             _signs(code[:, None], stored.dim)
-            + (channel == _ONE)
+            + kind.one * (channel == _ONE)
             + ramp[:, None] * (channel == _RAMP)
         )
         k[..., _RANDOM:] = coded[:, None, _RANDOM:]
