@@ -7,7 +7,7 @@ So a guess is made on one case, and must then predict the errors on others.
 import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -36,12 +36,14 @@ class _Rival:
     guess: Guess
     is_local: bool
     fits: dict[str, Fit] = field(default_factory=dict)  # on the cases that it explains
+    losses: list[float] = field(default_factory=list)  # these also tell 1/1000 from 1/1024
 
     def explains(self, suspect: Suspect) -> bool:
         if (outputs := suspect.outputs(self.guess)) is not None:
             one = suspect.fit(outputs, self.is_local)
             if one.close and one.left <= (_LEFT / 2 if self.is_local else _LEFT):
                 self.fits[suspect.case.id] = one
+                self.losses.append(suspect.loss(outputs))
         return suspect.case.id in self.fits
 
     @property
@@ -68,6 +70,8 @@ def describe(
 
     for _ in range(_SEEDS):
         witnesses = suspects(_WITNESSES, budget)
+        if names:  # what is left of the tiled cases may just be that fault, past their first tile
+            witnesses = [one for one in witnesses if not _is_tiled(one)]
         fresh = [one for one in witnesses if one.case.id not in tried and _variety(one) > 2]
         if not fresh or budget.work < 0:
             break
@@ -106,7 +110,7 @@ def _as_seed(suspect: Suspect) -> tuple[float, ...]:
         suspect.size > 8 * _HANDY,
         not is_finite,
         -min(rows, 3),
-        -min(suspect.loss(suspect.right), 10),
+        -min(suspect.error, 10),
         suspect.size,
     )
 
@@ -126,18 +130,20 @@ def _best(seed: Suspect, witnesses: Collection[Suspect], budget: Budget) -> _Riv
     budget.work = max(budget.work, 0) + reserve
     alive, asked = list(rivals.values()), [seed]
     for witness in (one for one in witnesses if one is not seed):
-        before = {id(rival): dict(rival.fits) for rival in alive}
+        before = [replace(one, fits=dict(one.fits), losses=list(one.losses)) for one in alive]
         for rival in alive:
             rival.explains(witness)
         if budget.work < 0:  # not all of them were tried on it
-            alive = [_Rival(one.guess, one.is_local, before[id(one)]) for one in alive]
+            alive = before
             break
         asked.append(witness)
         most = max((len(rival.fits) for rival in alive), default=0)
         alive = [rival for rival in alive if len(rival.fits) >= most - 2]
     most = max((len(rival.fits) for rival in alive), default=0)
     best = [rival for rival in alive if len(rival.fits) == most]
-    near = [one for one in best if one.left <= 1.5 * min(r.left for r in best) + 0.003]
+    best = [one for one in best if one.left <= 1.5 * min(r.left for r in best) + 0.003]
+    losses = [np.mean(rival.losses) for rival in best]
+    near = [one for one, loss in zip(best, losses, strict=True) if loss <= min(losses) + 0.75]
     chosen = min(near, key=lambda rival: rival.is_local, default=None)
     is_few = len(asked) < min(len(witnesses), 4)
     return chosen if chosen and not is_few and _is_proved(chosen, asked) else None

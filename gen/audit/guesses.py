@@ -105,6 +105,7 @@ def _places(size: int, noun: str) -> Iterator[tuple[str, Stage]]:
             yield f"{noun} i + {step}", partial(lambda i, n, s: (i + s) % n, s=step)
     yield f"the {plural(noun)} in reverse", lambda i, n: n - 1 - i
     yield f"the other half of the {plural(noun)}", lambda i, n: (i + n // 2) % n
+    yield f"the first half of the {plural(noun)}, twice", lambda i, n: i % -(-n // 2)
     yield f"the even {plural(noun)}, then the odd", lambda i, n: np.r_[i[::2], i[1::2]]
     yield f"both halves of the {plural(noun)} in turn", lambda i, n: i // 2 + i % 2 * (n // 2)
 
@@ -213,11 +214,24 @@ def _terms(seed: Suspect) -> Iterator[Guess]:
             for words, keep in _windows(seed.longest(step), "term"):
                 change = partial(shorter[step.op], keep)
                 yield Guess(f"{what or 'each row of'} {of} {words}", step=(step, change))
+            yield from _longer(step, f"{what} {of}") if step.op == "sum" else ()
     for name, array in seed.arguments.items() if not seed.steps else ():
         if isinstance(array, np.ndarray) and type_of(array.dtype).is_float:
             for words, keep in _windows(array.shape[-1], "term"):
                 change = partial(_kept, keep=keep)
                 yield Guess(f"the sum over {name} {words}", argument=(name, change))
+
+
+def _longer(step: Step, what: str) -> Iterator[Guess]:
+    def padded(width: Stage, total: Any, terms: np.ndarray, blank: np.ndarray) -> Any:
+        return total + (width(terms.shape[-1]) - terms.shape[-1]) * blank[..., :1]
+
+    yield Guess(f"{what} runs over all rows", step=(step, lambda total, _: total.sum()))
+    widths = {"a power of two": lambda n: 1 << (n - 1).bit_length()}
+    widths |= {f"a multiple of {k:,}": partial(lambda k, n: n + -n % k, k) for k in _POWERS[:12]}
+    for words, width in widths.items():
+        words = f"{what} includes padding up to {words}, whose inputs are 0"
+        yield Guess(words, step=(step, partial(padded, width)), pads=True)
 
 
 def _steps(seed: Suspect) -> Iterator[Guess]:

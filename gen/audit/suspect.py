@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelgate.case import Case
 from kernelgate.dtypes import F64, cast, type_of, ulp
+from kernelgate.tiled import Tiled
 
 from ..define.operation import Arrays, Model, Operation, Stage, call
 from ..define.reading import read
@@ -37,6 +38,7 @@ class Guess:
     output: tuple[str, Stage | None] | None = None
     copies: str | None = None  # the input whose values it takes, in place of a function
     swaps: tuple[str, str] | None = None
+    pads: bool = False  # the step's function also gets its terms as they would be for inputs of 0
 
 
 @dataclass
@@ -58,7 +60,9 @@ class Suspect:
     ) -> None:
         self.operation, self._profile, self.case, self.got = operation, profile, case, got
         self._budget, self.rules = budget, judged_by(case.rules[profile], got)
-        self.arguments = {**operation.operands(case.tiles, case.params), **case.params}
+        operands: dict[str, Any] = operation.operands(case.tiles, case.params)
+        self._repeated = {n: a.shape for n, a in operands.items() if isinstance(a, Tiled)}
+        self.arguments = {n: getattr(a, "tile", a) for n, a in operands.items()} | {**case.params}
         self.wrong = {  # of each output that fails
             one.output: np.ones(got[one.output].shape, bool) if one.wrong is None else one.wrong
             for one in findings(self.rules, got)
@@ -68,7 +72,8 @@ class Suspect:
 
     @cached_property
     def _program(self) -> Program | None:
-        return None if self.operation.expect else read(self.operation, self.arguments)
+        is_by_hand = self.operation.expect or self.operation.expect_all
+        return None if is_by_hand else read(self.operation, self.arguments)
 
     @cached_property
     def _model(self) -> Model:
@@ -79,6 +84,19 @@ class Suspect:
         found: dict[Step, np.ndarray] = {}
         if self._program:
             replay(self._program, self.arguments, lambda step, _, v: found.setdefault(step, v))
+        return found
+
+    @cached_property
+    def _blank(self) -> dict[Step, np.ndarray]:
+        """What a masked lane computes: its inputs are 0, but it shares the sums and peaks."""
+        found: dict[Step, np.ndarray] = {}
+
+        def blank(step: Step, _: object, value: np.ndarray) -> np.ndarray:
+            value = np.zeros_like(value) if step.op == "input" else value
+            return found.setdefault(step, self.values[step] if step.op in ("sum", "max") else value)
+
+        assert self._program
+        replay(self._program, self.arguments, blank)
         return found
 
     @cached_property
@@ -118,7 +136,8 @@ class Suspect:
             value = change(self.right[name]) if change else given[str(guess.copies)]
             return self.right | {name: np.broadcast_to(value, self.right[name].shape)}
         if guess.swaps:
-            given.update(zip(guess.swaps, map(given.get, guess.swaps[::-1]), strict=True))
+            a, b = guess.swaps
+            given[a], given[b] = given[b], given[a]
         if guess.argument:
             name, change = guess.argument
             old = self.operation.with_defaults(given)[name]
@@ -131,11 +150,15 @@ class Suspect:
         if not program:
             self._budget.work -= 2 * _CALL_WORK + 2 * self.size
             copies = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in given.items()}
+            for name, shape in self._repeated.items():
+                copies[name] = None if copies[name] is None else Tiled(copies[name], shape)
             return tiles_of(call(self._model.compute, copies, self._profile), self.case, self.got)
 
         def in_step(step: Step, args: list[np.ndarray], value: np.ndarray) -> Any:
             is_it = guess.step and _key(step) == _key(guess.step[0]) and value.size
-            return guess.step[1](value, *args) if guess.step and is_it else value
+            if not (guess.step and is_it):
+                return value
+            return guess.step[1](value, *args, *([self._blank[step.args[0]]] if guess.pads else []))
 
         self._budget.work -= sum(_STEP_WORK + v.size // 16 for v in self.values.values())
         return tiles_of(replay(program, given, in_step), self.case, self.got)
@@ -146,7 +169,8 @@ class Suspect:
             return None
         self._budget.work -= _CALL_WORK
         try:
-            return self._computed(guess)
+            outputs = self._computed(guess)
+            return {name: outputs[name].reshape(got.shape) for name, got in self.got.items()}
         except Exception:  # such as an index out of range, or an option that the shapes need
             return None
 
@@ -175,8 +199,12 @@ class Suspect:
         octaves = np.nan_to_num(np.log2(1 + np.abs(got - guess) / self._noise), nan=40, posinf=40)
         return float(np.mean(np.minimum(octaves, 40) * ~is_same))
 
+    @cached_property
+    def error(self) -> float:
+        return self.loss(self.right)
+
     def is_promising(self, outputs: Arrays | None) -> bool:
-        return self.loss(outputs) < max(self.loss(self.right) - 1.5, self.loss(self.right) / 2)
+        return self.loss(outputs) < max(self.error - 1.5, self.error / 2)
 
     def fit(self, outputs: Arrays, is_local: bool) -> Fit:
         """A local guess holds only in the rows, columns and heads that have wrong elements."""

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, cycle
+from itertools import chain, repeat
 from pathlib import Path
 
 from kernelgate.case import Case
@@ -43,6 +43,7 @@ from .quarry import Quarry
 from .tally import MOST_LISTED, Coverage, Tally
 
 _ROUND_COST = 48  # in small cases
+_FIRST_ROUND_COSTS = (2, 4, 8, 16)
 _ROUNDS_AHEAD = 3  # so a wish always knows the verdicts up to the same earlier round
 _WISHES_A_JOB = 8
 _COSTLY_GUARDS_EVERY = 48  # rounds of one kernel
@@ -166,10 +167,9 @@ class _Hunt:
     def _rounds(
         self, submit: Callable[[Sequence[tuple[int, Wish]]], Future[list[_Built]]]
     ) -> Iterator[_Round]:
-        """The kernels take turns. Each one's first round is short, so that all get one."""
-        places = range(len(self._chases))
-        firsts = ((place, _WISHES_A_JOB) for place in places)
-        for place, budget in chain(firsts, ((place, _ROUND_COST) for place in cycle(places))):
+        """The kernels take turns. The first rounds are short, as a kernel may compile in each case."""
+        budgets = chain(_FIRST_ROUND_COSTS, repeat(_ROUND_COST))
+        for budget, place in ((one, i) for one in budgets for i in range(len(self._chases))):
             if all(one.barren >= _BARREN_ROUNDS for one in self._chases):
                 return
             if (chase := self._chases[place]).barren < _BARREN_ROUNDS:
@@ -208,7 +208,7 @@ class _Hunt:
             elif self._tally.total + len(drawn) < self._terms.cases:
                 drawn[one.case.id] = wish, one
         cases = [one.case for _, one in drawn.values()]
-        if chase.rounds % _COSTLY_GUARDS_EVERY == 2:
+        if chase.rounds % _COSTLY_GUARDS_EVERY == len(_FIRST_ROUND_COSTS) + 1:
             cases = _with_one_marked(cases, chase.rounds)
         finished: dict[str, Finished] = {}
 

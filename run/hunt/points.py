@@ -17,9 +17,9 @@ from kernelgate.space import Dimension, Offer, Space, Values
 from .ranges import LARGEST, alignment, ranges_of
 
 # The unit of cost is a small case, some 3 ms of one core. Each of these adds one.
-_STORED, _ELEMENTS, _FLOPS = 20_000, 200_000, 20_000_000
+_STORED, _ELEMENTS, _FLOPS = 20_000, 200_000, 60_000_000
 _GPU_GAIN = 40  # for elements; for flops, its square
-_MOST_COST = 200
+_DEAR, _MOST_COST = 16, 200
 _MOST_STORED = 1 << 21
 _ROOMS = (1,) * 27 + (8,) * 4 + (64,)  # what the other sizes may add: now and then, two are large
 _LEAST_GROWTH = 4
@@ -132,7 +132,13 @@ class Points:
             for name in self.sizes.keys() - wish.fixed.keys():
                 if wish.example and not self._is_liked(wish, name, base[name]):
                     base = {**base, name: wish.example[name]}
-        return base and self.repaired(base, wish.fixed, ())
+        values = base and self.repaired(base, wish.fixed, ())
+        for name in (n for n in self.sizes if n in self.defaults and n not in wish.fixed):
+            if values and (self._cost_at(values) or 0) > _DEAR:  # then even a default must give way
+                least = {**values, name: self.sizes[name].start}
+                is_fit = self._is_liked(wish, name, least[name]) and self._is_valid(least)
+                values = least if values[name] and is_fit else values
+        return values
 
     def _find_smallest(self, options: tuple[tuple[str, Any], ...]) -> Values | None:
         """Small sizes that are valid with these options. One that has a default keeps it."""

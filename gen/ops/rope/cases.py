@@ -472,7 +472,8 @@ def _layers(g: RopeGeometry) -> Iterator[Layer]:
         angles["rotary_dim"] = g.turned
     if scaling := explicit_scaling(g.scaling or {}, g.context):
         angles["scaling"] = scaling
-    amplified = (scaling or {}).get("attention_factor", 1) > 1
+    # So far out, the error of a scaled angle could carry a sum past f16's range, as a gain does.
+    amplified = scaling and (scaling.get("attention_factor", 1) > 1 or g.context > 1 << 17)
     heads = g.heads, g.kv_heads or g.heads
     for dtype in DTYPES:
         if g.dtype not in (None, label(dtype)):
