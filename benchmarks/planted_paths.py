@@ -63,11 +63,19 @@ def fault_of(seed: int) -> dict:
     chosen = rng.choice(types)
     kind = {"dtype": [typed, chosen]} if chosen in FLOATS else {"params": {typed: chosen}}
     effect = rng.choice(["last column", "last row", "gain", "one"])
-    return {"op": op, "output": output, "where": [[tensor, axis, low, high]], "effect": effect} | kind
+    return {
+        "op": op,
+        "output": output,
+        "where": [[tensor, axis, low, high]],
+        "effect": effect,
+    } | kind
 
 
 def gate(fault: dict, *words: object) -> subprocess.CompletedProcess[str]:
-    command, env = [sys.executable, "-m", "kernelgate", *map(str, words)], {"FAULT": json.dumps(fault)}
+    command, env = (
+        [sys.executable, "-m", "kernelgate", *map(str, words)],
+        {"FAULT": json.dumps(fault)},
+    )
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
 
 

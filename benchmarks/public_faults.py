@@ -3,7 +3,7 @@
 python benchmarks/public_faults.py [WORD...]
 
 Each was written by a model from its report, after the descriptions were, and runs on the default
-cases of up to 2^16 elements (attention: 2^19). Whether a description is true is for the reader to see.
+cases of up to 2^16 elements (attention: 2^19). The reader judges what is true.
 """
 
 import sys
@@ -104,7 +104,9 @@ def by_blocks(x, peak=lambda block, whole: whole.max(**ROW), size=256):
 
 
 def softmax_in_blocks(x):
-    return np.hstack([terms / terms.sum(**ROW) for terms in by_blocks(x, lambda b, _: b.max(**ROW))])
+    return np.hstack(
+        [terms / terms.sum(**ROW) for terms in by_blocks(x, lambda b, _: b.max(**ROW))]
+    )
 
 
 def last_tile_without_peak(x):
@@ -140,7 +142,9 @@ def with_angles(angles):
 
 def sine_at_padded_offset(q, k, cos, sin):
     half = q.shape[-1] // 2
-    late = np.pad(sin[:, :half], ((0, 0), (0, 2 * half)))[:, (1 << (half - 1).bit_length()) - half :]
+    late = np.pad(sin[:, :half], ((0, 0), (0, 2 * half)))[
+        :, (1 << (half - 1).bit_length()) - half :
+    ]
     return turned(q, k, np.tile(cos[:, :half], 2), np.tile(late[:, :half], 2))
 
 
@@ -216,7 +220,7 @@ FAULTS = {
     "MetaX-MACA/vLLM-metax#270 softmax for sigmoid at 128 experts": ("router", routed(
         lambda given: {"scoring": "softmax"} if given["logits"].shape[1] == 128 else {})),
     "kekzl/imp#688 softcap is lost unless heads have 128 channels": ("attention", bundled(
-        attention.attention, lambda given: {} if given["q"].shape[2] == 128 else {"softcap": None})),
+        attention.attention, lambda a: {} if a["q"].shape[2] == 128 else {"softcap": None})),
     "zml/zml#763 the window is one too long": ("attention", bundled(
         attention.attention, lambda given: {"window": given["window"] and given["window"] + 1})),
 }

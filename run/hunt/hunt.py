@@ -167,7 +167,7 @@ class _Hunt:
     def _rounds(
         self, submit: Callable[[Sequence[tuple[int, Wish]]], Future[list[_Built]]]
     ) -> Iterator[_Round]:
-        """The kernels take turns. The first rounds are short, as a kernel may compile in each case."""
+        """The kernels take turns. The first rounds are short, as each case may compile."""
         budgets = chain(_FIRST_ROUND_COSTS, repeat(_ROUND_COST))
         for budget, place in ((one, i) for one in budgets for i in range(len(self._chases))):
             if all(one.barren >= _BARREN_ROUNDS for one in self._chases):
