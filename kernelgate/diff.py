@@ -21,6 +21,7 @@ from kernelgate.terminal import say
 # by no more than this share of their bound, and two bounds by no more than this share of either.
 LEEWAY = 2.0**-11
 _EXPECTED = {"want", "key", "score", "twin", "group_outranks", "scale", "floor", "qtype"}
+_EXPECTED |= {"logits", "temperature", "levels"}
 
 Located = tuple[VectorFile, Entry]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.dtypes import F32, F64, cast, ulp
-from kernelgate.rules import Bounded, Exact, Packed, Rule, Scaled, TopK
+from kernelgate.rules import Bounded, Drawn, Exact, Filtered, Packed, Rule, Scaled, TopK
 
 from ..define.operation import Arrays
 
@@ -82,6 +82,11 @@ def _compare(rule: Rule, got: Arrays, guess: Arrays) -> Iterator[_Elements]:
             for (values, least, most), (others, *_) in zip(own, guessed, strict=True):
                 half = np.nan_to_num((most - least) / 2)
                 yield _values(values.astype(F32), others, least + half, half * (1 + 2.0**-20))
+        case Filtered(output):
+            yield _values(got[output], guess[output], *rule.nearest(got[output]))
+        case Drawn(output):  # each kernel has its own generator, so no mistake predicts its draws
+            far, none = np.full(1, 1 / _SHARE), np.zeros(1, bool)
+            yield _Elements(got[output][:1], far, far, none, none)
         case Packed():
             yield from _blocks(rule, got[rule.output], guess[rule.output])
 
