@@ -211,3 +211,11 @@ def test_of_very_long_rows_a_part_of_one_block_is_kept(tmp_path, monkeypatch):
     a, b, a_scale, b_scale = (case.inputs[n].astype(F64) for n in ("a", "b", "a_scale", "b_scale"))
     y = (a * a_scale.repeat(128, 1)) @ (b * np.kron(b_scale, np.ones((128, 128)))).T
     case.check(y=y.astype(BF16))
+
+
+def test_f32_scales_of_int4_take_the_models_type_and_say_so(tmp_path, capsys):
+    def widen(tensors):
+        tensors["a.proj.scales"] = tensors["a.proj.scales"].astype(F32)
+
+    assert_decodes_as("gptq", from_safetensors.read(written(tmp_path, "gptq", widen)))
+    assert "its f32 scales are rounded to f16" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..ops.gemm.fp4_gemm import Fp4Gemm
 from ..ops.gemm.gemm import Gemm
 from ..ops.gemm.int4_gemm import Int4Gemm
 from ..ops.gemm.scaled_gemm import ScaledGemm
-from .product_layers import ProductLayer
+from .product_layers import ProductLayer, Weights
 from .quantization import Quantization
 from .safetensors_files import Stored, Unusable
 
@@ -69,19 +69,17 @@ class _Parts:
         stack = self.stored[suffix].mapped().reshape(math.prod(self.experts), -1)
         return stack[-1].reshape(shape)
 
-    def bias(self, n: int, dtype: str) -> Callable[[np.ndarray], Arrays]:
+    def bias(self, n: int, dtype: str) -> Weights:
         if "bias" not in self:
             return lambda rows: {}
         self.take("bias", FLOATS, (n,))
         return lambda rows: {"bias": cast(self.read("bias", n)[rows], DTYPES[dtype])}
 
-    def layer(self, layout: str, geometry: Any, weights: Any, **sizes: Any) -> ProductLayer:
+    def layer(self, layout: str, geometry: Any, weights: Weights, **fields: Any) -> ProductLayer:
         for suffix in sorted(self.stored.keys() - self.used - {"bias"}):
             if not _OF_ACTIVATIONS.fullmatch(suffix):
                 raise Unusable(f"{layout} with a {suffix} is not known")
-        remarks, types = sizes.pop("remarks", ()), sizes.pop("more_types", ())
-        g: Any = checked(geometry, m=1, **sizes)
-        return ProductLayer(layout, g, sum(self.experts), weights, types, remarks)
+        return ProductLayer(layout, checked(geometry, m=1, **fields), sum(self.experts), weights)
 
 
 def _plain(parts: _Parts, config: Quantization) -> ProductLayer:
@@ -162,8 +160,8 @@ def _int4(
         return {**int4.pack(codes, zeros, packing), "scales": scales, **order}
 
     options = {"packing": packing, "group": k // groups, "g_idx": bool(order)}
-    options["remarks"] = [f"its f32 scales are rounded to {dtype}"] * (stored == "f32")
-    return parts.layer(layout, Int4Gemm, weights, n=n, k=k, dtype=dtype, **options)
+    layer = parts.layer(layout, Int4Gemm, weights, n=n, k=k, dtype=dtype, **options)
+    return replace(layer, remarks=[f"its f32 scales are rounded to {dtype}"] * (stored == "f32"))
 
 
 def _four_bits(layout: str, words: int, values: int) -> None:
@@ -246,8 +244,9 @@ def _fp4(parts: _Parts, config: Quantization) -> ProductLayer:
     inputs = [one for one in config.said("input_activations") if isinstance(one, dict)]
     packs_x = {"input_scale", "input_global_scale"} & parts.stored.keys() if whole else set()
     more = ["e2m1"] if packs_x or any(one.get("num_bits") == 4 for one in inputs) else []
-    options = {"format": format, "alpha": bool(whole), "more_types": more}
-    return parts.layer(format, Fp4Gemm, weights, n=n, k=k, dtype=config.dtype, **options)
+    options = {"format": format, "alpha": bool(whole)}
+    layer = parts.layer(format, Fp4Gemm, weights, n=n, k=k, dtype=config.dtype, **options)
+    return replace(layer, more_types=more)
 
 
 _READERS = {

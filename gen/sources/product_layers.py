@@ -17,6 +17,7 @@ from ..registry import operations
 from .safetensors_files import Unusable
 from .source import ranked, with_weights
 
+Weights = Callable[[np.ndarray], Arrays]  # a product's inputs, for some runs of output channels
 MOST_WEIGHTS = 1 << 22  # of a layer that are decoded, to choose channels from
 
 
@@ -25,7 +26,7 @@ class ProductLayer:
     layout: str
     geometry: Any  # of a product, for one row
     experts: int
-    weights: Callable[[np.ndarray], Arrays]  # the product's, for whole runs of output channels
+    weights: Weights
     more_types: Sequence[str] = ()  # of the activations
     remarks: Sequence[str] = ()
 
