@@ -21,7 +21,8 @@ from .reference import Stages, fetch, score, sequences
 _F16_LEAST, _F16_MOST = 2.0**-25, 64000  # its error among the subnormals; nearly its largest value
 _LIFT = 8  # a running maximum may stand up to ln 8 over the true one
 _TANH = 2.0**-11  # of tanh.approx
-_CHUNK = 1 << 16  # scores at a time, which stay in the cache
+_VAST = 40  # exp of an error past this says no more, and its powers would overflow
+_CHUNK = 1 << 17  # scores at a time, which stay in the cache
 _BINS, _MANY_KEYS = 2048, 256
 
 
@@ -83,7 +84,7 @@ def _chunks(s: Stages) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         in_order = np.argsort(firsts)
         codes, starts = np.sort(label * (s.kv_len + 1) + s.j), in_order * (s.kv_len + 1)
         fetch(s, distinct if s.mask is None else s.places)
-        s.largest_key = np.abs(np.nan_to_num(s.keys)).max(axis=1, keepdims=True, initial=0)
+        s.largest_key = np.fmax.reduce(np.abs(s.keys), axis=1, keepdims=True, initial=0)
         step = max(_CHUNK // (len(s.head) * (len(distinct) + 1)), 4)
         for some in (slice(start, start + step) for start in range(0, len(rows), step)):
             below, upto = (np.searchsorted(codes, starts + at[some]) for at in (s.first, s.end))
@@ -96,6 +97,10 @@ def _chunks(s: Stages) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 def _total(terms: np.ndarray) -> np.ndarray:
     return terms.sum(axis=-1, keepdims=True)
+
+
+def _or_zero(logarithms: np.ndarray) -> np.ndarray:
+    return np.where(logarithms == -np.inf, 0, logarithms)
 
 
 def _ratio(part: Any, whole: np.ndarray) -> np.ndarray:
@@ -121,11 +126,11 @@ class _Rows:
         sink = -np.inf if s.sinks is None else s.sinks[s.head, None, None]
         scores = _with_last(np.where(counts > 0, s.biased, -np.inf), 2, sink)
         self.n = _with_last(counts.astype(F64), 1, 1)
-        self.peak = np.nan_to_num(scores.max(axis=-1, keepdims=True), neginf=0)
+        self.peak = _or_zero(scores.max(axis=-1, keepdims=True))
         terms = np.exp(scores - self.peak)
         self.total = _total(terms * self.n)
         self.lse, self.p = self.peak + np.log(self.total), _ratio(terms, self.total)
-        self.log_p = scores - np.nan_to_num(self.lse, neginf=0)
+        self.log_p = scores - _or_zero(self.lse)
         self.w = self.p * self.n
         self.out = self.w @ self.v
         self._measure_values()
@@ -160,8 +165,8 @@ class _Rows:
         self.q_sizes = np.maximum(np.abs(self.q), least)
         q2 = self.q_sizes**2
         self.scaled, self.capped = (np.abs(_with_last(a, 2)) for a in (s.scaled, s.capped))
-        self.magnitude = np.abs(np.nan_to_num(scores, neginf=0))
-        self.below_peak = np.abs(np.nan_to_num(scores - self.peak, neginf=0))
+        self.magnitude = np.abs(_or_zero(scores))
+        self.below_peak = np.abs(_or_zero(scores - self.peak))
         squares = q2 @ (self.k**2).mT
         self.product_norm = np.sqrt(squares)
         if s.k_scale is not None:  # e4m3 has 8 mantissas, and each is always rounded alike
@@ -253,8 +258,9 @@ class _Rows:
         # Scores and probabilities: each key's error reaches all the channels.
         even, sums = self._score_errors(a)
         typical, most = even + sums, even + 4 * sums
-        growth = self.n * np.exp(np.minimum(self.log_p + most, 40)) - w
-        shrink = np.exp(np.minimum(_total(w * most), 40))
+        raised = self.log_p + most
+        growth = self.n * np.exp(np.minimum(raised, _VAST)) - w
+        shrink = np.exp(np.minimum(_total(w * most), _VAST))
         parts = (growth * typical / most * shrink) ** 2
         variance = self._centred(parts) + unit**2 * np.maximum(self.squares, self.centred_squares)
         cap = (growth @ self.v_sizes + size * _total(growth)) * shrink
@@ -269,7 +275,7 @@ class _Rows:
         drift += unit * self.systematic
         if s.sinks is not None:  # all keys may err one way against it
             against = _ratio(_total((w * even)[..., :-1]), _total(w[..., :-1])) + even[..., -1:]
-            drift += size * w[..., -1:] * np.expm1(np.minimum(against, 40))
+            drift += size * w[..., -1:] * np.expm1(np.minimum(against, _VAST))
 
         # Values and normalised outputs that are rounded: each channel has errors of its own.
         rounds_v = s.v_scale is not None or (a.sums_in_f16 and s.dtype == F32)
@@ -307,10 +313,8 @@ class _Rows:
         is_vague = SIGMAS * noise + drift > reach
         noise, drift = np.where(is_vague, 0, noise), np.where(is_vague, reach, drift)
 
-        far = np.abs(self.peak) + np.abs(np.nan_to_num(self.lse, neginf=0))
-        raised = self.log_p + most
-        top = np.nan_to_num(raised.max(axis=-1, keepdims=True), neginf=0)
-        lse = top + np.log(_total(self.n * np.exp(raised - top)).clip(1e-300))
+        far = np.abs(self.peak) + np.abs(_or_zero(self.lse))
+        lse = np.log1p(_total(growth)) + np.maximum(raised.max(axis=-1, keepdims=True) - _VAST, 0)
         lse += 4 * unit * self.common_norm + gain + _total(lost) + in_series + 8 * U32 * far
         lse += 2 * unit * (far + 1) * a.rounds_scores
         return noise, drift, apart * ~is_vague, lse

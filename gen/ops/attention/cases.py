@@ -1,17 +1,18 @@
 """The default cases of attention, paged_attention and mla: each option on each path.
 
-A path is a batch of lengths for which a tuned kernel has code of its own. The number `turn` steps
-through the sizes, so that the cases of one path or option differ in all of them.
+A path is a batch of lengths for which a tuned kernel has code of its own. The cases of one path and
+option differ in their types, head sizes, groups and pages.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from itertools import count, product
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.dtypes import BF16, DTYPES, F16, F32, label
 
 from ...define.operation import Draft
 from ...define.popular import HEADS
@@ -29,7 +30,7 @@ _WIDE_WINDOWS = (1024, 128, 1000, 513, 17)
 _DIMS = ((128, 128), (64, 64), (80, 80), (256, 256), (96, 96), (192, 128), (576, 512))
 _GROUPS = (4, 1, 8, 5, 16, 7, 24)
 _PAGES = (16, 64, 1, 256)
-_LATENT_HEADS = (16, 128, 5, 64, 8, 24, 20, 1, 32)
+_LATENT_HEADS = (16, 128, 5, 64, 8, 20, 32)
 
 
 def _at(items: Sequence[Item], turn: int) -> Item:
@@ -49,7 +50,7 @@ def _chunk(turn: int, most: int) -> tuple[int, int]:
     return queries, queries + _at(_SHORT, 3 * turn)
 
 
-# Each gets the turn, and the most queries that a sequence may have. The first is the telling one.
+# Each gets a number that steps through the lengths, and the most queries that a sequence may have.
 _PATHS: dict[str, Callable[[int, int], Lengths]] = {
     "decode": lambda t, _: [(1, kv) for kv in sorted(_short(t, 6), reverse=t % 2 == 0)],
     "split-decode": lambda t, _: [(1, _at(_LONG, t)), (1, _at(_SHORT, t))][: 1 + t % 2],
@@ -63,139 +64,105 @@ _PATHS: dict[str, Callable[[int, int], Lengths]] = {
     "split-mixed": lambda t, most: [
         (1, _at(_LONG, t)), (min(34, most // 2),) * 2, (4, 600), (1, 5)],
 }  # fmt: skip
-_IN_BOTH: dict[str, dict[str, Any]] = {
-    "window": {"window": True},
-    "softcap": {"softcap": True},
-    "sinks": {"sinks": True},
-    "window-softcap-sinks": {"window": True, "softcap": True, "sinks": True},
-}
-_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
-    "attention": _IN_BOTH | {"full": {"causal": False}, "mask": {"mask": True}},
-    "paged_attention": _IN_BOTH | {"e4m3": {"e4m3": True}},
-    "mla": {},
-}
-_TOGETHER: dict[str, list[dict[str, Any]]] = {
-    "attention": [
-        {"causal": False, "mask": True, "softcap": True, "sinks": True},
-        {"causal": False, "softcap": True},
-        {"mask": True, "window": True},
-        {"window": True, "sinks": True},
-        {"causal": False, "sinks": True},
-    ],
-    "paged_attention": [
-        {"e4m3": True, "window": True, "sinks": True},
-        {"e4m3": True, "softcap": True},
-        {"window": True, "sinks": True},
-        {"window": True, "softcap": True},
-    ],
-    "mla": [],
-}
-
-
-def _batch(op: str, path: str, dtype: np.dtype, turn: int, slot: int, **options: Any) -> Batch:
-    """Cases of one turn differ in `slot`, and so in their head sizes, groups and pages."""
-    (dim, value_dim), group = _at(_DIMS, turn + slot), _at(_GROUPS, turn // 7 + 2 * turn + 3 * slot)
-    turn, is_narrow = turn + 5 * slot, path.endswith(("decode", "few"))
-    kv_heads = max(-(-13 // group), 2) if is_narrow else 1 if group > 8 and turn % 3 else 2
-    if op == "mla":
-        dim, value_dim = (576, 512) if turn % 5 else _at([(320, 256), (512, 512), (288, 256)], turn)
-        group, kv_heads = _at(_LATENT_HEADS[: 7 if is_narrow else None], turn), 1
-    heads = group * kv_heads
-    stored = 5 if kv_heads == 1 and not is_narrow else heads
-    lengths = _PATHS[path](turn, max(1000 // stored, 33))
-    if options.get("window"):
-        window = _at(_WIDE_WINDOWS if "split" in path else _WINDOWS, turn)
-        options["window"] = window = min(window, max(kv for _, kv in lengths) * 3 // 4 + 1)
-        if path == "decode":
-            lengths[-3:] = [(1, max(window + n, 1)) for n in (1, 0, -1)]
-            lengths[0] = 1, 2 * window + 70
-    if options.get("softcap"):
-        options["softcap"] = _at((30.0, 2.5, 50.0), turn)
-    if options.get("mask"):
-        lengths = [max(lengths, key=lambda own: own[0] * own[1])]
-        options.setdefault("causal", "window" in options or turn % 2 == 0)
-    elif options.pop("has_empty", False):
-        queries = lengths[0][0] if is_narrow else 3
-        lengths = [*lengths[:1], (queries, 0), *lengths[1:], (0, 19), (0, 0)][
-            : -2 if is_narrow and turn % 2 else None
-        ]
-        lengths += [(queries + 2, 2)] * (op == "attention" and not is_narrow)
-    if op != "attention":
-        options.setdefault("page", _at(_PAGES, turn))
-        options |= {"shares_pages": turn % 3 == 0, "entries": 300 * (turn % 7 == 0)}
-    options.pop("has_empty", None)
-    return Batch(
-        op, dtype, lengths, heads, kv_heads, dim, value_dim, **options, stored_heads=stored
-    )
-
-
-def _named(options: dict[str, Any]) -> str:
-    return "-".join("full" if name == "causal" else name for name in options)
-
-
-def _crossed(op: str) -> Iterator[Draft]:
-    turns, probed = count(), KINDS["probes"]
-    for path in _PATHS:
-        # Without options, every head size and group meets both 16-bit types.
-        for slot in range(14 if op != "mla" else 4):
-            batch = _batch(
-                op, path, _at([BF16, F16], slot), 7 * len(path), slot + 7 * (slot // 7 + len(path))
-            )
-            yield draft(batch, probed, "probes", path)
-        turn = next(turns)
-        yield draft(_batch(op, path, F32, turn, 0), probed, "probes", path)
-        yield draft(
-            _batch(op, path, _at([F16, BF16], turn), turn, 1, scale=0.37), probed, "scale", path
-        )
-        for slot, dtype in enumerate([BF16, F16]):
-            batch = _batch(op, path, dtype, turn, 2 + slot, has_empty=True)
-            yield draft(batch, replace(probed, hazard=_EMPTY), "empty", path)
-        for name, options in _OPTIONS[op].items():
-            turn = next(turns)
-            for slot in range(4):
-                dtype = (
-                    F32
-                    if slot == turn % 4 and turn % 3 == 0
-                    else _at([BF16, F16], slot + turn // 4)
-                )
-                batch = _batch(
-                    op, path, dtype, turn, slot, **options, has_empty=slot == turn // 2 % 4
-                )
-                yield draft(batch, probed, name, path)
-        for options in _TOGETHER[op]:
-            turn = next(turns)
-            yield draft(
-                _batch(op, path, _at([BF16, F16, F32], turn), turn, 0, **options),
-                probed,
-                _named(options),
-                path,
-            )
-
-
+_HALVES, _ANY = (BF16, F16), (BF16, F16, BF16, F16, F32)
+_ALL, _BOTH = ("attention", "paged_attention", "mla"), ("attention", "paged_attention")
+_RAGGED, _PAGED, _POOLED = _ALL[:1], _ALL[1:2], _ALL[1:]
+# What meets each path: the operations, the kind of values, the options, the types, the cases.
+_CROSSED: list[tuple[Sequence[str], str, str, Sequence[np.dtype], int]] = [
+    (_BOTH, "probes", "", [BF16], 7), (_BOTH, "probes", "", [F16], 7),
+    (_BOTH, "probes", "", [F32], 1), (["mla"], "probes", "", _ANY, 7),
+    (_ALL, "probes", "scale", _HALVES, 1), (_ALL, "probes", "empty", _HALVES, 2),
+    *((_BOTH, "probes", option, _HALVES, 4) for option in ("window", "softcap", "sinks")),
+    (_RAGGED, "probes", "full", _ANY, 5), (_RAGGED, "probes", "mask", _ANY, 5),
+    (_PAGED, "probes", "e4m3", _ANY, 5),
+    (_BOTH, "probes", "window softcap sinks", [BF16, F16, F32], 3),
+    (_BOTH, "probes", "window sinks empty", _HALVES, 1),
+    (_BOTH, "probes", "window softcap", _HALVES, 1),
+    (_RAGGED, "probes", "full mask softcap sinks", _ANY, 1),
+    (_RAGGED, "probes", "full softcap sinks empty", _HALVES, 1),
+    (_RAGGED, "probes", "mask window", _HALVES, 1),
+    (_PAGED, "probes", "e4m3 window sinks", _HALVES, 1),
+    (_PAGED, "probes", "e4m3 softcap", _HALVES, 1),
+    (_ALL, "far-below", "", _ANY, 2), (_ALL, "large-values", "", _HALVES, 2),
+    (_BOTH, "large-sinks", "sinks", _ANY, 1),
+    (_POOLED, "stale-nan", "", _ANY, 3), (_PAGED, "stale-nan", "window", _HALVES, 2),
+    (_PAGED, "stale-nan", "e4m3", _HALVES, 1),
+]  # fmt: skip
 _EMPTY = "Sequences without keys or queries: zeros there, and their neighbours as if alone."
 
 
-def _extremes(op: str) -> Iterator[Draft]:
-    turns = count()
-    for path in _PATHS:
-        stale = [{}, {}, {"window": True}, {"window": True}, {"e4m3": True}]
-        kinds: list[tuple[str, dict[str, Any]]] = [("far-below", {}), ("large-values", {})]
-        kinds += [("large-sinks", {"sinks": True})] * (op != "mla")
-        kinds += [("stale-nan", own) for own in stale[: {"mla": 2, "attention": 0}.get(op, 5)]]
-        for slot, (name, options) in enumerate(kinds):
-            turn = next(turns)
-            types = (
-                [F16, _at([BF16, F32], turn)]
-                if name in ("far-below", "large-values")
-                else [_at([BF16, F16, BF16, F16, F32], turn)]
-            )
-            for dtype in types[: 1 if "mixed" in path else 2]:
-                batch = _batch(op, path, dtype, turn, slot, **options)
-                if name == "stale-nan" and batch.page == 1:
-                    batch = replace(batch, page=32)  # which has slots to spare
-                yield draft(
-                    batch, KINDS[name], name, "-".join(filter(None, [path, _named(options)]))
-                )
+@dataclass(frozen=True)
+class _Turn:
+    """One of the cases of a path and a row of the table. Between them, each choice goes round."""
+
+    cell: str
+    number: int
+
+    def of(self, items: Sequence[Item]) -> Item:
+        order = sorted(range(len(items)), key=lambda n: self._hash(f"{items} {n}"))
+        return items[_at(order, self.number)]
+
+    def one_in(self, cases: int) -> bool:
+        return self.of(range(cases)) == 0
+
+    @property
+    def step(self) -> int:
+        return self._hash("lengths") + self.number
+
+    def _hash(self, salt: str) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self.cell} {salt}".encode()).digest()[:3])
+
+
+def _batch(op: str, path: str, dtype: np.dtype, turn: _Turn, options: Sequence[str]) -> Batch:
+    (dim, value_dim), group = turn.of(_DIMS), turn.of(_GROUPS)
+    is_narrow = path.endswith(("decode", "few"))  # it needs 13 heads to hold each kind of query
+    kv_heads = max(-(-13 // group), 2) if is_narrow else 1 + (group <= 8 or turn.one_in(3))
+    if op == "mla":
+        dim, value_dim = turn.of([*[(576, 512)] * 5, (320, 256), (288, 256)])
+        group, kv_heads = turn.of(_LATENT_HEADS), 1
+    heads = group * kv_heads
+    stored = min(heads, 13 if is_narrow else 5) if kv_heads == 1 else heads
+    lengths, window = _PATHS[path](turn.step, max(1000 // stored, 33)), None
+    if "window" in options:
+        widest = max(kv for _, kv in lengths) * 3 // 4 + 1
+        window = min(turn.of(_WIDE_WINDOWS if "split" in path else _WINDOWS), widest)
+        if path == "decode":
+            edges = 2 * window + 70, window + 1, window, max(window - 1, 1)
+            lengths = [(1, kv) for kv in edges] + lengths[2:4]
+    if "mask" in options:
+        lengths = [max(lengths, key=lambda own: own[0] * own[1])]
+    elif "empty" in options or (options and turn.number == 3):
+        queries = lengths[0][0] if is_narrow else 3
+        lengths.insert(1, (queries, 0))
+        lengths += [(0, 19), (0, 0)] * (not is_narrow or turn.one_in(2))
+        lengths += [(queries + 2, 2)] * (op == "attention" and not is_narrow)
+    return Batch(
+        op, dtype, lengths, heads, kv_heads, dim, value_dim,
+        page=0 if op == "attention" else turn.of(_PAGES),
+        entries=300 * turn.one_in(7),
+        shares_pages=turn.one_in(4),
+        scale=0.37 if "scale" in options else None,
+        causal="full" not in options and (list(options) != ["mask"] or turn.one_in(2)),
+        window=window,
+        softcap=turn.of([30.0, 2.5, 50.0]) if "softcap" in options else None,
+        sinks="sinks" in options, mask="mask" in options, e4m3="e4m3" in options,
+        stored_heads=stored,
+    )  # fmt: skip
+
+
+def _crossed(op: str) -> Iterator[Draft]:
+    for path, (ops, name, spelled, types, cases) in product(_PATHS, _CROSSED):
+        options, kind = spelled.split(), KINDS[name]
+        kind = replace(kind, hazard=_EMPTY) if options == ["empty"] else kind
+        for number in range(cases * (op in ops)):
+            turn = _Turn(f"{op} {path} {name} {spelled} {[*map(label, types)]}", number)
+            batch = _batch(op, path, DTYPES[turn.of([*map(label, types)])], turn, options)
+            if name == "stale-nan" and not batch.window and batch.page == 1:
+                batch = replace(batch, page=32)  # which has slots to spare
+            if name == "probes":
+                yield draft(batch, kind, "-".join(options) or name, path)
+            else:
+                yield draft(batch, kind, name, "-".join([path, *options]))
 
 
 def _one(
@@ -235,11 +202,18 @@ def _small(op: str) -> Iterator[Draft]:
             op, _at([F16, BF16], turn), lengths, 6, 2, dim, page=_at([32, 128, 48, 8], turn)
         )
         yield draft(batch, KINDS["probes"], "other-sizes")
+    for heads, queries in product((1, 4, 7, 24, 40) if op == "mla" else (), (1, 11)):
+        batch = _one(op, _at(_HALVES, heads), [(queries, 70), (1, 33)], heads)
+        yield draft(batch, KINDS["probes"], "heads")
     for turn, (heads, kv_heads, dim) in enumerate(HEADS if op != "mla" else ()):
         lengths = [(1, 70), (1, 33)] if (turn % 3 > 0) == (op != "attention") else [(9, 40)]
         batch = _one(op, BF16, lengths, heads, kv_heads, dim, value_dim=128 if dim == 192 else dim)
         hazard = "The heads of a popular model, for which a kernel may have code of its own."
         yield draft(batch, replace(KINDS["probes"], hazard=hazard, stored_values=1000), "heads")
+
+
+def _named(options: dict[str, Any]) -> str:
+    return "-".join(options).replace("causal", "full")
 
 
 def _long(op: str) -> Iterator[Draft]:
@@ -302,5 +276,5 @@ def _timed(op: str) -> Iterator[Draft]:
 
 
 def defaults(op: str) -> Iterator[Draft]:
-    for group in _small, _crossed, _extremes, _long, _timed:
+    for group in _small, _crossed, _long, _timed:
         yield from group(op)
