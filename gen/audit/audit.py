@@ -118,7 +118,9 @@ def _run(jobs: Sequence[_Job], trials: dict[Subject, list[Attempt]]) -> None:
     """In rounds that each take three times the cases of the one before, small ones first."""
 
     def turn(job: _Job) -> tuple[bool, int]:
-        return job.entry.stored_elements > LARGE, zlib.crc32(job.entry.id.encode())
+        entry = job.entry
+        is_large = entry.stored_elements > LARGE or entry.elements > 16 * LARGE
+        return is_large, zlib.crc32(entry.id.encode())
 
     seen, rounds = Counter[str](), defaultdict(list)
     for job in sorted(jobs, key=turn):

@@ -279,7 +279,7 @@ class _Rows:
 
         # Values and normalised outputs that are rounded: each channel has errors of its own.
         rounds_v = s.v_scale is not None or (a.sums_in_f16 and s.dtype == F32)
-        times = 1 + rounds_v + a.rounds_scores
+        times = 2 + (rounds_v or a.rounds_scores)  # splits may be merged in two levels
         variance = times * unit**2 * (self.squares + self.coherent**2)
         own_noise, own_drift = _noise_or_drift(variance, times * unit * self.sizes)
         drift += own_drift + (times + 1) * a.least * (self.sizes > 0)

@@ -2,6 +2,9 @@
 
 An empty part has an lse of -inf, and finite values. A row of empty parts has out 0, and an lse
 that is an infinity of either sign.
+
+f32:   float32 arithmetic.
+flash: parts may be merged in groups, whose normalised results have the parts' type.
 """
 
 from collections.abc import Iterator
@@ -18,6 +21,7 @@ from ...define.faults import LOG2_E, changed, narrowed
 from ...define.kinds import Kind, Values, draft, kind
 from ...define.operation import Draft, operation
 from ...define.sizes import TYPES
+from ...define.traced import may_round
 
 
 @operation(
@@ -31,7 +35,7 @@ def merge_attention(parts: Any, part_lse: Any) -> Any:
     peak = np.where(highest == -np.inf, 0, highest)
     shares = np.exp(part_lse - peak)
     total = shares.sum(axis=0)
-    sums = (shares[..., None] * parts).sum(axis=0)
+    sums = may_round(shares[..., None] * parts, "flash", scaled=True).sum(axis=0)
     return sums / np.where(highest == -np.inf, 1, total)[..., None], peak + np.log(total)
 
 
@@ -125,6 +129,12 @@ def _in_base_two(parts: np.ndarray, part_lse: np.ndarray) -> np.ndarray:
     return sums / np.maximum(total, 1)
 
 
+def _in_groups(parts: np.ndarray, part_lse: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    groups = [merge_attention(parts[n::16], part_lse[n::16]) for n in range(min(len(parts), 16))]
+    outs, logs = map(np.array, zip(*groups, strict=True))
+    return merge_attention(narrowed(outs, dtype), logs)[0]
+
+
 _CORRECT: dict[str, Any] = {
     "online, in base 2": {"out": _in_base_two},
     "weights of exp(part_lse - lse)": {"out": lambda parts, part_lse, lse:
@@ -137,7 +147,6 @@ _WRONG: dict[str, Any] = {
     "part_lse is read as [parts, heads, queries]":
         {"part_lse": lambda part_lse: part_lse.mT.reshape(part_lse.shape)},
     "part_lse is rounded to the parts' type": {"part_lse": narrowed},
-    "the shares are rounded to the parts' type": {"shares": narrowed},
     "the sums are rounded to the parts' type before they are divided": {"sums": narrowed},
     "the parts are averaged": {"shares": lambda shares: shares > 0},
     "parts past the 32nd are lost":
@@ -152,13 +161,15 @@ _WRONG: dict[str, Any] = {
     "lse is in base 2": {"lse": lambda lse: lse * LOG2_E},
     "lse is the largest part's": {"lse": lambda highest: highest},
 }  # fmt: skip
+_IN_GROUPS: dict[str, Any] = {"16 groups, whose results are rounded": {"out": _in_groups}}
+_WRONG_IN_F32: dict[str, Any] = {"the shares are rounded to the parts' type": {"shares": narrowed}}
 
 OPERATION = merge_attention.using(
     family="attention",
-    profiles=["f32"],
+    profiles=["f32", "flash"],
     separable=["queries", "heads", "channels"],
     cases=_cases,
     at_shape=_at_shape,
-    variants=changed(merge_attention, _CORRECT),
-    mistakes=changed(merge_attention, _WRONG),
+    variants=changed(merge_attention, _CORRECT) + changed(merge_attention, _IN_GROUPS, "flash"),
+    mistakes=changed(merge_attention, _WRONG) + changed(merge_attention, _WRONG_IN_F32, "f32"),
 )
