@@ -6,17 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .define.axes import index, offsets, state, tensor
     from .define.faults import changed
+    from .define.marks import decoded, may_narrow, may_quantize, may_split, product
     from .define.operation import operation
     from .define.traced import either, erf, may_round
 
 __all__ = [
     "changed",
+    "decoded",
     "either",
     "erf",
     "index",
+    "may_narrow",
+    "may_quantize",
     "may_round",
+    "may_split",
     "offsets",
     "operation",
+    "product",
     "state",
     "tensor",
 ]
@@ -27,6 +33,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"kernelgate.gen has no {name!r}; it has {', '.join(__all__)}")
     modules = (
-        import_module(f".define.{m}", __name__) for m in ("axes", "operation", "traced", "faults")
+        import_module(f".define.{m}", __name__)
+        for m in ("axes", "operation", "traced", "faults", "marks")
     )
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import combinations
@@ -23,7 +23,8 @@ from .cores import on_all_cores
 from .define.derive import Unbounded, expected
 from .define.draws import Draws
 from .define.operation import Arrays, Draft, Expected, Operation, call
-from .define.reading import blaming
+from .define.reading import blaming, read
+from .define.replay import admitted
 from .registry import operations
 from .sources.source import Source
 
@@ -100,18 +101,17 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
 
 def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> dict[str, Expected]:
     """A case that nobody chose is judged in a later profile only if it has a useful bound there."""
+    arguments = {**operation.operands(tiles, draft.params), **draft.params}
     if operation.expect_all:
-        arguments = {**operation.operands(tiles, draft.params), **draft.params}
         return call(operation.expect_all, arguments, "")
+    program = None if operation.expect else read(operation, arguments)
     demands: dict[str, Expected] = {}
-    is_narrow = any(t.tile.itemsize <= 2 for t in tiles.values())
+    found: dict[Hashable, Expected] = {}  # profiles that admit the same here share their rules
     for profile in draft.profiles or operation.signature.profiles:
-        if demands and not (operation.expect or is_narrow):  # profiles differ only in 16 bits
-            demands[profile] = next(iter(demands.values()))
-            continue
+        key = admitted(program, profile, operation.case_type(arguments)) if program else profile
         with suppress(*[Unbounded] * bool(demands and draft.milder)):
-            demands[profile] = expected(
-                operation, tiles, draft.params, profile, picky=bool(draft.milder)
+            demands[profile] = found[key] = found.get(key) or expected(
+                operation, tiles, draft.params, profile, picky=bool(draft.milder), program=program
             )
     return demands
 

@@ -41,8 +41,9 @@ def expected(
     profile: str,
     *,
     picky: bool = False,
+    program: Program | None = None,
 ) -> Expected:
-    """`picky` refuses NaN, overflow and useless bounds."""
+    """`picky` refuses NaN, overflow and useless bounds. `program` is the formula, if it is read."""
     arguments = {**operation.operands(tiles, params), **params}
     if operation.expect_all:
         return call(operation.expect_all, arguments, "")[profile]
@@ -50,7 +51,7 @@ def expected(
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)
     program, chain = (
-        read(operation, arguments),
+        program or read(operation, arguments),
         np.inf if operation.finds_cases else primitives.CHAIN,
     )
     run = _Run(program, arguments, profile, operation.case_type(arguments), types, chain)

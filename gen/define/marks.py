@@ -6,7 +6,7 @@ derivations.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +17,7 @@ from kernelgate.dtypes import BF16, E4M3, F16, F64, rounded
 from ..formats import fp8
 from .accumulators import FP8_SUM_STEP
 from .bounds import U32
-from .estimate import Estimate
+from .estimate import Estimate, Shared
 from .trace import RECORDING, Step, record
 from .traced import Traced, constant, rearranged
 
@@ -101,8 +101,8 @@ def _marked(model: Any, value: Any, *others: Any) -> Any:
     return Traced(record("mark", args, args[0].shape, model))
 
 
-def _is_narrow(dtype: np.dtype) -> bool:
-    return dtype in (F16, BF16)
+def _narrows(profiles: Sequence[str], profile: str, dtype: np.dtype) -> bool:
+    return profile in profiles and dtype in (F16, BF16)
 
 
 def _rounding(sizes: Any, dtype: np.dtype) -> np.ndarray:
@@ -182,6 +182,32 @@ def _in_fp8_chains(a: np.ndarray, b: np.ndarray, chain: float) -> tuple[Any, Any
     return np.sqrt(variance.sum(-3)), np.abs(leaning.sum(-3)), worst.sum(-3)
 
 
+def _decoding(
+    total: Estimate, source: Any, a: np.ndarray, b: np.ndarray, offset: Any, dtype: np.dtype
+) -> Estimate:
+    """Two roundings of each weight and of its offset.
+
+    A column has none if the type holds it, and its offsets are powers of two. Equal weights share
+    their errors, as a group shares its offset's. A rounded scale is a gain, which keeps its sign.
+    """
+    is_plain = offset is None or np.isin(np.frexp(offset)[0], (0, 0.5))
+    is_rounded = ~((rounded(b, dtype) == b) & is_plain).all(-2, keepdims=True)
+    if not is_rounded.any():
+        return total
+    cap = 2 * _rounding(np.abs(b), dtype) * is_rounded
+    gain, worst, squares = a @ np.copysign(cap, b), np.abs(a) @ cap, cap * cap
+    drift = np.abs(gain) * _ratio(gain, worst) / 2
+    if offset is not None:
+        cap = 2 * _rounding(offset, dtype) * is_rounded
+        drift, worst, squares = (
+            drift + np.abs(a @ cap),
+            worst + np.abs(a) @ cap,
+            squares + cap * cap,
+        )
+    total = replace(total, shared={**total.shared, source: Shared(gain / 2)})
+    return _with(total, source, np.sqrt((a * a) @ squares / 6), drift, worst - np.abs(gain) / 2)
+
+
 def _unit(values: np.ndarray, axis: int) -> np.ndarray:
     """The largest power of two that divides all the values along an axis."""
     fraction, exponent = np.frexp(values)
@@ -201,6 +227,10 @@ class _Product:
     def profiles(self) -> Sequence[str]:
         return [*self.split, *self.decoded_in]
 
+    def admits(self, profile: str, dtype: np.dtype) -> tuple[bool, bool, float | None]:
+        splits, decodes = (_narrows(own, profile, dtype) for own in (self.split, self.decoded_in))
+        return splits, decodes, self.fp8_chain.get(profile)
+
     def estimate(self, step: Step, profile: str, dtype: np.dtype, *args: Estimate) -> Estimate:
         result, left, right, *rest = args
         a, b = left.value, right.value
@@ -213,19 +243,19 @@ class _Product:
             drift = 2 * U32 * count * held * _ratio(a @ offset, sizes := np.abs(a) @ offset)
             result = _with(result, (step, "offset"), noise, drift, 4 * U32 * (count + 1) * sizes)
         result = result.erring(2 * U32 * count * start) if "start" in given else result
-        if profile in self.decoded_in and _is_narrow(dtype):
-            result = _with(result, (step, "b"), *self._decoding(a, b, offset, dtype))
+        splits, decodes, chain = self.admits(profile, dtype)
+        if decodes:
+            result = _decoding(result, (step, "b"), a, b, offset, dtype)
 
-        splits = profile in self.split and _is_narrow(dtype)
-        if not (splits or profile in self.fp8_chain):
+        if not (splits or chain):
             return result
         # Partial sums that are few multiples of one unit lose nothing.
         t, unit = _terms(a, b), 0.0
         if not (left.sources or right.sources) and (_unit(a, -1) * 2**12 > np.abs(a)).all(-1).any():
             unit = _unit(a, -1) * _unit(b, -2)
-        if profile in self.fp8_chain:
+        if chain:
             is_cut = t.largest * FP8_SUM_STEP >= unit
-            errors = _in_fp8_chains(a, b, self.fp8_chain[profile])
+            errors = _in_fp8_chains(a, b, chain)
             result = _with(result, (step, "fp8"), *(np.where(is_cut, e, 0) for e in errors))
         if splits:
             info = ml_dtypes.finfo(dtype)
@@ -237,31 +267,17 @@ class _Product:
             result = _with(result, (step, "split"), *(np.where(fits, 0, e) for e in errors))
         return result
 
-    @staticmethod
-    def _decoding(
-        a: np.ndarray, b: np.ndarray, offset: np.ndarray | None, dtype: np.dtype
-    ) -> tuple[Any, Any, Any]:
-        """Two roundings of each weight and of its offset. Equal weights share their errors.
-
-        A column has none if the type holds it, and its offsets are powers of two.
-        """
-        terms = [b] if offset is None else [b, offset]
-        is_plain = offset is None or np.isin(np.frexp(offset)[0], (0, 0.5))
-        is_held = ((rounded(b, dtype) == b) & is_plain).all(-2, keepdims=True)
-        if is_held.all():
-            return 0.0, 0.0, 0.0
-        caps = [2 * _rounding(np.abs(v), dtype) * np.sign(v) * ~is_held for v in terms]
-        noise = np.sqrt((a * a) @ sum(cap * cap for cap in caps) / 6)
-        return noise, sum(np.abs(a @ cap) for cap in caps), np.abs(a) @ sum(map(np.abs, caps))
-
 
 @dataclass(frozen=True)
 class _Sum:
     profiles: Sequence[str]
 
+    def admits(self, profile: str, dtype: np.dtype) -> bool:
+        return _narrows(self.profiles, profile, dtype)
+
     def estimate(self, step: Step, profile: str, dtype: np.dtype, *args: Estimate) -> Estimate:
         total, t = args[0], args[1].value
-        if profile not in self.profiles or not _is_narrow(dtype):
+        if not self.admits(profile, dtype):
             return total
         terms = _Terms(total.value, np.abs(t).sum(-1), (t * t).sum(-1), (t != 0).sum(-1))
         return _with(total, step, *_in_parts(terms, 0.0, dtype))
@@ -276,8 +292,11 @@ def _near(step: Step, a: Estimate, cap: np.ndarray, closer: np.ndarray) -> Estim
 class _Narrow:
     profiles: Sequence[str]
 
+    def admits(self, profile: str, dtype: np.dtype) -> bool:
+        return _narrows(self.profiles, profile, dtype)
+
     def estimate(self, step: Step, profile: str, dtype: np.dtype, a: Estimate) -> Estimate:
-        if profile not in self.profiles or not _is_narrow(dtype):
+        if not self.admits(profile, dtype):
             return a
         sizes = np.abs(a.value) + a.radius
         nearest = rounded(a.value, dtype)
@@ -292,9 +311,12 @@ class _Quantized:
     profiles: Sequence[str]
     group: int
 
+    def admits(self, profile: str, dtype: np.dtype) -> bool:
+        return profile in self.profiles
+
     def estimate(self, step: Step, profile: str, dtype: np.dtype, a: Estimate) -> Estimate:
         """The scale is peak / 448, or the power of two above that. A tiny peak may be raised."""
-        if profile not in self.profiles:
+        if not self.admits(profile, dtype):
             return a
         sizes = np.abs(a.value) + a.radius
         peak = fp8.group_peaks(np.abs(a.value), self.group)

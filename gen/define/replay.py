@@ -1,6 +1,6 @@
 """Runs a formula's steps on values, with any of them changed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,3 +62,9 @@ def roundable(program: Program, profile: str, dtype: np.dtype) -> set[Step]:
         found = {step for step in steps if step.op != "may_round" or not step.args[0].is_data}
         found |= {argument for step in steps for argument in step.args if not argument.is_data}
     return {step for step in found if not (step.is_inner or step.is_truth)}
+
+
+def admitted(program: Program, profile: str, dtype: np.dtype) -> Hashable:
+    """Equal for profiles that allow a kernel the same."""
+    marks = (step.detail.admits(profile, dtype) for step in program.steps if step.op == "mark")
+    return frozenset(roundable(program, profile, dtype)), *marks
