@@ -13,7 +13,7 @@ from ...define.draws import Draws
 from ...define.operation import Arrays, Draft
 from ...define.popular import MANY_ROWS
 from ...formats import fp8, trellis
-from ..layers import popular_layers
+from ..layers import bands, hot_places, popular_layers
 from . import rotate_quant
 from .rotate_quant import BLOCK, SIGNS, Kind
 from .trellis_decode import LayerGeometry, trellis_params
@@ -21,7 +21,7 @@ from .trellis_decode import LayerGeometry, trellis_params
 
 def _one_hot(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, **_: Any) -> None:
     """Row m of h is 16 at one column and 0 elsewhere, so it reads out one row of W."""
-    block, within = np.divmod(np.resize(draw.permutation("hot", x.shape[1]), len(x)), BLOCK)
+    block, within = np.divmod(hot_places(draw, x.shape), BLOCK)
     x[:], s_in[:], rin[:] = 0, np.sqrt(2), np.sign(rin)
     x.reshape(len(x), -1, BLOCK)[np.arange(len(x)), block] = SIGNS[within]
     x *= rin
@@ -29,7 +29,7 @@ def _one_hot(draw: Draws, x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, **_:
 
 def _banded(x: np.ndarray, **_: Any) -> None:
     """Each block of columns is live in one row only, so sums are short at any IC."""
-    x *= np.arange(x.shape[1]) // BLOCK % len(x) == np.arange(len(x))[:, None]
+    x *= bands(x.shape, BLOCK)
 
 
 def _same_sign(

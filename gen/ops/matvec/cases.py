@@ -24,11 +24,10 @@ from ...formats.gguf import (
     types_that_fit,
     write_scale,
 )
-from ..layers import popular_layers
+from ..layers import Shape2, one_hot, popular_layers, with_outliers
 
 QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"), "f16", "bf16")
 
-Shape2 = tuple[int, int]
 Weights = Callable[[Draws, str, Shape2], np.ndarray]
 Columns = Callable[[Draws, Shape2], np.ndarray]
 
@@ -172,11 +171,6 @@ def _full_scale(draw: Draws, shape: Shape2) -> np.ndarray:
     return np.resize([127, -127], shape[0])[:, None] * np.ones(shape)
 
 
-def _one_hot(draw: Draws, shape: Shape2) -> np.ndarray:
-    hot = np.resize(draw.permutation("hot", shape[1]), shape[0])
-    return draw.uniform("x", shape, 1, 2) * (np.arange(shape[1]) == hot[:, None])
-
-
 def _same_sign(draw: Draws, shape: Shape2) -> np.ndarray:
     return np.resize([1, -1], shape[0])[:, None] * draw.uniform("x", shape, 2048, 4096)
 
@@ -203,10 +197,6 @@ def _column_sizes(*exponents: int) -> Columns:
 
 def _loud_start(draw: Draws, shape: Shape2) -> np.ndarray:
     return _normal(draw, shape) * np.where(np.arange(shape[1]) < 256, 256, 1)
-
-
-def _outliers(draw: Draws, shape: Shape2) -> np.ndarray:
-    return _normal(draw, shape) * np.where(draw.integers("outlier", shape, 0, 199), 1, 100)
 
 
 @dataclass(frozen=True)
@@ -239,7 +229,7 @@ KINDS = _SHAPES | {
         "Exact sums that use each entry of the grid.", _every_entry, _small_integers
     ),
     "just-under": Kind("Truncating x to bf16 loses a whole ulp.", columns=_just_under_bf16),
-    "one-hot": Kind("One product a sum: every bit of x and of a weight shows.", columns=_one_hot),
+    "one-hot": Kind("One product a sum: every bit of x and of a weight shows.", columns=one_hot),
     "saturated": Kind("The largest products overflow 16-bit sums.", _saturated, _full_scale),
     "constant": Kind("Equal terms: a narrow sum stalls, a float32 drifts.", _saturated, _constant),
     "same-sign": Kind("32 activations above 2,047 overflow an f16 block sum.", columns=_same_sign),
@@ -250,7 +240,7 @@ KINDS = _SHAPES | {
         "Activations, or their 8-bit blocks' scales, are f16 subnormals.",
         columns=_column_sizes(-12, 0, -15, -9),
     ),
-    "outliers": Kind("A few activations are 100 times the rest.", columns=_outliers),
+    "outliers": Kind("A few activations are 100 times the rest.", columns=with_outliers),
     "silent-peak": Kind("The largest activations meet zero weights.", _silent_start, _loud_start),
     "subnormal-scales": Kind("Rows whose scales are f16 subnormals.", _by_row(1, 2**-7, 2**-11)),
     "extreme-scales": Kind(
