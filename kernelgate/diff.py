@@ -20,7 +20,7 @@ from kernelgate.terminal import say
 # BLAS, exp and sum differ between machines in their last bits. Two values are alike if they differ
 # by no more than this share of their bound, and two bounds by no more than this share of either.
 LEEWAY = 2.0**-11
-_EXPECTED = {"want", "key", "score", "twin", "group_outranks", "scale", "floor", "qtype"}
+_EXPECTED = {"want", "key", "score", "twin", "group_outranks", "scale", "floor", "qtype", "gain"}
 _EXPECTED |= {"logits", "temperature", "levels"}
 
 Located = tuple[VectorFile, Entry]

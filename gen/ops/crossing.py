@@ -68,7 +68,8 @@ def on_paths(
 def some(geometry: G, kind: str, count: int = 1) -> Iterator[tuple[G, str]]:
     """A few combinations of the options, of different types. They differ from shape to shape."""
     main, minor = geometry.choices()
-    every = sorted(settled(geometry, {**main, **minor}), key=lambda g: zlib.crc32(repr(g).encode()))
+    each = {g for one in settled(geometry, main) for g in settled(one, minor)}
+    every = sorted(each, key=lambda g: (zlib.crc32(repr(g).encode()), repr(g)))
     by_type = [[g for g in every if g.dtype == dtype] for dtype in {g.dtype: 0 for g in every}]
     in_turn = [one for ones in zip(*by_type, strict=False) for one in ones]
     return ((one, kind) for one in in_turn[:count])

@@ -129,7 +129,7 @@ def _stored_scales(peak: np.ndarray, format: str, rule: str | None) -> np.ndarra
     return widened(np.minimum(scale, 448).astype(E4M3)) if format == "nvfp4" else scale
 
 
-@kernelgate.kernel("scaled_quant", batch_invariant=True)
+@kernelgate.kernel("scaled_quant")
 def scaled_quant(
     x: np.ndarray,
     a: np.ndarray,

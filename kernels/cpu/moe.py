@@ -33,7 +33,7 @@ def _gated(
     return g * _share(g, kind, alpha) * (u + beta)
 
 
-@kernelgate.kernel("glu", batch_invariant=True)
+@kernelgate.kernel("glu")
 def glu(
     gate: np.ndarray,
     up: np.ndarray,

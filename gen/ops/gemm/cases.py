@@ -9,7 +9,7 @@ from kernelgate.tiled import Shape
 
 from ...define.operation import Arrays, Draft
 from ...define.popular import MANY_ROWS
-from ..crossing import Geometry, case_id, crossed, distinct, on_paths, some
+from ..crossing import Geometry, case_id, crossed, distinct, on_paths, settled, some
 from ..layers import popular_layers
 from .values import BANDED, VALUES, Kind, Values, for_a_shape
 
@@ -79,14 +79,16 @@ def on_any_weights(layer: Layer) -> Iterator[Draft]:
     return (draft(*point, whole_k=True) for point in crossed(layer, kinds))
 
 
-# Kernels choose a path by M: one row, under a tile of 16, up to 64, up to 256, and prefill.
-_PATHS = ((1,), (4, 8, 2, 16, 7, 12, 3), (32, 64, 17, 48, 33), (128, 65, 256, 129, 96, 200),
+# Kernels choose a path by M: one row, a few, a tile of 16, up to 64, up to 256, and prefill.
+_PATHS = ((1,), (4, 2, 3), (8, 16, 7, 12, 5), (32, 64, 17, 48, 33), (128, 65, 256, 129, 96, 200),
           (2048, 1030, 4096, 2049, 4100))  # fmt: skip
-_ROWS = (2, 3, 5, 6, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 63, 64, 65, 127, 128, 129, 192, 255, 257,
+_ROWS = (2, 3, 6, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 63, 64, 65, 127, 128, 129, 192, 255, 257,
          384, 512, 513, 1024, 1025, 8192)  # fmt: skip
-_TAILS = ((1, 1), (7, 3), (33, 100), (129, 769), (250, 1001), (8, 32), (24, 96), (72, 160),
-          (136, 416), (16, 16), (48, 80), (144, 272), (400, 448), (64, 128), (192, 320), (320, 576),
-          (576, 704), (640, 1152))  # fmt: skip
+# And by what divides N and K: nothing, 16 or 32, or 64. Each is a few (N, K), which take turns.
+_TAILS = (((33, 161), (129, 769), (251, 1001), (137, 100)),
+          ((144, 272), (400, 416), (48, 160), (208, 224)),
+          ((192, 320), (320, 576), (576, 192), (64, 704)))  # fmt: skip
+_SHORT = ((1, 1), (7, 3), (8, 32), (24, 96), (16, 16), (48, 80), (64, 64), (128, 64), (64, 128))
 _LAYERS = ((14336, 4096), (2048, 7168))
 
 
@@ -96,15 +98,23 @@ def _fitted(geometry: Any, m: int, n: int, k: int) -> Layer:
 
 
 def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Layer, str]]:
-    yield from on_paths(geometry(1, 256, 512), list(VALUES), _PATHS)
+    usual = geometry(1, 256, 512)
+    yield from on_paths(usual, [kind for kind in VALUES if kind != "same-sign"], _PATHS)
+    yield from on_paths(geometry(1, 256, 2048), ["same-sign"], _PATHS)  # long enough to stall
     # Few tiles and a long K: kernels split it.
-    kinds = ["same-sign", "exact", "ordinary", "faint-weights"]
+    kinds = ["same-sign", "exact", "ordinary"]
     yield from on_paths(geometry(1, 128, 8192), kinds, [(1, 24, 4, 130)])
     for m in _ROWS:
-        yield from some(geometry(m, 256, 384), "rows", 3)
-    for (turn, path), (place, (n, k)) in product(enumerate(_PATHS), enumerate(_TAILS)):
-        m = path[place % len(path)]
-        yield from some(_fitted(geometry, m, n, k), "tails", 1 + (turn + place) % 2)
+        yield from some(geometry(m, 256, 384), "rows", 2)
+    for (turn, path), (step, shapes) in product(enumerate(_PATHS), enumerate(_TAILS)):
+        for place in range(len(settled(usual, usual.choices()[0]))):
+            m, (n, k) = path[(place + step) % len(path)], shapes[(place + turn) % len(shapes)]
+            points = list(crossed(_fitted(geometry, m, n, k), ["tails"], turn + step))
+            yield points[place % len(points)]
+    for (n, k), m in product(_SHORT, (1, 13, 40, 300)):
+        yield from some(_fitted(geometry, m, n, k), "tails")
+    for m, k in zip((1, 4, 9, 40, 130, 1030), (48, 16, 144, 80, 272, 1040), strict=True):
+        yield from some(geometry(m, 136, k), "tails", 2)
     for place, (k, n) in enumerate(popular_layers(32, few=128)):
         yield from some(geometry((1, 3, 17)[place % 3] if n * k < 1 << 22 else 1, n, k), "popular")
     for count in MANY_ROWS[6::3]:

@@ -53,7 +53,7 @@ def fp4_gemm(
 @dataclass(frozen=True)
 class Fp4Gemm:
     op: ClassVar = "fp4_gemm"
-    multiples: ClassVar = (1, 16)
+    multiples: ClassVar = (1, 32)
     m: Count
     n: Count
     k: Width
@@ -67,7 +67,7 @@ class Fp4Gemm:
         require(self.k % block == 0, f"a block has {block} values, so K cannot be {self.k}")
 
     def choices(self) -> tuple[Choices, Choices]:
-        return {"dtype": ("bf16", "f16", "e2m1"), "format": fp4.BLOCKS}, {"alpha": BOTH}
+        return {"dtype": ("bf16", "f16", "e2m1"), "format": fp4.BLOCKS, "alpha": BOTH}, {}
 
     def params(self) -> dict[str, Any]:
         return {"format": self.format}
@@ -92,7 +92,8 @@ class Fp4Gemm:
         if self.dtype == "e2m1":
             arrays |= self._packed_rows(v, v.term_size(dtype) / (size * gain))
         if self.alpha:
-            arrays["alpha"] = cast([gain * (0.5 if v.kind.is_exact else 0.6863)], F32)
+            is_sharp = v.kind.is_exact or v.kind.has_every_code  # no profile may round its weights
+            arrays["alpha"] = cast([gain * (0.5 if is_sharp else 0.6863)], F32)
         return arrays
 
     def _packed_rows(self, v: Values, size: float) -> Arrays:

@@ -63,7 +63,7 @@ class Int4Gemm:
     _: KW_ONLY
     dtype: HalfType = None
     packing: Annotated[str | None, click.Choice(list(int4.ORDERS))] = None
-    group: Annotated[int | None, COUNT, (32, 64, 128)] = None
+    group: Annotated[int | None, COUNT, (32, 64, 128, 256)] = None
     g_idx: Switch = None
 
     def __post_init__(self) -> None:
@@ -71,10 +71,13 @@ class Int4Gemm:
         require(self.k % 8 == 0, f"an int32 holds 8 codes, so K cannot be {self.k}")
         require(self.k % (self.group or 1) == 0, f"group {self.group} does not divide K")
         require(not self.g_idx or self.group != self.k, "g_idx needs more than one group")
+        has_groups = self.group or (self.k % 32 == 0 and self.k > 32)
+        require(not self.g_idx or has_groups, "no group of 32 to 256 divides K in parts for g_idx")
 
     def choices(self) -> tuple[Choices, Choices]:
-        main = {"dtype": ("f16", "bf16"), "packing": int4.ORDERS, "g_idx": BOTH}
-        return main, {"group": (128, 32, self.k, 64)}
+        main: dict[str, Any] = {"dtype": ("f16", "bf16"), "packing": int4.ORDERS, "g_idx": BOTH}
+        # One group for all of K is a path of its own. The other sizes take turns.
+        return main | {"group": (None, self.k)}, {"group": (128, 32, 64, 256)}
 
     def params(self) -> dict[str, Any]:
         return {"packing": self.packing, "group": self.group}

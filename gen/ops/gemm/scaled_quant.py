@@ -116,14 +116,13 @@ class ScaledQuant:
     global_scale: Switch = None
 
     def __post_init__(self) -> None:
-        block = fp4.BLOCKS.get(str(self.format))
-        require(not block or self.group in (None, block), f"{self.format} has groups of {block}")
+        format = self.format or ("nvfp4" if self.global_scale else "")
+        block = fp4.BLOCKS.get(format)
+        require(not block or self.group in (None, block), f"{format} has groups of {block}")
         group = self.group or block or 1
         require(self.k % group == 0, f"a group of {group} does not divide K")
-        require(not self.ceil or self.format != "nvfp4", "nvfp4 has no rule but the nearest e4m3")
-        require(
-            not self.global_scale or self.format in (None, "nvfp4"), "only nvfp4 has global_scale"
-        )
+        require(not self.ceil or format != "nvfp4", "nvfp4 has no rule but the nearest e4m3")
+        require(not self.global_scale or format == "nvfp4", "only nvfp4 has global_scale")
 
     def choices(self) -> tuple[Choices, Choices]:
         main = {
@@ -223,7 +222,10 @@ def _draft(g: ScaledQuant, kind: str) -> Draft:
 
 
 def _points() -> Iterator[tuple[ScaledQuant, str]]:
-    yield from on_paths(ScaledQuant(1, 1024), list(_VALUES), [(1,), (33, 4, 64), (2050, 515)])
+    paths = (1,), (33, 4, 64), (2050, 515)
+    yield from on_paths(ScaledQuant(1, 1024), list(_VALUES), paths)
+    for k in 1001, 1120:
+        yield from on_paths(ScaledQuant(1, k), ["tails"], paths)
     for place, k in enumerate((1, 3, 7, 16, 48, 96, 100, 160, 769, 1001, 1056, 4100, 8200, 16385)):
         yield from some(ScaledQuant((3, 1, 130)[place % 3], k), "tails", 4)
     for place, k in enumerate([*WIDTHS, *FFN_WIDTHS[::4], 53248, 131104]):

@@ -189,7 +189,7 @@ class Values:
 
     def bias(self, dtype: np.dtype) -> np.ndarray:
         """Of the size of the products' sum."""
-        live = int(np.count_nonzero(self.x()[0]))
+        live = LIVE if self.kind.is_exact else int(np.count_nonzero(self.x()[0]))
         size = self.term_size(dtype) * 2.0 ** (live.bit_length() // 2 - 2)
         normal = self._drawn(_normal, "bias", (1, self.columns))[0]
         return cast(size * (np.rint(4 * normal) / 4 if self.kind.is_exact else normal), dtype)

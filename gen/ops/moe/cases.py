@@ -80,8 +80,10 @@ def _padded(draw: Draws, tokens: int, g: Moe) -> np.ndarray:
 
 
 def _twice(draw: Draws, tokens: int, g: Moe) -> np.ndarray:
+    """Most tokens name one expert twice, so its load is more than the tokens."""
     ids = _even(draw, tokens, g)
-    ids[::2, -1] = ids[::2, 0]
+    ids[1::4, -1] = ids[1::4, 0]
+    ids[np.arange(tokens) % 4 != 1, :2] = g.experts // 2
     return ids
 
 
@@ -95,14 +97,15 @@ class Kind:
 _VALUES = {
     "ordinary": "Ordinary values, some of them past the limit.",
     "exact": "No stage needs rounding, so one wrong weight or a 16-bit sum over the experts shows.",
+    "sparse": "One term in each sum, so that a wrong activation or bias shows in every profile.",
     "holes": "Outliers and zero rows; routing weights of 0, and negative ones.",
     "large": "Gates where exp overflows; activations near the top of f16's range, or past it.",
     "faint": "Dead experts, whose weights or scales are subnormal in f16, or far smaller.",
 }
 _ROUTINGS = {
     "crowded": Kind("All tokens take the last expert, and most have none.", "exact", _crowded),
-    "padded": Kind("An id of -1 adds nothing, whatever its weight.", routing=_padded),
-    "twice": Kind("An expert that is named twice counts twice.", routing=_twice),
+    "padded": Kind("An id of -1 adds nothing, whatever its weight.", "exact", _padded),
+    "twice": Kind("An expert that is named twice counts twice.", "exact", _twice),
     "idle": Kind("Every id is -1.", routing=lambda _, tokens, g: np.full((tokens, g.top_k), -1)),
 }
 KINDS = {name: Kind(hazard, name) for name, hazard in _VALUES.items()} | _ROUTINGS | {
@@ -110,6 +113,7 @@ KINDS = {name: Kind(hazard, name) for name, hazard in _VALUES.items()} | _ROUTIN
     "loads": Kind("An expert's load is on either side of a tile.", "exact", _crowded),
     "routers": Kind("The popular counts of experts, and of choices.", "exact"),
     "tails": Kind("K and N that fill no whole vector, tile or block of scales."),
+    "large-experts": Kind("Experts so large that 512 of them pass 2^31 elements.", "exact"),
     "many-rows": Kind("More pairs of a token and an expert than 16 bits count.", "exact"),
 }  # fmt: skip
 
@@ -133,100 +137,107 @@ def _shapes(g: Moe, tokens: int, experts: Shape, rows: int, columns: int) -> dic
 
 def _tiles(g: Moe, name: str) -> dict[str, Shape]:
     """Prime numbers of tokens, experts, rows and blocks. Gate and up rows must not repeat alike."""
-    is_blocked, most = g.format == "e4m3", 61 if name in ("routers", "model") else 13
-    tokens = next((t for t in (most, 13, 5) if t * g.top_k * (g.k + g.n) <= 1 << 19), 3)
-    tokens = 13 if name == "routers" and g.top_k * 13 >= g.experts else tokens
+    is_blocked, periods = g.format == "e4m3", [13, 5]
+    if name in ("routers", "model") and 13 * g.top_k < g.experts:  # most experts should be used
+        periods = [61, 31, *periods]
+    tokens = next((t for t in periods if t * g.top_k * (g.k + g.n) <= 3 << 18), 3)
     rows = next(p for p in ((640, 896, 1408) if is_blocked else (251, 257)) if g.n % p)
     rows = 2 * g.n if 2 * g.n <= max(rows, 384) else rows
-    experts = (5, 7) if rows * g.k <= 1 << 14 else (3, 5) if rows * g.k <= 1 << 23 else (1, 3)
     columns = min(g.k, 3 * fp8.BLOCK if is_blocked else 37)
+    experts = [
+        next((count for count, most in counts if size <= most), 1)
+        for size, counts in (
+            (rows * g.k, [(5, 1 << 14), (3, 1 << 23)]),
+            (columns * g.n, [(7, 1 << 13), (3, 1 << 23)]),
+        )
+    ]
     return _shapes(g, min(g.t, tokens), tuple(min(e, g.experts) for e in experts), rows, columns)
 
 
-def _matrices(
-    draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shape], size: float
-) -> Arrays:
+def _size(g: Moe, name: str, values: str) -> float:
+    """Of a matrix's largest weights. Gates and ups pass the limit, and y stays within f16."""
+    is_first = name == "w1"
+    if values == "exact":  # silu keeps a gate of 32 or more, and gives nothing for its negative
+        return 32 if is_first else 2.0 ** (-4 if g.limit else -10)
+    spread = 1 if values == "sparse" else 2.0 ** (2 - (g.k if is_first else g.n).bit_length() // 2)
+    if values == "large":
+        return spread * (1 if is_first else 1 / 16)
+    return spread * (min((g.limit or 3) / 3, 4) if is_first else 1 / 4)
+
+
+def _matrices(draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shape]) -> Arrays:
     """Each expert, and each block of it, has a scale of its own."""
     (count, height, _), terms = tiles[name], g.k if name == "w1" else g.n
     draw, shape = draw.shared(f"moe/{name}/{count}x{height}x{terms}"), (count, height, terms)
     blocks = tiles.get(f"{name}_scale", (count, 1, 1))
-    if values == "exact":  # a gate of 32 passes silu unchanged, and one of -32 gives nothing
-        levels = draw.integers("levels", shape, -3, 3).astype(float)
-        gates = slice(0 if name == "w2" else height // 2 if height < 2 * g.n else g.n)
-        levels[:, gates] = 32 * draw.signs("gates", shape)[:, gates]
+    if values == "exact":
+        levels = draw.integers("levels", shape, -2, 2).astype(float)
         scales = np.ldexp(1.0, draw.integers("scales", blocks, 0, 1))
     else:
         levels = draw.uniform("levels", shape)
         levels[..., [0, -1]] = draw.signs("ends", (count, height, 2))
         scales = draw.signs("signs", blocks) * draw.uniform("scales", blocks, 0.25, 1)
-        scales *= size * 2.0 ** -(terms.bit_length() // 2 - 2)
+    scales *= _size(g, name, values)
+    if values == "sparse" and name == "w2":
+        levels *= np.arange(terms) == draw.integers("live", (count, height, 1), 0, terms - 1)
     if values == "faint":
-        tiny = -18 if g.dtype == "f16" else -76 if name == "w1" else -30
-        scales = np.ldexp(
-            scales, np.resize([0, tiny, -12] if name == "w1" else [-12, 0, tiny], (count, 1, 1))
-        )
+        dead = -18 if g.dtype == "f16" else -76 if name == "w1" else -30
+        exponents = [0, dead, -12] if name == "w1" else [-12, 0, dead]
+        scales = np.ldexp(scales, np.resize(exponents, (count, 1, 1)))
+    if g.format == "plain":
+        return {name: cast(levels * scales, DTYPES[str(g.dtype)])}
+    top = 1 if values == "exact" else fp8.LARGEST if g.format == "e4m3" else fp4.LARGEST
     if g.format == "e4m3":
-        gain = 1 if values == "exact" else fp8.LARGEST
-        return {name: cast(gain * levels, E4M3), f"{name}_scale": cast(scales / gain, F32)}
-    if g.format == "mxfp4":
-        unit = np.where(np.abs(levels[..., :1]) == 32, 8, 1) if values == "exact" else 1 / 6
-        scales = fp4.pack_scales(np.abs(scales) * unit * (1 if values == "exact" else 1.5), "mxfp4")
-        return {name: fp4.pack(levels / unit), f"{name}_scale": scales}
-    return {name: cast(levels * scales, DTYPES[str(g.dtype)])}
+        return {name: cast(top * levels, E4M3), f"{name}_scale": cast(scales / top, F32)}
+    stored = fp4.pack_scales(1.5 * np.abs(scales) / top, "mxfp4")
+    return {name: fp4.pack(top * levels), f"{name}_scale": stored}
 
 
 def _activations(draw: Draws, g: Moe, values: str, shape: Any) -> np.ndarray:
-    if values == "exact":
-        hot = np.concatenate([[g.k - 1], hot_places(draw, shape)[1:]])
-        return draw.signs("x", shape) * (np.arange(g.k) == hot[:, None])
+    is_hot = np.arange(g.k) == (hot_places(draw, shape)[:, None] + g.t) % g.k
+    if values in ("exact", "sparse"):
+        return draw.signs("x", shape) * is_hot * (1 if values == "exact" else 7)
     if values == "holes":
         x = with_outliers(draw, shape).clip(-12, 12)
         x[1::3], x[::3, : g.k // 2] = 0, 0
         return x
     x = draw.normal("x", shape).clip(-3, 3)
-    x[:, [0, -1]] = 3 * draw.signs("ends", (shape[0], 2))
+    x[:, [0, -1]] = 3.5 * draw.signs("ends", (shape[0], 2))
+    if g.format == "e4m3":  # values that its quantizer keeps, so profile fp8 has useful bounds
+        x[:, :: fp8.BLOCK] = np.copysign(3.5, x[:, :: fp8.BLOCK])
+        x = fp8.quantized(x, fp8.BLOCK)
     if values == "large":  # by one term, so that no gate is a small difference of large ones
-        peak = (
-            100
-            * 2.0 ** (g.k.bit_length() // 2 - 2)
-            * np.resize([1 if g.dtype == "f16" else 128, -1], len(x))
-        )
-        x[np.arange(len(x)), hot_places(draw, shape)] = peak
+        peaks = np.resize([100 if g.dtype == "f16" else 12800, -100], (len(x), 1))
+        x = np.where(is_hot, peaks / _size(g, "w1", values), x)
     return x
 
 
-def _inputs(draw: Draws, g: Moe, kind: Kind, tiles: dict[str, Shape]) -> Arrays:
-    dtype, values, pairs = DTYPES[str(g.dtype)], kind.values, tiles["ids"]
-    x = _activations(draw.shared(f"moe/x/{g.k}"), g, values, tiles["x"])
-    weights = draw.uniform("weights", pairs, 0.25, 1.5) / math.sqrt(g.top_k)
-    if values == "exact":
-        weights = np.ldexp(
-            1.0, -draw.integers("weights", pairs, 0, 2) * (4 if g.dtype == "f16" else 3)
+def _routing_weights(draw: Draws, g: Moe, values: str, shape: Any) -> np.ndarray:
+    if values == "exact":  # so far apart that x's type cannot hold the sum
+        return np.ldexp(
+            1.0, draw.integers("weights", shape, -2, 0) * (4 if g.dtype == "f16" else 3)
         )
-        weights /= 2.0 ** (g.n * g.top_k).bit_length() / 8
-    if values == "holes":
-        weights *= np.resize([-1, 1, 0, 1, 1], pairs)
+    weights = draw.uniform("weights", shape, 0.25, 1.5) / math.sqrt(g.top_k)
+    if values == "sparse":  # one choice carries the sum
+        return weights / np.where(
+            np.arange(g.top_k) == np.arange(shape[0])[:, None] % g.top_k, 1, 64
+        )
+    return weights * np.resize([-1, 1, 0, 1, 1] if values == "holes" else 1, shape)
+
+
+def _inputs(draw: Draws, g: Moe, kind: Kind, tiles: dict[str, Shape]) -> Arrays:
+    dtype, values = DTYPES[str(g.dtype)], kind.values
     arrays = {
-        "x": cast(x, dtype),
-        "ids": kind.routing(draw, pairs[0], g).astype(I32),
-        "weights": cast(weights, F32),
-        **_matrices(
-            draw,
-            g,
-            "w1",
-            values,
-            tiles,
-            1 if g.limit is None or values == "large" else min(g.limit / 3, 4),
-        ),
-        **_matrices(draw, g, "w2", values, tiles, 1 / 16 if values == "large" else 1 / 4),
+        "x": cast(_activations(draw.shared(f"moe/x/{g.k}"), g, values, tiles["x"]), dtype),
+        "ids": kind.routing(draw, tiles["ids"][0], g).astype(I32),
+        "weights": cast(_routing_weights(draw, g, values, tiles["ids"]), F32),
+        **_matrices(draw, g, "w1", values, tiles),
+        **_matrices(draw, g, "w2", values, tiles),
     }
     for name in _BIASES[g.bias or "none"]:
         bias = draw.shared("moe/bias").uniform(name, tiles[name], -2, 2)
-        if values == "exact":
-            bias = np.rint(bias) * np.where(
-                (np.arange(bias.shape[1]) < g.n) | (name == "b2"), 32, 1
-            )
-        arrays[name] = cast(bias, dtype)
+        whole = 32 * np.rint(bias / 2) if name == "b1" else np.rint(8 * bias)
+        arrays[name] = cast(whole if values == "exact" else bias, dtype)
     return {name: arrays[name] for name in tiles}
 
 
@@ -253,47 +264,58 @@ def at_shape(g: Moe) -> Iterator[Draft]:
 
 
 _PATHS = ((1,), (4, 16, 8, 3), (64, 33, 200, 128), (1030, 4096, 2049))
-_ROUTED = ((8, 2), (64, 6), (32, 4), (128, 8), (16, 1))
-_ACTIVATIONS: tuple[Any, ...] = ({}, GPT_OSS, {"limit": 10.0})
+_ROUTED = ((8, 3), (64, 6), (32, 4), (128, 8))
+# On each path, with each type and format. A kernel that takes no option still meets every kind.
+_ON_EACH_PATH: tuple[tuple[str, Any], ...] = (
+    *((kind, {}) for kind in ("exact", "holes", "large", "faint", "padded", "twice")),
+    ("sparse", {"limit": 10.0}),
+    ("sparse", {**GPT_OSS, "bias": "biases"}),
+    ("exact", {**GPT_OSS, "bias": "biases"}),
+    ("padded", {"bias": "b2"}),
+    ("crowded", {}),
+)
 
 
 def _small(g: Moe, turn: int) -> Moe:
     """The least sizes with two blocks of scales along each axis, or else with two tiles."""
     experts, top_k = _ROUTED[turn % len(_ROUTED)]
-    k, n = (256, 128 * (1 + (turn % 4 == 0))) if g.format == "e4m3" else (128, 64)
-    return replace(g, k=k, n=n, experts=experts, top_k=top_k if g.t < 1000 else min(top_k, 4))
+    k, n = (256, 128 * (1 + (turn % 5 == 0))) if g.format == "e4m3" else (128, 64)
+    return replace(g, k=k, n=n, experts=experts, top_k=top_k)
 
 
 def _points() -> Iterator[tuple[Moe, str]]:
     base = Moe(1, 128, 64)
     mains = settled(base, base.choices()[0])
     for (turn, path), (place, main) in product(enumerate(_PATHS), enumerate(mains)):
-        # Each kind of values, and each activation with the biases and without.
-        for number, kind in enumerate(
-            [*_VALUES, "exact"] if main.dtype != "f32" else ["ordinary", "large"]
-        ):
-            option = number + turn + place
-            bias = ("none", "biases")[option // 3 % 2]
-            g = replace(main, t=path[option % len(path)], bias=bias, **_ACTIVATIONS[option % 3])
-            yield _small(g, option + turn), kind
-        for number, kind in enumerate(_ROUTINGS):
-            if (
-                (number + turn + place) % 2 == 0 and (kind != "idle" or turn % 2 == 0)
-            ) or kind == "padded":
-                bias = ("biases", "none", "b2", "b1")[(place + turn) % 4]
-                yield _small(replace(main, t=path[-1], bias=bias), (place + turn) % 4), kind
+        other = [("idle", {}), ("ordinary", {**GPT_OSS, "bias": "b1"})][(place + turn) % 2]
+        for number, (kind, options) in enumerate([*_ON_EACH_PATH, other], place):
+            if main.dtype != "f32" or kind not in ("exact", "faint", "crowded"):
+                g = replace(main, t=path[number % len(path)], **{"bias": "none", **options})
+                yield _small(g, number + turn), kind
+        k, n = ((160, 96), (96, 160), (288, 32), (192, 320))[(turn + place // 3) % 4]
+        yield from some(replace(main, t=path[0], k=k, n=n), "tails")
+    for path in _PATHS:
+        yield from some(Moe(path[0], 128, 64, experts=16, top_k=1, format="plain"), "sparse", 3)
     for t in 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513:
         yield from some(Moe(t, 128, 64, experts=12, top_k=3), "loads")
     for place, (experts, top_k) in enumerate(sorted({(r.experts, r.k) for r in ROUTERS})):
-        g = Moe((61, 2, 600)[place % 3], 64, 32, experts=experts, top_k=top_k)
-        yield from some(g, "routers")
-    for place, (k, n) in enumerate([(1, 1), (7, 3), (100, 33), (72, 40), (96, 160), (160, 96),
-            (320, 192), (416, 352), (2880, 96), (64, 2880), (7168, 32), (32, 14336)]):  # fmt: skip
-        yield from some(Moe((3, 70, 1, 300)[place % 4], k, n), "tails", 2)
-    for place, (k, n) in enumerate([(272, 144), (192, 320), (144, 208), (448, 64)]):
+        for dtype, t in product(("bf16", "f16"), ((2, 61)[place % 2], 600)):
+            format = "mxfp4" if place % 3 == 0 else "plain"
+            g = Moe(t, 64, 32, experts=experts, top_k=top_k, dtype=dtype, format=format)
+            yield from some(g, "routers")
+    for place, (k, n) in enumerate([(1, 1), (7, 3), (100, 33), (72, 40)]):
+        yield from some(Moe(_PATHS[place][-1], k, n), "tails", 3)
+    for place, (k, n) in enumerate([(2880, 96), (64, 2880), (7168, 32), (32, 14336)]):
+        yield from some(Moe((3, 70, 1, 20)[place], k, n, format="plain"), "tails")
+    for place, (k, n) in enumerate([(272, 144), (416, 352), (144, 208), (448, 64)]):
         yield from some(Moe(_PATHS[place][0], k, n, format="e4m3"), "tails")
-    for t, top_k in (8200, 8), (65537, 2):
-        yield from some(Moe(t, 32, 32, experts=16, top_k=top_k), "many-rows", 2)
+    for place, main in enumerate(mains):
+        t, top_k = (8200, 8) if main.dtype == "f32" else (65537 + place % 3 * 9, 2)
+        yield from some(replace(main, t=t, k=32, n=32, experts=16, top_k=top_k), "many-rows")
+    for main in mains:
+        if main.dtype == "bf16" or (main.dtype, main.format) == ("f16", "plain"):
+            k, n = (2304, 4352 if main.format == "mxfp4" else 2176)
+            yield replace(main, t=3, k=k, n=n, bias="none"), "large-experts"
     # Qwen3-30B-A3B. With 4,096 tokens it takes NumPy too long: `make bench` generates that.
     for t in 1, 16, 256:
         yield Moe(t, 2048, 768, experts=128, top_k=8, dtype="bf16", format="plain"), "model"

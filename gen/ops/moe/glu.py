@@ -141,7 +141,7 @@ def _draft(g: Glu, name: str) -> Draft:
 
 
 def _points() -> Iterator[tuple[Glu, str]]:
-    options: list[Any] = [{}, {"limit": 10.0}, GPT_OSS, {"limit": 7.0, "beta": 1.0}]
+    options: list[Any] = [{}, {"limit": 10.0}, GPT_OSS, {"limit": 2.0, "beta": 1.0}]
     paths = (1, 14336), (1, 1001), (33, 768), (16, 8200), (1030, 256), (515, 333)
     for (t, n), own in product(paths, options):
         yield from crossed(Glu(t, n, **own), ["extremes"] + ["ordinary"] * (n in (14336, 256)))
