@@ -22,6 +22,21 @@ INLINE void mma_f16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
+// d[16 x 8] += a[16 x 32] @ b[32 x 8] in int8. Registers hold the same bytes of a row as above.
+INLINE void mma_int8(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if TARGET_ARCH >= 80
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+#endif
+}
+
 // 16 bytes from global to shared memory. They are there after commit_copies(), wait_for_copies()
 // and a barrier.
 INLINE void copy_async(void* shared, const void* global) {
@@ -30,6 +45,27 @@ INLINE void copy_async(void* shared, const void* global) {
                "l"(global) : "memory");
 #else
   *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+// The same, of which only the first `bytes` are read and the rest are zeros.
+INLINE void copy_async(void* shared, const void* global, int bytes) {
+#if TARGET_ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes) : "memory");
+#else
+  if (bytes == 16) return copy_async(shared, global);
+  *static_cast<uint4*>(shared) = {};
+  for (int i = 0; i < bytes; ++i) static_cast<u8*>(shared)[i] = static_cast<const u8*>(global)[i];
+#endif
+}
+
+INLINE void copy_float_async(float* shared, const float* global) {
+#if TARGET_ARCH >= 80
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+               "l"(global) : "memory");
+#else
+  *shared = *global;
 #endif
 }
 

@@ -1,4 +1,4 @@
-// Hopper's warpgroup products, with A in registers and B in shared memory.
+// Hopper's warpgroup products of 8-bit operands, and what those of all types share.
 #pragma once
 #include "common.cuh"
 
@@ -16,7 +16,8 @@
   "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97," \
   "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112," \
   "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define TIE_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define TIED "+f"
+#define TIE_4(i) TIED(d[i]), TIED(d[i + 1]), TIED(d[i + 2]), TIED(d[i + 3])
 #define TIE_8(i) TIE_4(i), TIE_4(i + 4)
 #define TIE_16(i) TIE_8(i), TIE_8(i + 8)
 #define TIE_32(i) TIE_16(i), TIE_16(i + 16)
@@ -39,6 +40,23 @@ DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
 DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
 DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
 
+// The same with a in shared memory, and d = without ACCUMULATE. Float sums take e4m3, and int int8.
+#define DEFINE_WGMMA_8(N, SUMS, Sum, TYPES, OPERANDS)                                         \
+  template <bool ACCUMULATE> INLINE void wgmma_bytes(Sum (&d)[SUMS], u64 a, u64 b) {          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES " {" SUMS_##SUMS "}, "   \
+                 OPERANDS ";" : TIE_##SUMS(0) : "l"(a), "l"(b), "n"(int(ACCUMULATE)) : "memory"); \
+  }
+#define DEFINE_WGMMAS_8(Sum, TYPES, SIGNS)                  \
+  DEFINE_WGMMA_8(16, 8, Sum, TYPES, "%8, %9, %10" SIGNS)    \
+  DEFINE_WGMMA_8(64, 32, Sum, TYPES, "%32, %33, %34" SIGNS) \
+  DEFINE_WGMMA_8(128, 64, Sum, TYPES, "%64, %65, %66" SIGNS)
+DEFINE_WGMMAS_8(float, "f32.e4m3.e4m3", ", 1, 1")
+#undef TIED
+#define TIED "+r"
+DEFINE_WGMMAS_8(int, "s32.s8.s8", "")
+#undef TIED
+#define TIED "+f"
+
 // Rows of 128 bytes with the 128-byte swizzle, at a multiple of 1,024; from `column` on.
 INLINE u64 swizzled_rows(u32 address, int column) {
   return u64(1 << 30 | 1024 >> 4) << 32 | (address & 0x3ffff) / 16 + column / 16;
@@ -54,4 +72,8 @@ template <int PENDING> INLINE void wgmma_wait() {
 template <int SUMS> INLINE void pin(float (&d)[SUMS]) {
 #pragma unroll
   for (float& sum : d) asm volatile("" : "+f"(sum)::"memory");
+}
+template <int SUMS> INLINE void pin(int (&d)[SUMS]) {
+#pragma unroll
+  for (int& sum : d) asm volatile("" : "+r"(sum)::"memory");
 }

@@ -1,0 +1,100 @@
+"""Launches the one product behind `gemm`, the quantized products and the expert layer."""
+
+import struct
+from dataclasses import dataclass
+
+import cupy
+import numpy as np
+
+from ..runtime.gpu import ceil_div
+from ..runtime.launch import gpu, launch
+from ..runtime.tensor_map import swizzled_rows_map
+from .formats import Format
+from .plan import Plan, stage_bytes, uses_wgmma
+from .weights import Weights, address
+
+
+@dataclass(frozen=True)
+class Matrix:
+    address: int
+    rows: int
+    width: int  # in elements, as is the pitch
+    pitch: int
+    dtype: np.dtype[np.generic]
+
+    @classmethod
+    def of(cls, array: cupy.ndarray) -> "Matrix":
+        rows, width = array.shape
+        return cls(address(array), rows, width, width, array.dtype)
+
+    @classmethod
+    def padded(cls, start: int, rows: int, width: int, dtype: np.dtype[np.generic]) -> "Matrix":
+        """With rows that start on 16 bytes, as a product's x must."""
+        return cls(start, rows, width, width + -width % (16 // dtype.itemsize), dtype)
+
+    @property
+    def end(self) -> int:
+        return self.address + self.rows * self.pitch * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    bias: cupy.ndarray | None = None
+    token_scales: cupy.ndarray | None = None
+    channel_scales: cupy.ndarray | None = None
+    granularity: str = "tensor"
+    glu: tuple[float, float, float] = (0, 0, 0)  # limit, alpha and beta, if the weights are gated
+
+
+def arrange(
+    x: cupy.ndarray, to: Matrix, columns: cupy.ndarray | None = None, places: int = 0
+) -> None:
+    """Copy x, with the given columns. With `places`, an address, each row goes to several."""
+    is_vector = columns is None and to.pitch == to.width
+    unit = 16 if is_vector else x.itemsize
+    name = {1: "u8", 2: "u16", 4: "u32", 16: "uint4"}[unit]
+    width, *pitches = (n * x.itemsize // unit for n in (to.width, x.shape[1], to.pitch))
+    pointers = x, np.uint64(to.address), np.uint64(places), columns
+    sizes = np.int64(to.rows), width, to.rows // len(x), *pitches
+    grid = ceil_div(to.rows * width, 256)
+    launch("gemm/arrange.cu", f"arrange<{name}>", grid, 256, *pointers, *sizes, overlap=True)
+
+
+def multiply(
+    plan: Plan,
+    form: Format,
+    x: Matrix,
+    w: Weights,
+    y: Matrix,
+    epilogue: Epilogue,
+    slots: int = 0,
+    expert_tiles: tuple[int, int] = (0, 0),
+) -> None:
+    """slots: an address. expert_tiles: those of their count and their list, from sort_pairs."""
+    x_bytes, x_pitch = x.width * form.x_itemsize, x.pitch * form.x_itemsize
+    token_tiles = ceil_div(x.rows, plan.tokens)
+    scale_strides = {"tensor": (0, 0), "row": (1, 1), "block": (w.chunks, 0)}[epilogue.granularity]
+    is_read_once = plan.tokens < 128 if any(expert_tiles) else token_tiles == 1
+    fields = struct.pack(
+        "9P17i3f0P",
+        *(address(w.data), x.address, y.address, slots),
+        *map(address, (epilogue.bias, epilogue.token_scales, epilogue.channel_scales)),
+        *expert_tiles,
+        *(token_tiles, w.blocks, w.chunks, plan.whole_tiles, plan.split_tiles, plan.share),
+        *(x.rows, x_bytes, x_pitch, y.width, y.pitch, *scale_strides),
+        *(epilogue.granularity == "block", y.dtype == np.float16, w.is_gated, is_read_once),
+        *epilogue.glu,
+    )
+    product, shared = np.void(fields), plan.stages * stage_bytes(form, plan.tokens)
+    if uses_wgmma(gpu(), form):
+        file, name = "gemm/hopper.cu", f"product<{form.name}, {plan.tokens}>"
+        threads = 384 if plan.tokens >= 128 else 320
+        more = [swizzled_rows_map(x.address, x.rows, x_bytes, x_pitch, plan.tokens), plan.stages]
+    else:
+        file, name = "gemm/portable.cu", f"product<{form.name}, {plan.tokens}, {plan.stages}>"
+        threads, more = 256, []
+    launch(file, name, plan.workers, threads, product, *more, shared_bytes=shared, overlap=True)
+    if plan.split_tiles:
+        name = f"finish<{str(y.dtype.itemsize == 4).lower()}>"
+        grid = plan.split_tiles, ceil_div(min(x.rows, plan.tokens), 8)
+        launch("gemm/finish.cu", name, grid, 256, product, plan.tokens, form.unit, overlap=True)

@@ -1,0 +1,35 @@
+"""Launches `scaled_quant`."""
+
+import cupy
+import numpy as np
+
+import kernelgate
+
+from ..runtime.gpu import ceil_div
+from ..runtime.launch import launch
+from ..runtime.type_names import TYPE_NAMES
+
+_TARGETS = ["e4m3", "int8", "nvfp4", "mxfp4"]
+
+
+@kernelgate.kernel("scaled_quant", arrays="cupy", batch_invariant=True)
+def scaled_quant(
+    x: cupy.ndarray,
+    a: cupy.ndarray,
+    scale: cupy.ndarray,
+    global_scale: cupy.ndarray | None = None,
+    *,
+    format: str,
+    group: int,
+    rule: str | None = None,
+) -> None:
+    if not x.size:
+        return
+    vector = 16 if group % 16 == 0 else 2 if format.endswith("fp4") else 1
+    wanted, groups = group // vector, x.size // group
+    lanes = 1 << (wanted - 1).bit_length() if wanted <= 32 else min(wanted + -wanted % 32, 1024)
+    threads = 128 if lanes <= 32 else lanes
+    name = f"scaled_quant<{TYPE_NAMES[x.dtype.name]}, {vector}>"
+    settings = np.int64(groups), group, lanes, _TARGETS.index(format), int(rule == "ceil")
+    grid, tensors = ceil_div(groups, threads // lanes), (x, global_scale, a, scale)
+    launch("gemm/scaled_quant.cu", name, grid, threads, *tensors, *settings, overlap=True)

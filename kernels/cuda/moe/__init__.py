@@ -1,0 +1,1 @@
+"""The expert layer, over the products of gemm/, and its gated activation."""

@@ -1,0 +1,24 @@
+"""Deals the tiles of a product out to workers, as include/schedule.cuh describes."""
+
+from collections.abc import Iterator
+
+from .gpu import Gpu, ceil_div
+
+
+def deals(most_workers: int, tiles: int, chunks: int) -> Iterator[tuple[int, int, int, int]]:
+    """Workers, whole tiles, split tiles and share: without a split, and with one if it helps."""
+    yield min(most_workers, tiles), tiles, 0, 0
+    split = tiles % most_workers
+    share = ceil_div(split * chunks, most_workers)
+    if 0 < share < chunks:
+        workers = most_workers if tiles > most_workers else ceil_div(split * chunks, share)
+        yield workers, tiles - split, split, share
+
+
+def excluding_more(gpu: Gpu, resident: int) -> int:
+    """Shared memory that keeps any block beyond `resident` off a multiprocessor.
+
+    A kernel that starts early would otherwise bunch up on the first ones to fall free.
+    """
+    reserved = 1024  # by the driver, for each block
+    return (gpu.shared_bytes + reserved) // (resident + 1) - reserved + 128
