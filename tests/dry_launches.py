@@ -6,13 +6,14 @@ It is a process of its own, because it stands in for CuPy. The output is JSON: t
 run's header, and for each file and instance the largest value of each resource in any launch.
 """
 
+import ctypes
 import importlib
 import json
 import math
 import pkgutil
 import sys
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -65,6 +66,13 @@ def load_kernels(arch, multiprocessors, shared_bytes, nvrtc):
             "sharedMemPerBlockOptin": int(shared_bytes),
         },
     )
+    driver = sys.modules["cuda.bindings"].driver
+    tensor_map = ctypes.create_string_buffer(128)
+    encoded = (
+        driver.CUresult.CUDA_SUCCESS,
+        SimpleNamespace(getPtr=lambda: ctypes.addressof(tensor_map)),
+    )
+    driver.cuTensorMapEncodeTiled = lambda *_: encoded
     bundled = importlib.import_module("kernelgate.kernels.cuda")
     launch = importlib.import_module(".runtime.launch", bundled.__name__)
     launch.launch, launch.gpu = record, cache(launch.gpu)
@@ -122,6 +130,80 @@ def matvec(kernel):
             for each in plans:
                 matvec.choose_plan = lambda *_, each=each: each
                 kernel(w, x, y, scratch, qtype=qtype)
+
+
+def under_every_plan(kernel, layout, x_type, y_type, call=lambda *given: given):
+    from kernelgate.kernels.cuda.gemm import gemm, plan
+    from kernelgate.kernels.cuda.gemm.weights import Weights
+
+    shapes = [(1, 1, 32), (300, 77, 1056), (64, 2048, 7168), (4096, 1 << 17, 1 << 17)]
+    for m, n, k in [*shapes, (HUGE // 128, 128, 128)]:
+        x, y = Tensor((m, k + (n == 77)), x_type), Tensor((m, n), y_type)
+        w = Weights(layout, Tensor((1, -(-n // 128), -(-k // 128), layout.size)), n)
+        gemm.choose = plan.choose
+        form = gemm._plan(x, w, y, 0)[1]
+        for each in plan.candidates(gemm.gpu(), form, m, w.blocks, w.chunks):
+            gemm.choose = lambda *_, each=each: each
+            kernel(*call(x, w, y, Tensor((gemm._scratch_bytes(x, w, y),), np.uint8)))
+
+
+def gemm(kernel):
+    from kernelgate.kernels.cuda.gemm import formats, weights
+
+    weights.cupy.empty = Tensor
+    for layout in formats.ROWS, formats.E4M3_WEIGHTS, *formats.FP4.values():
+        weights.repack(Tensor((512, 1 << 14, 1 << 14), np.uint8), layout)
+    for dtype in np.float32, np.float16, BF16:
+        under_every_plan(kernel, formats.ROWS, dtype, dtype)
+
+
+def scaled_gemm(kernel):
+    from kernelgate.kernels.cuda.gemm.formats import ROWS
+
+    by_rows = partial(kernel, granularity="row")
+    for dtype in np.uint8, np.int8:
+        under_every_plan(by_rows, ROWS, dtype, BF16, lambda a, b, *rest: (a, b, a, a, *rest))
+
+
+def int4_gemm(kernel):
+    from kernelgate.kernels.cuda.gemm.formats import int4_layout
+
+    types = {"float": np.float32, "Half": np.float16, "BFloat16": BF16}
+    for name, group in product(types, (32, 128)):
+        under_every_plan(kernel, int4_layout(name, group), types[name], types[name])
+
+
+def fp4_gemm(kernel):
+    from kernelgate.kernels.cuda.gemm.formats import FP4
+
+    for layout in FP4.values():
+        for dtype in np.float32, np.float16, BF16:
+            under_every_plan(kernel, layout, dtype, dtype)
+        under_every_plan(kernel, layout, np.uint8, BF16, lambda x, *rest: (x, *rest, x))
+
+
+def scaled_quant(kernel):
+    for group, dtype in product((2, 16, 128, 1001, 1 << 20), (np.float32, np.float16, BF16)):
+        for target in "e4m3", "nvfp4":
+            kernel(Tensor((HUGE // group, group), dtype), None, None, format=target, group=group)
+
+
+def glu(kernel):
+    for kind, dtype in product(("silu", "gelu", "gelu_tanh"), (np.float32, np.float16, BF16)):
+        kernel(None, None, Tensor((HUGE // 128, 128), dtype), kind=kind)
+
+
+def moe(kernel):
+    from kernelgate.kernels.cuda.gemm.formats import E4M3_WEIGHTS, FP4, ROWS
+    from kernelgate.kernels.cuda.gemm.weights import Weights
+
+    shapes = [(1, 8, 67), (256, 128, 2048), (4096, 512, 7168), (HUGE // 128, 8, 128)]
+    for (tokens, experts, k), layout, dtype in product(
+        shapes, (ROWS, E4M3_WEIGHTS, FP4["mxfp4"]), (np.float32, np.float16, BF16)
+    ):
+        x, ids = Tensor((tokens, k), dtype), Tensor((tokens, 8), np.int32)
+        w = Weights(layout, Tensor((experts, 16, -(-k // 128), layout.size)), 2048)
+        kernel(x, w, w, ids, ids, x, Tensor((1,)))
 
 
 def dequantize(kernel):

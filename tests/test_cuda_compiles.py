@@ -16,6 +16,7 @@ from kernelgate.kernels.cuda.runtime.source import OPTIONS, ROOT, source
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the extra nvrtc")
 SOURCES = sorted(str(path.relative_to(ROOT)) for path in ROOT.rglob("*.cu"))
+FOR_HOPPER = {file for file in SOURCES if file.endswith("hopper.cu")}
 REGISTERS_OF_A_QUARTER = 16384  # a block's warps are dealt out to four register files
 
 
@@ -74,8 +75,8 @@ def assert_fit(gpu, file, names):
 
 
 def assert_within_limits(gpu):
-    unused = "act/portable.cu" if gpu.arch == 90 else "act/hopper.cu"
-    assert demands(gpu).keys() == set(SOURCES) - {unused}
+    unused = {"act/portable.cu"} if gpu.arch == 90 else FOR_HOPPER
+    assert demands(gpu).keys() == set(SOURCES) - unused
     most = {"x": 2**31 - 1, "y": 65535, "threads": 1024, "shared_bytes": gpu.shared_bytes}
     most["cluster"] = 1 if gpu.arch < 90 else 16 if gpu == GPUS[90] else 8
     for instances in demands(gpu).values():
@@ -88,8 +89,9 @@ def test_every_plan_is_within_the_limits(arch):
     assert_within_limits(GPUS[arch])
 
 
-@pytest.mark.parametrize("arch", GPUS)
-@pytest.mark.parametrize("file", SOURCES)
+@pytest.mark.parametrize(
+    "file, arch", [(f, arch) for f in SOURCES for arch in GPUS if arch == 90 or f not in FOR_HOPPER]
+)
 def test_the_listed_instances_compile_and_fit(file, arch):
     names = re.findall(r"^// compile-check: (.+)$", source(file), re.MULTILINE)
     assert names, f"{file} lists no instance in a '// compile-check:' line"

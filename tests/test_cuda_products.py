@@ -1,0 +1,61 @@
+"""Without a GPU: what the host works out for the bundled CUDA products."""
+
+import numpy as np
+import pytest
+from impls.gpus import GPUS
+from test_cuda_compiles import compiled
+
+from kernelgate.kernels.cuda.gemm import formats, plan
+from kernelgate.kernels.cuda.runtime.source import source
+
+WIDE = "float", "Half", "BFloat16"
+FORMATS = [
+    *(formats.Format(formats.ROWS, x) for x in (*WIDE, "E4m3", "Int8")),
+    *(formats.Format(formats.int4_layout(x, group), x) for x in WIDE for group in (32, 128)),
+    *(formats.Format(w, x) for w in (*formats.FP4.values(), formats.E4M3_WEIGHTS) for x in WIDE),
+]
+
+
+def test_the_host_and_the_kernels_agree_on_sizes():
+    claims = []
+    for form in FORMATS:
+        claims += [f"sizeof({form.name}::Chunk) == {form.layout.size}"]
+        claims += [f"sizeof({form.layout.name}) == {form.layout.size}"]
+        claims += [f"{form.name}::UNIT == {form.unit}"]
+        for tokens in 16, 64, 128, 256:
+            claims += [f"sizeof(Stage<{form.name}, {tokens}>) == {plan.stage_bytes(form, tokens)}"]
+    text = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
+    compiled(source("gemm/product.cuh") + text, [], 90)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_k_has_one_place_in_a_run_of_its_group(seed):
+    random = np.random.default_rng(seed)
+    group_of_k = random.integers(0, random.integers(1, 40), random.integers(1, 3000))
+    order = formats.order_by_group(group_of_k)
+    is_used = order.columns >= 0
+    assert len(order.columns) % 128 == 0
+    assert sorted(order.columns[is_used]) == list(range(len(group_of_k)))
+    group_of_place = np.repeat(order.groups, order.run)
+    assert np.array_equal(group_of_place[is_used], group_of_k[order.columns[is_used]])
+
+
+@pytest.mark.parametrize(
+    "depth, group, run, keeps",
+    [(4096, 128, 128, True), (4096, 64, 32, True), (200, 200, 128, True), (96, 24, 32, False)],
+)
+def test_x_is_copied_only_for_groups_that_need_padding(depth, group, run, keeps):
+    order = formats.order_by_group(np.arange(depth) // group)
+    assert (order.run, order.keeps(depth)) == (run, keeps)
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_plan_deals_out_every_chunk(arch):
+    random = np.random.default_rng(arch)
+    for form in FORMATS:
+        rows, blocks, chunks = map(int, random.integers(1, [600, 150, 120]))
+        plans = list(plan.candidates(GPUS[arch], form, rows, blocks, chunks))
+        assert plans
+        for each in plans:
+            assert each.whole_tiles + each.split_tiles == -(-rows // each.tokens) * blocks
+            assert each.workers * each.share >= each.split_tiles * chunks
