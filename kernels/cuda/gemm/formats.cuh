@@ -35,6 +35,11 @@ template <class T> struct Plain {
   }
 };
 
+// Block scales in Hopper's large tiles, with the operands the other way round: a thread has two
+// tokens of 128, and many channels. Reading a scale for every sum would take half as long again.
+template <class T> struct Across : Plain<T> {};
+template <class Format> constexpr bool IS_ACROSS = IS_SAME<Format, Across<typename Format::X>>;
+
 template <class T> struct PackedFormat {
   using X = T;
   using W = typename Choice<IS_SAME<T, BFloat16> && TARGET_ARCH >= 80, BFloat16, Half>::type;

@@ -1,7 +1,10 @@
 // The product on Hopper: wgmma, fed by the copy engine. Packed weights are decoded into registers,
 // and plain ones are read by the tensor cores themselves.
+//
+// Large products are short of L2's bandwidth, so their workers go in *pairs*: a cluster of two takes
+// neighbouring blocks for the same tokens, and each fetches half of x for both.
 // compile-check: product<Plain<BFloat16>, 256>
-// compile-check: product<Plain<E4m3>, 256>
+// compile-check: product<Across<E4m3>, 128>
 // compile-check: product<Int4<BFloat16, 128>, 16>
 // compile-check: product<Fp4<Half, 16>, 64>
 #include "output.cuh"
@@ -10,168 +13,200 @@
 #if TARGET_ARCH == 90
 #include "../include/wgmma16.cuh"
 
+// A tile of 256 tokens that is at most half full takes half the time.
+template <int TOKENS> INLINE bool is_short(const Tile& tile) {
+  return TOKENS == 256 && tile.rows <= 128;
+}
+
+template <class Format, int TOKENS>
+INLINE void fetch_x(Stage<Format, TOKENS>& stage, const TensorMap& x, const Tile& tile, int chunk,
+                    bool is_paired) {
+  const int token = is_paired ? blockIdx.x % 2 * TOKENS / 2 : 0;
+  const bool is_halved = is_paired && is_short<TOKENS>(tile);
+  stage.is_full.arrive_expecting(sizeof(stage.x) >> is_halved);
+  for (int slab = 0; slab < stage.SLABS; ++slab) {
+    const int byte = chunk * stage.X_BYTES + 128 * slab, row = tile.first_row + token;
+    if (!is_paired) x.copy(stage.x[slab], byte, row, stage.is_full);
+    else if (!(is_halved && token)) x.copy_to_both(stage.x[slab] + 128 * token, byte, row, stage.is_full);
+  }
+}
+
 // One warp fetches weights, which need not wait for the previous kernel, and another x.
 template <class Format, int TOKENS>
 INLINE void fetch(const Product& product, const Schedule& schedule, const TensorMap& x,
-                  Turn<Stage<Format, TOKENS>> stage, bool is_weights) {
+                  Turn<Stage<Format, TOKENS>> stage, bool is_weights, bool is_paired) {
   using Chunk = typename Format::Chunk;
-  using Own = Stage<Format, TOKENS>;
+  constexpr bool HAS_SCALES = Stage<Format, TOKENS>::HAS_SCALES;
   if (!is_weights) x.prefetch(), wait_for_previous_kernel();
   for (Segments work(schedule); work.next();) {
     const Tile tile(product, schedule, work.tile, TOKENS);
     const Chunk* chunks = tile.chunks<Chunk>(product);
 #pragma unroll 1
-    for (int chunk = work.first; chunk < work.end; ++chunk, stage.advance()) {
+    for (int chunk = work.first; chunk < work.end; ++chunk, stage.advance(), __syncwarp()) {
       stage->is_free.wait(stage.parity ^ 1);
-      if (is_elected_lane()) {
-        Barrier& done = stage->is_full;
-        done.arrive_expecting(is_weights ? sizeof(Chunk) : sizeof(stage->x));
-        if (!is_weights) {
-          for (int slab = 0; slab < Own::SLABS; ++slab)
-            x.copy(stage->x[slab], chunk * Own::X_BYTES + 128 * slab, tile.first_row, done);
-        } else if (product.is_read_once) {
-          bulk_stream(&stage->weights, chunks + chunk, sizeof(Chunk), done);
-        } else {
-          bulk_copy(&stage->weights, chunks + chunk, sizeof(Chunk), done);
+      Barrier& done = stage->is_full;
+      if (!is_weights) {
+        if (is_elected_lane()) fetch_x(*stage, x, tile, chunk, is_paired);
+        if constexpr (HAS_SCALES) {
+          stage->fetch_scales(product, tile, chunk, chunk == work.end - 1, threadIdx.x % 32, 32);
+          asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+              shared_address(&done)) : "memory");
+        }
+      } else if (is_elected_lane()) {
+        done.arrive_expecting(sizeof(Chunk));
+        if (product.is_read_once) bulk_stream(&stage->weights, chunks + chunk, sizeof(Chunk), done);
+        else bulk_copy(&stage->weights, chunks + chunk, sizeof(Chunk), done);
+      }
+    }
+  }
+  if (HAS_SCALES) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// A multiplying thread's way through the ring of stages.
+template <class Format, int TOKENS> struct Multiplier {
+  using Own = Stage<Format, TOKENS>;
+  const Product& product;
+  Turn<Own> stage;
+  const bool is_paired;
+  const u32 own_rows = uniform(threadIdx.x / 128) * 64 * 128;  // of the first operand, in bytes
+
+  // sums += the next `chunks` stages. The tensor cores take some steps while the next are decoded.
+  template <int SUMS> INLINE void add(float (&sums)[SUMS], int chunks) {
+    auto previous = stage;
+    pin(sums);
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, previous = stage, stage.advance()) {
+      stage->is_full.wait(stage.parity);
+#pragma unroll
+      for (int step = 0; step < Format::STEPS; step += 4) {
+        start_steps<4>(sums, step, 0);
+        wgmma_wait<1>();
+        if (step == 0 && chunk > 0) release(previous->is_free);
+      }
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    release(previous->is_free);
+  }
+
+  // The same where each group's sum is scaled. One warpgroup scales while the other multiplies.
+  INLINE void add_groups(float (&sums)[TOKENS / 2], int chunks, bool is_short) {
+    constexpr int WIDTH = TOKENS < 128 ? TOKENS : 128;  // a wider group would not fit the registers
+    constexpr int COUNT = Format::GROUP_STEPS < 4 ? Format::GROUP_STEPS : 4;
+    typename Format::Sum group[WIDTH / 2] = {};
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, stage.advance()) {
+      stage->is_full.wait(stage.parity);
+#pragma unroll
+      for (int token = 0; token < TOKENS; token += WIDTH) {
+        if (token && is_short) break;
+#pragma unroll
+        for (int first = 0; first < Format::STEPS; first += Format::GROUP_STEPS) {
+          pin(group);
+#pragma unroll
+          for (int step = 0; step < Format::GROUP_STEPS; step += COUNT)
+            start_steps<COUNT>(group, first + step, token);
+          const float2 scales = stage->row_scales(first, token);
+          wgmma_wait<0>();
+          pin(group);
+          stage->promote(product, sums + token / 2, group, scales, token);
         }
       }
-      if (Own::HAS_SCALES && !is_weights) {
-        stage->fetch_scales(product, tile, chunk, chunk == work.end - 1, threadIdx.x % 32, 32);
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-            shared_address(&stage->is_full)) : "memory");
-      }
-      __syncwarp();
+      if (chunk == chunks - 1) stage->scale_tokens(product, sums);
+      release(stage->is_free);
     }
   }
-  if (Own::HAS_SCALES) asm volatile("cp.async.wait_all;" ::: "memory");
-}
 
-// Starts COUNT steps, for the tokens from `token` on. A group's first step replaces the sums.
-template <int COUNT, class Format, int TOKENS, class Sums>
-INLINE void start_steps(Sums& sums, const Turn<Stage<Format, TOKENS>>& stage, int first, int token) {
-  using W = typename Format::W;
-  u32 a[COUNT][4];
-  if constexpr (Format::IS_PACKED) {
-    Format::decode(a, stage->weights, first);
-#pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]));  // before the fence
-  }
-  const u32 weights = stage.address + sizeof(stage->x) + uniform(threadIdx.x / 128) * 64 * 128;
-  wgmma_begin();
-#pragma unroll
-  for (int step = first; step < first + COUNT; ++step) {
-    const u64 b = swizzled_rows(stage.address + (step / 4 * TOKENS + token) * 128, step % 4 * 32);
-    const bool is_first = Format::GROUP_STEPS && step % max(Format::GROUP_STEPS, 1) == 0;
+ private:
+  // Starts COUNT steps, for the tokens from `token` on. A group's first step replaces the sums.
+  template <int COUNT, class Sums> INLINE void start_steps(Sums& sums, int first, int token) const {
+    using W = typename Format::W;
+    u32 decoded[COUNT][4];
     if constexpr (Format::IS_PACKED) {
-      if (is_first) wgmma<W, false, false>(sums, a[step - first], b);
-      else wgmma<W>(sums, a[step - first], b);
-    } else if constexpr (sizeof(W) == 1) {
-      if (is_first) wgmma_bytes<false>(sums, swizzled_rows(weights, 32 * step), b);
-      else wgmma_bytes<true>(sums, swizzled_rows(weights, 32 * step), b);
-    } else {
-      wgmma<W>(sums, swizzled_rows(weights, 32 * step), b);
+      Format::decode(decoded, stage->weights, first);
+#pragma unroll
+      for (int i = 0; i < 4 * COUNT; ++i) asm volatile("" : "+r"(decoded[i / 4][i % 4]));  // before the fence
     }
-  }
-  wgmma_commit();
-}
-
-#ifndef ONE_ARRIVES
-#define ONE_ARRIVES 0
-#endif
-INLINE void release(Barrier& is_free) {
-#if ONE_ARRIVES
-  __syncwarp();
-  if (is_elected_lane()) is_free.arrive();
-#else
-  is_free.arrive();
-#endif
-}
-
-// sums += the next `chunks` stages. The tensor cores take some steps while the next are decoded.
-template <class Format, int TOKENS>
-INLINE void multiply(float (&sums)[TOKENS / 2], Turn<Stage<Format, TOKENS>>& stage, int chunks) {
-  auto previous = stage;
-  pin(sums);
-#pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk, previous = stage, stage.advance()) {
-    stage->is_full.wait(stage.parity);
+    wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < Format::STEPS; step += 4) {
-      start_steps<4>(sums, stage, step, 0);
-      wgmma_wait<1>();
-      if (step == 0 && chunk > 0) release(previous->is_free);
-    }
-  }
-  wgmma_wait<0>();
-  pin(sums);
-  release(previous->is_free);
-}
-
-// The same where each group's sum is scaled. One warpgroup scales while the other multiplies.
-template <class Format, int TOKENS>
-INLINE void multiply_groups(const Product& product, float (&sums)[TOKENS / 2],
-                            Turn<Stage<Format, TOKENS>>& stage, int chunks) {
-  constexpr int WIDTH = TOKENS < 128 ? TOKENS : 128;  // a wider group would not fit the registers
-  constexpr int COUNT = Format::GROUP_STEPS < 4 ? Format::GROUP_STEPS : 4;
-  typename Format::Sum group[WIDTH / 2] = {};
-#pragma unroll 1
-  for (int chunk = 0; chunk < chunks; ++chunk, stage.advance()) {
-    stage->is_full.wait(stage.parity);
-#pragma unroll
-    for (int token = 0; token < TOKENS; token += WIDTH) {
-#pragma unroll
-      for (int step = 0; step < Format::STEPS; step += COUNT) {
-        if (step % Format::GROUP_STEPS == 0) pin(group);
-        start_steps<COUNT>(group, stage, step, token);
-        if ((step + COUNT) % Format::GROUP_STEPS) continue;
-        wgmma_wait<0>();
-        pin(group);
-        stage->promote(product, sums + token / 2, group, step, token);
+    for (int step = first; step < first + COUNT; ++step) {
+      const u32 x = stage.address + (step / 4 * TOKENS + token) * 128, w = stage.address + sizeof(Own::x);
+      const u64 a = swizzled_rows((IS_ACROSS<Format> ? x : w) + own_rows, step % 4 * 32);
+      const u64 b = swizzled_rows(IS_ACROSS<Format> ? w : x, step % 4 * 32);
+      const bool is_first = Format::GROUP_STEPS && step % max(Format::GROUP_STEPS, 1) == 0;
+      if constexpr (Format::IS_PACKED) {
+        if (is_first) wgmma<W, false, false>(sums, decoded[step - first], b);
+        else wgmma<W>(sums, decoded[step - first], b);
+      } else if constexpr (sizeof(W) == 1) {
+        if (is_first) wgmma_bytes<false>(sums, a, b);
+        else wgmma_bytes<true>(sums, a, b);
+      } else {
+        wgmma<W>(sums, a, b);
       }
     }
-    if (chunk == chunks - 1) stage->scale_tokens(product, sums);
-    release(stage->is_free);
+    wgmma_commit();
   }
-}
+
+  // Alone, each thread arrives, as racecheck wants. In a pair, each warp does in both blocks.
+  INLINE void release(Barrier& is_free) const {
+    if (!is_paired) return is_free.arrive();
+    __syncwarp();
+    if (threadIdx.x % 32 < 2)
+      asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(
+          address_in(threadIdx.x % 2, &is_free)) : "memory");
+  }
+};
 #endif
 
 // Two warpgroups multiply, and two more warps fetch. From 128 tokens on, two idle warps complete
 // the third warpgroup, so that it can give up registers. Below that, few registers leave room for
 // the next kernel's blocks. Dynamic shared memory: the stages.
 template <class Format, int TOKENS>
-__global__ void __maxnreg__(TOKENS <= 16 ? 96 : TOKENS <= 64 && !Format::IS_PACKED ? 96 : 168)
-product(const __grid_constant__ Product product, const __grid_constant__ TensorMap x, int stages) {
+__global__ void __maxnreg__(TOKENS <= (Format::IS_PACKED ? 16 : 64) ? 96 : 168)
+product(const __grid_constant__ Product product, const __grid_constant__ TensorMap x, int stages,
+        int cluster) {
 #if TARGET_ARCH == 90
   using Own = Stage<Format, TOKENS>;
   extern __shared__ __align__(1024) u8 memory[];
   auto* ring = reinterpret_cast<Own*>(memory);
   const int warp = uniform(threadIdx.x / 32);
+  const bool is_paired = TOKENS >= 128 && !Format::IS_PACKED && cluster == 2;
+  auto meet_partner = [&] {
+    if (is_paired) arrive_in_cluster(), wait_for_cluster();
+  };
   let_next_kernel_start();
   const Schedule schedule = product.live_schedule();
   if (threadIdx.x < stages) {
     ring[threadIdx.x].is_full.init(2 + 32 * Own::HAS_SCALES);
-    ring[threadIdx.x].is_free.init(ONE_ARRIVES ? 8 : MULTIPLYING_THREADS);
+    ring[threadIdx.x].is_free.init(is_paired ? 2 * MULTIPLYING_THREADS / 32 : MULTIPLYING_THREADS);
     publish_barriers();
   }
   __syncthreads();
+  meet_partner();
 
   const u32 start = uniform(shared_address(ring));
-  Turn<Own> stage = {start, start + stages * u32(sizeof(Own))};
+  const Turn<Own> first = {start, start + stages * u32(sizeof(Own))};
   if (warp >= 8) {
     if constexpr (TOKENS >= 128) keep_registers<40>();
-    if (warp < 10) fetch(product, schedule, x, stage, warp == 8);
-    return;
+    if (warp < 10) fetch(product, schedule, x, first, warp == 8, is_paired);
+    return meet_partner();
   }
   if constexpr (TOKENS >= 128) take_registers<232>();
 
+  Multiplier<Format, TOKENS> multiplier{product, first, is_paired};
   wait_for_previous_kernel();
   for (Segments work(schedule); uniform(work.next()); __syncwarp()) {
-    const Output<false> output(product, Tile(product, schedule, work.tile, TOKENS), Format::UNIT);
+    const Tile tile(product, schedule, work.tile, TOKENS);
+    const Output<false> output(product, tile, Format::UNIT);
     const int chunks = uniform(work.end - work.first);
+    const bool is_half_full = TOKENS == 256 && uniform(is_short<TOKENS>(tile));
     float sums[TOKENS / 2] = {};
-    if constexpr (Format::GROUP_STEPS) multiply_groups(product, sums, stage, chunks);
-    else multiply(sums, stage, chunks);
-    output.deliver<!Own::HAS_SCALES && TOKENS <= 128>(sums, work.slot);
+    if constexpr (Format::GROUP_STEPS) multiplier.add_groups(sums, chunks, is_half_full);
+    else if (is_half_full) multiplier.add(reinterpret_cast<float(&)[TOKENS / 4]>(sums), chunks);
+    else multiplier.add(sums, chunks);
+    if constexpr (IS_ACROSS<Format>) output.write_across(sums, tile);
+    else output.deliver<!Own::HAS_SCALES>(sums, work.slot);
   }
+  meet_partner();  // which may still arrive at this block's barriers
 #endif
 }

@@ -71,6 +71,27 @@ template <bool IS_WIDE> struct Output {
         to[i / 4 * MULTIPLYING_THREADS] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
   }
 
+  // The sums of an Across format. Of every 16 channels a thread has four, so 4 must divide N.
+  template <int SUMS> INLINE void write_across(const float (&sums)[SUMS], const Tile& tile) const {
+#pragma unroll
+    for (int i = 0; i < 64; i += 8) {
+      const int column = tile.block * BLOCK + 2 * i + threadIdx.x % 4 * 4;
+      if (column >= product.columns) break;
+      Vector<Y, 4> bias = {};
+      if (product.bias) bias = load_vector<4>(static_cast<const Y*>(product.bias) + column);
+#pragma unroll
+      for (int r = 0; r < SUMS / 32; ++r) {
+        const int token = r / 2 * 128 + threadIdx.x / 32 * 16 + r % 2 * 8 + own_pair() % 8;
+        auto value = [&](int c) {
+          return sums[r / 2 * 64 + i + r % 2 * 2 + c % 2 * 4 + c / 2] + widened(bias.at[c]);
+        };
+        const Vector<Vector<Y, 2>, 2> four = {narrowed(value(0), value(1)), narrowed(value(2), value(3))};
+        Y* to = static_cast<Y*>(product.y) + i64(tile.first_row + token) * product.y_pitch + column;
+        if (token < tile.rows) store_vector(reinterpret_cast<Vector<Y, 2>*>(to), four);
+      }
+    }
+  }
+
   // Whether this thread has any of the eight from `first` on.
   INLINE bool has_tokens(int first) const { return first < rows; }
 

@@ -1,7 +1,7 @@
 """Chooses how a product is tiled and dealt out. See include/schedule.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
@@ -9,16 +9,18 @@ from ..runtime.schedule import deals
 from .formats import BLOCK, Format
 
 _FEWEST_STAGES = 2  # one is filled while another is read
-_MOST_STAGES = 8
+_MOST_STAGES = 12
 
-# Microseconds on an H100. Only ratios matter.
+# Microseconds, fitted to timings of the rival plans on an H100. Only ratios matter.
 _STREAM_BYTE = 1 / 2.9e6  # from memory, for the whole GPU
-_FETCH_BYTE = 1 / 90e3  # from L2, for one multiprocessor
-_MULTIPLY_BYTE = 0.6 / (256 * 128)  # of x, by one block of weights
+_SERVE_BYTE = 1 / 7.7e6  # from L2, for the whole GPU
+_FETCH_BYTE = 1 / 95e3  # for one multiprocessor
+_MULTIPLY_BYTE = 0.68 / (256 * 128)  # of x, by one block of weights
 _DECODE_CHUNK = 0.2
 _WRITE_TOKEN = 0.006
 _FINISH = 1.5
 _FINISH_TOKEN = 0.0002  # in one slot
+_OUT_OF_STEP = 1.6  # how much slower workers are that want the same chunks at different times
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Plan:
     whole_tiles: int
     split_tiles: int = 0
     share: int = 0  # chunks of split tiles to a worker
+    is_paired: bool = False  # whether each two workers share their fetches of x
 
     @property
     def slot_bytes(self) -> int:
@@ -50,10 +53,10 @@ def _resident(gpu: Gpu, form: Format, tokens: int) -> int:
     return 1 if uses_wgmma(gpu, form) and tokens > (16 if form.is_packed else 64) else 2
 
 
-def _stages(gpu: Gpu, form: Format, tokens: int) -> int:
+def _stages(gpu: Gpu, form: Format, tokens: int, resident: int = 1) -> int:
     if not uses_wgmma(gpu, form):
         return min(gpu.shared_bytes // stage_bytes(form, tokens), 3)
-    room = (gpu.shared_bytes + 1024) // _resident(gpu, form, tokens) - 1024
+    room = (gpu.shared_bytes + 1024) // resident - 1024
     return min(room // stage_bytes(form, tokens), _MOST_STAGES)
 
 
@@ -64,28 +67,43 @@ def heights(gpu: Gpu, form: Format) -> list[int]:
     return [tokens for tokens in offered if _stages(gpu, form, tokens) >= _FEWEST_STAGES]
 
 
+def _paired(plan: Plan, form: Format, blocks: int) -> Plan:
+    """Pairs pay where a worker has several tiles, which are not packed."""
+    is_even = blocks % 2 == plan.workers % 2 == 0
+    is_large = plan.tokens >= 128 and plan.whole_tiles > plan.workers and not plan.split_tiles
+    return replace(plan, is_paired=is_even and is_large and not form.is_packed)
+
+
 def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Iterator[Plan]:
     offered = heights(gpu, form)
     for lower, tokens in zip([0, *offered], offered, strict=False):
         if rows <= lower:
             break
-        stages, tiles = _stages(gpu, form, tokens), ceil_div(rows, tokens) * blocks
-        for resident in range(1, _resident(gpu, form, tokens) + 1):
-            for deal in deals(gpu.multiprocessors * resident, tiles, chunks):
-                yield Plan(tokens, stages, *deal)
+        tiles, most_resident = ceil_div(rows, tokens) * blocks, _resident(gpu, form, tokens)
+        for resident in range(1, most_resident + 1):
+            most = gpu.multiprocessors * resident
+            equal_parts = [n for n in range(2, most // tiles + 1) if chunks % n == 0]
+            for workers in most, *(tiles * parts for parts in equal_parts[-1:]):
+                for deal in deals(workers, tiles, chunks):
+                    for room in {resident, most_resident}:
+                        yield _paired(
+                            Plan(tokens, _stages(gpu, form, tokens, room), *deal), form, blocks
+                        )
 
 
 def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
-    x_bytes = plan.tokens * form.x_bytes
+    x_bytes, tiles = plan.tokens * form.x_bytes, plan.whole_tiles + plan.split_tiles
     chunk = max(_FETCH_BYTE * (x_bytes + form.layout.size), _MULTIPLY_BYTE * x_bytes)
     chunk += _DECODE_CHUNK * form.is_packed
     rounds = ceil_div(plan.whole_tiles, plan.workers)
-    sharing = ceil_div(plan.workers, gpu.multiprocessors)
-    busy = (rounds * chunks + plan.share) * chunk * sharing
+    is_uneven = plan.share and chunks % plan.share != 0
+    share = plan.share * (_OUT_OF_STEP if is_uneven and tiles > blocks else 1)
+    busy = (rounds * chunks + share) * chunk * ceil_div(plan.workers, gpu.multiprocessors)
     streamed = _STREAM_BYTE * blocks * chunks * form.layout.size
-    written = (rounds + bool(plan.split_tiles)) * _WRITE_TOKEN * plan.tokens
+    served = _SERVE_BYTE * tiles * chunks * (x_bytes / (1 + plan.is_paired) + form.layout.size)
+    written = (rounds + bool(plan.share) + is_uneven) * _WRITE_TOKEN * plan.tokens
     finish = _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4) if plan.split_tiles else 0
-    return max(busy, streamed) + written + finish
+    return max(busy, streamed, served) + 0.05 * busy + written + finish
 
 
 @lru_cache(maxsize=1024)
@@ -94,7 +112,8 @@ def choose(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Plan:
     return min(plans, key=lambda plan: _microseconds(plan, gpu, form, blocks, chunks))
 
 
-def for_experts(gpu: Gpu, form: Format, tokens: int, most_tiles: int) -> Plan:
-    """The tiles are counted on the device, so none is split."""
-    workers = min(most_tiles, gpu.multiprocessors * _resident(gpu, form, tokens))
-    return Plan(tokens, _stages(gpu, form, tokens), workers, most_tiles)
+def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: int) -> Plan:
+    """For at most so many token tiles. They are counted on the device, so none is split."""
+    resident, tiles = _resident(gpu, form, tokens), token_tiles * blocks
+    workers = min(tiles, gpu.multiprocessors * resident)
+    return _paired(Plan(tokens, _stages(gpu, form, tokens, resident), workers, tiles), form, blocks)

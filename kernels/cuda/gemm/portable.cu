@@ -105,7 +105,8 @@ INLINE void multiply(const Product& product, float (&sums)[TOKENS / 2],
       if constexpr (Format::GROUP_STEPS) add_two_steps(group, step);
       else add_two_steps(sums, step);
     }
-    if constexpr (Format::GROUP_STEPS) stage.promote(product, sums, group, first, 0);
+    if constexpr (Format::GROUP_STEPS)
+      stage.promote(product, sums, group, stage.row_scales(first, 0), 0);
   }
 }
 

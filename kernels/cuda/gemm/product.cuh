@@ -86,14 +86,20 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
       copy_float_async(&block_scale, product.channel_scales + index);
   }
 
-  // sums += the scaled sum of the group that holds `step`, for the tokens from `token` on.
+  // Those of this thread's two rows, in the group that holds `step`, for the tokens from `token` on.
+  INLINE float2 row_scales(int step, int token) const {
+    const float* own = token_scales + token + threadIdx.x / 32 * 16 + own_pair() % 8;
+    if constexpr (Format::IS_PACKED) return Format::scales(weights, step);
+    else return IS_ACROSS<Format> ? float2{own[0] * block_scale, own[8] * block_scale} : float2{};
+  }
+
+  // sums += a group's sum, scaled.
   template <int SUMS>
   INLINE void promote(const Product& product, float* sums, const typename Format::Sum (&group)[SUMS],
-                      int step, int token) const {
-    if constexpr (!HAS_SCALES) {
-      const float2 scales = Format::scales(weights, step);
+                      float2 scales, int token) const {
+    if constexpr (!HAS_SCALES || IS_ACROSS<Format>) {
 #pragma unroll
-      for (int i = 0; i < SUMS; ++i) sums[i] += group[i] * (i % 4 < 2 ? scales.x : scales.y);
+      for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (i % 4 < 2 ? scales.x : scales.y);
     } else if (product.has_block_scales) {
       const float own = block_scale;
 #pragma unroll
@@ -106,7 +112,7 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
 
   // After the last chunk.
   INLINE void scale_tokens(const Product& product, float (&sums)[TOKENS / 2]) const {
-    if (HAS_SCALES && !product.has_block_scales) {
+    if (HAS_SCALES && !IS_ACROSS<Format> && !product.has_block_scales) {
 #pragma unroll
       for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= scale_of(0, i);
     }

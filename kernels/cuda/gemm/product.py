@@ -86,14 +86,32 @@ def multiply(
         *epilogue.glu,
     )
     product, shared = np.void(fields), plan.stages * stage_bytes(form, plan.tokens)
+    cluster = 1 + plan.is_paired
     if uses_wgmma(gpu(), form):
-        file, name = "gemm/hopper.cu", f"product<{form.name}, {plan.tokens}>"
+        is_large = plan.tokens >= 128 and not plan.split_tiles and y.width % 4 == 0
+        is_across = is_large and epilogue.granularity == "block"
+        decoder = f"Across<{form.x_type}>" if is_across else form.name
+        file, name = "gemm/hopper.cu", f"product<{decoder}, {plan.tokens}>"
         threads = 384 if plan.tokens >= 128 else 320
-        more = [swizzled_rows_map(x.address, x.rows, x_bytes, x_pitch, plan.tokens), plan.stages]
+        more = [
+            swizzled_rows_map(x.address, x.rows, x_bytes, x_pitch, plan.tokens // cluster),
+            plan.stages,
+            cluster,
+        ]
     else:
         file, name = "gemm/portable.cu", f"product<{form.name}, {plan.tokens}, {plan.stages}>"
         threads, more = 256, []
-    launch(file, name, plan.workers, threads, product, *more, shared_bytes=shared, overlap=True)
+    launch(
+        file,
+        name,
+        plan.workers,
+        threads,
+        product,
+        *more,
+        shared_bytes=shared,
+        cluster=(cluster, 1, 1) if plan.is_paired else None,
+        overlap=True,
+    )
     if plan.split_tiles:
         name = f"finish<{str(y.dtype.itemsize == 4).lower()}>"
         grid = plan.split_tiles, ceil_div(min(x.rows, plan.tokens), 8)

@@ -16,6 +16,12 @@ INLINE u32 e2m1_code(float v) {
 
 INLINE u32 up_to_power_of_two(float v) { return __float_as_uint(v) + 0x7fffff & 0x7f800000; }
 
+template <class T, int V> INLINE float peak_of(Packed<T, V> packed) {
+  float peak = 0;
+  for (float v : unpack(packed).at) peak = fmaxf(peak, fabsf(v));
+  return peak;
+}
+
 // Stores a group's scale, and returns what its values are multiplied by.
 INLINE float choose_scale(float peak, int target, bool is_ceil, float global, void* scales, i64 at,
                           bool stores) {
@@ -54,7 +60,7 @@ template <int V> INLINE void store_codes(u8* a, i64 at, const Vector<float, V>& 
 }
 
 // `lanes` threads take a group: a power of two within a warp, or the whole block. Each holds its
-// first V values, and reads any others twice.
+// first two vectors of V values, and reads any others twice.
 template <class T, int V>
 __global__ void __launch_bounds__(1024)
 scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, i64 groups, int group,
@@ -64,17 +70,18 @@ scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, i64 gro
   const int lane = threadIdx.x % lanes;
   const i64 own = i64(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes, start = own * group;
   const int first = lane * V, end = own < groups ? group : 0;
-  auto load = [&](int i) { return unpack(*reinterpret_cast<const Packed<T, V>*>(x + start + i)); };
+  const int second = first + lanes * V;
+  auto load = [&](int i) {
+    return i < end ? *reinterpret_cast<const Packed<T, V>*>(x + start + i) : Packed<T, V>{};
+  };
 
   wait_for_previous_kernel();
   const float global = global_scale ? *global_scale : 1;
-  Vector<float, V> held = {};
-  if (first < end) held = load(first);
-  float peak = 0;
-  for (float v : held.at) peak = fmaxf(peak, fabsf(v));
+  auto held = load(first), next = load(second);
+  float peak = peak_of(held);
+  if (second < end) peak = fmaxf(peak, peak_of(next));
 #pragma unroll 1
-  for (int i = first + lanes * V; i < end; i += lanes * V)
-    for (float v : load(i).at) peak = fmaxf(peak, fabsf(v));
+  for (int i = second + lanes * V; i < end; i += lanes * V) peak = fmaxf(peak, peak_of(load(i)));
   for (int step = min(lanes, 32) / 2; step; step /= 2)
     peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, step));
   if (lanes > 32) {
@@ -86,8 +93,8 @@ scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, i64 gro
 
   const float factor = choose_scale(peak, target, is_ceil, global, scales, own, lane == 0);
 #pragma unroll 1
-  for (int i = first;; held = load(i)) {
-    store_codes(a, start + i, held, factor, target);
+  for (int i = first;; held = next, next = load(i + lanes * V)) {
+    store_codes(a, start + i, unpack(held), factor, target);
     if ((i += lanes * V) >= end) return;
   }
 }

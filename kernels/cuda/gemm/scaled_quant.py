@@ -10,6 +10,7 @@ from ..runtime.launch import launch
 from ..runtime.type_names import TYPE_NAMES
 
 _TARGETS = ["e4m3", "int8", "nvfp4", "mxfp4"]
+_FEW_GROUPS = 256
 
 
 @kernelgate.kernel("scaled_quant", arrays="cupy", batch_invariant=True)
@@ -27,6 +28,8 @@ def scaled_quant(
         return
     vector = 16 if group % 16 == 0 else 2 if format.endswith("fp4") else 1
     wanted, groups = group // vector, x.size // group
+    if wanted > 32 and groups > _FEW_GROUPS:
+        wanted = ceil_div(wanted, 2)  # more loads in flight, where there are groups for all
     lanes = 1 << (wanted - 1).bit_length() if wanted <= 32 else min(wanted + -wanted % 32, 1024)
     threads = 128 if lanes <= 32 else lanes
     name = f"scaled_quant<{TYPE_NAMES[x.dtype.name]}, {vector}>"

@@ -21,7 +21,6 @@ from ..runtime.type_names import TYPE_NAMES
 from .glu import glu_settings
 
 _TILE_BYTES = 16
-_MOST_TOKENS = 128  # that a gated tile can have
 _MOST_PAIRS = 2**31 - 2**16
 
 
@@ -51,7 +50,7 @@ class _Work:
 def _tile_height(form: Format, rows: int, pairs: int, experts: int) -> int:
     """The least that holds most experts' rows, since a second tile reads the weights again."""
     usual = min(rows, 2 * pairs / experts)
-    offered = [tokens for tokens in heights(gpu(), form) if tokens <= _MOST_TOKENS]
+    offered = heights(gpu(), form)
     return next((tokens for tokens in offered if tokens >= usual), offered[-1])
 
 
@@ -112,7 +111,7 @@ def moe(
         (work.rows, first, work.hidden, gated),
         (work.hidden, second, work.rows, Epilogue(b2)),
     ):
-        plan = for_experts(gpu(), work.form, work.tokens, work.most_tiles * w.blocks)
+        plan = for_experts(gpu(), work.form, work.tokens, work.most_tiles, w.blocks)
         multiply(plan, work.form, source, w, target, epilogue, 0, (work.tile_count, work.tiles))
 
     width, pitch = work.rows.width, work.rows.pitch
