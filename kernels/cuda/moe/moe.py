@@ -71,7 +71,7 @@ def _prepare(
     w2_scale: cupy.ndarray | None = None,
     format: str | None = None,
 ) -> dict[str, Any]:
-    layout = FP4[format] if format in FP4 else ROWS if w1_scale is None else E4M3_WEIGHTS
+    layout = FP4.get(format or "", ROWS if w1_scale is None else E4M3_WEIGHTS)
     return {"first": repack(w1, layout, w1_scale, True), "second": repack(w2, layout, w2_scale)}
 
 
