@@ -38,9 +38,8 @@ class VectorFile:
             self.sha256, self.manifest = self._read_manifest()
             self._tensors = self._child(self._file.id, "tensors")
             self.signatures = {op: self._signature(op) for op in self.manifest["operations"]}
-            self.entries = [self._entry(record) for record in self.manifest["cases"]]
-            distinct = {entry.id for entry in self.entries}
-            if not 0 < len(distinct) == len(self.entries) == self.manifest["case_count"]:
+            self.ids: list[str] = [record["id"] for record in self.manifest["cases"]]
+            if not 0 < len(set(self.ids)) == len(self.ids) == self.manifest["case_count"]:
                 raise self._error("damaged: its cases are not the ones that it declares")
             self.close = stack.pop_all().close
 
@@ -49,6 +48,12 @@ class VectorFile:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """On demand, since -k may want nothing of this file."""
+        with self._faults():
+            return [self._entry(record) for record in self.manifest["cases"]]
 
     @cached_property
     def inputs_sha256(self) -> str:
@@ -68,7 +73,8 @@ class VectorFile:
         }
 
     def verify(self) -> None:
-        """Check every tensor against its digest."""
+        """Check every entry, and every tensor against its digest."""
+        _ = self.entries
         with self._faults():
             for name in self.manifest["tensors"]:
                 self._tensor(name)

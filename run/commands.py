@@ -1,5 +1,6 @@
 """The runner's commands."""
 
+import gc
 import math
 import shlex
 import sys
@@ -21,6 +22,9 @@ from .report.commands import html_option, junit_option, report, shard_option
 from .report.targets import WritesReports
 
 _PROMISES = ("batch_invariant", "nondeterministic")
+_OBJECTS_A_COLLECTION = (
+    50_000  # at Python's default, a third of reading the manifests is collecting
+)
 
 
 def _device(_: click.Context, __: click.Parameter, value: str | None) -> int | str | None:
@@ -176,6 +180,7 @@ def run(**given: Any) -> None:
 def _gate(options: Options) -> int:
     from .pool.runners import open_runner
 
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     with open_runner(options) as runner:
         from .gate import run_gate
 

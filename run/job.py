@@ -21,6 +21,7 @@ class Job:
     outputs: Mapping[str, "Layout"]
     roles: Mapping[str, "Role"]
     stress: bool = False
+    keeps_reserve: bool = False  # the memory of its huge batches, since more of them follow
     locate: bool = False  # after a crash at a vague NextLaunch: take its parts one at a time
     id: str = ""  # the case's
     op: str = ""

@@ -55,20 +55,17 @@ def selected(options: Options) -> Iterator[Selection]:
     """Yield the cases that -k selects, from files that are verified to be whole."""
     with ExitStack() as stack:
         files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
-        every = [(vectors, entry) for vectors in files for entry in vectors.entries]
-        ids = [entry.id for _, entry in every]
+        ids = [case_id for vectors in files for case_id in vectors.ids]
         chosen = set() if options.patterns else set(ids)
         for pattern in options.patterns:
             if not (found := matching(pattern, ids)):
-                advice = (
-                    f"give part of an id, or a glob over whole ids such as '{every[0][1].op}/*'"
-                )
+                advice = f"give part of an id, or a glob such as '{files[0].entries[0].op}/*'"
                 raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
             chosen |= found
-        selection = [pair for pair in every if pair[1].id in chosen]
-        for vectors in dict.fromkeys(vectors for vectors, _ in selection):
+        files = [vectors for vectors in files if not chosen.isdisjoint(vectors.ids)]
+        for vectors in files:
             vectors.verify()
-        yield selection
+        yield [(one, entry) for one in files for entry in one.entries if entry.id in chosen]
 
 
 def names(options: Options) -> str:

@@ -51,10 +51,12 @@ def run_task(
     return judge(options, launch(runner, options, task, task.vectors.read(task.entry)), known)
 
 
-def launch(runner: Runner, options: Options, task: Task, case: Case) -> Answered:
+def launch(
+    runner: Runner, options: Options, task: Task, case: Case, keeps_reserve: bool = False
+) -> Answered:
     start, job = time.perf_counter(), job_for(case, task.kernel_index)
     if not task.skip:
-        outcome = runner.run(replace(job, stress=options.stress))
+        outcome = runner.run(replace(job, stress=options.stress, keeps_reserve=keeps_reserve))
     elif task.kernel.domain is None or not (outcome := runner.run(AskDomain(job))).outside_domain:
         outcome = Outcome("skip", [task.skip])
     return Answered(task, case, outcome, time.perf_counter() - start)

@@ -19,7 +19,7 @@ from kernelgate.dtypes import DTYPES, cast
 from kernelgate.roles import Role
 from kernelgate.run.job import job_for
 from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
-from kernelgate.run.worker import guards
+from kernelgate.run.worker import guards, reserve
 from kernelgate.run.worker.execute import execute
 from kernelgate.run.worker.guards.streams import stand_ins
 from kernelgate.run.worker.regroup import Regrouping
@@ -48,7 +48,7 @@ def run(function, case, marks=(), **promises):
 def small_gpu(monkeypatch):
     """The host stands in for a GPU, and 2^13 elements for 2^31."""
     monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 13)
-    for module in guards.huge, guards.pools:
+    for module in guards.huge, guards.pools, reserve:
         monkeypatch.setattr(module, "on_gpu", lambda _: SimpleNamespace(free_bytes=lambda: 1 << 30))
 
 

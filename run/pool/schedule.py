@@ -67,12 +67,16 @@ class Pool:
         for task in tasks:
             (huge if task.is_huge(options) and len(shares) > 1 else shares[0]).append(task)
         running: dict[Future[Answered], int] = {}
+        huge_to_come = sum(task.is_huge(options) for task in tasks)
 
         def start_next(place: int) -> None:
+            nonlocal huge_to_come
             own = huge if huge and place == 0 else shares[place]
             if not is_over() and (task := _take(own, max(shares, key=len))):
                 case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
-                running[threads.submit(launch, self.runners[place], options, task, case)] = place
+                huge_to_come -= task.is_huge(options)
+                work = self.runners[place], options, task, case, huge_to_come > 0
+                running[threads.submit(launch, *work)] = place
 
         for place in range(len(self.runners)):
             start_next(place)

@@ -22,6 +22,7 @@ from .arrays import Library
 from .arrays import numpy as host_library
 from .compare import first_difference
 from .pages import round_up
+from .reserve import allocate
 
 NAN_POISON = 0xFF  # NaN in every float type
 FINITE_POISON = 0x7B  # large but finite in every float type, because fmaxf hides NaN
@@ -30,6 +31,7 @@ FULL_ALIGNMENT = 256  # what allocators give
 CANARY = 0xA5  # round an output; not NaN, which a stray read of an input's band would copy there
 _BAND_BYTES = 4096
 _ONE_COPY_BYTES = 1 << 17  # up to here, copying it all is quicker than work on the device
+_ONE_FILL_BYTES = 1 << 22  # and up to here, filling it all is quicker than filling each band
 
 # Mapping pages is slow, so they are kept: for each library, in order of length.
 _idle_pages: defaultdict[Library, list[Any]] = defaultdict(list)
@@ -92,14 +94,15 @@ class Buffer:
         self._inside = slice(start, start + size)
         if placement.fenced:
             memory = self._borrow_pages(length)
-        self._memory = library.empty(length + _BAND_BYTES) if memory is None else memory
+        self._memory = allocate(library, length + _BAND_BYTES) if memory is None else memory
         self.bytes = self._memory[self._inside]  # flat, gaps included
         self._in_one_copy = size <= _ONE_COPY_BYTES or layout.tile == layout.shape
 
     @classmethod
     def blank(cls, library: Library, name: str, layout: Layout, placement: Placement) -> Self:
+        """An output or scratch, which is still to be poisoned."""
         buffer = cls(library, name, layout, placement, CANARY)
-        library.fill(buffer._memory, CANARY)
+        buffer._set_canaries()
         return buffer
 
     @classmethod
@@ -110,9 +113,16 @@ class Buffer:
             buffer.hold(content, image := np.full(len(buffer._memory), NAN_POISON, U8))
             library.upload(buffer._memory, image)
         else:
-            library.fill(buffer._memory, NAN_POISON)
+            buffer._set_canaries()
             buffer.hold(content)
         return buffer
+
+    def _set_canaries(self) -> None:
+        parts = [self._memory]
+        if len(self.bytes) > _ONE_FILL_BYTES and self._padded == self._shape:
+            parts = [self._memory[: self._inside.start], self._memory[self._inside.stop :]]
+        for part in filter(len, parts):
+            self._library.fill(part, self._canary)
 
     def hold(self, content: Tiled, image: np.ndarray | None = None) -> None:
         """Put a tensor into the buffer, or into a host image of its memory, to be uploaded."""

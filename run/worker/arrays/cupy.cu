@@ -32,8 +32,10 @@ __device__ void walk(const Pair& pair, long long segments, int* unequal) {
       tile += index % pair.axis[axis].period * pair.axis[axis].tile_stride;
     }
     long long first = segment % segments_a_row * SEGMENT, end = min(first + SEGMENT, size);
-    for (long long i = first + threadIdx.x % 32; i < end; i += 32) {
-      Word word = ((const Word*)tile)[i < period ? i : i % period];
+    long long i = first + threadIdx.x % 32;
+    for (long long in_tile = i; i < end; i += 32, in_tile += 32) {
+      if (in_tile >= period) in_tile %= period;
+      Word word = ((const Word*)tile)[in_tile];
       if (!unequal) ((Word*)array)[i] = word;
       else if (differ(((const Word*)array)[i], word)) *unequal = 1;
     }

@@ -65,9 +65,22 @@ def _kernel(name: str) -> cupy.RawKernel:
     return cupy.RawKernel(files(__package__).joinpath("cupy.cu").read_text("utf-8"), name)
 
 
+def _merged(axes: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
+    """Axes that follow each other in memory become one, since a warp is slow on a short row."""
+    merged = [(*axes[-1][:2], 1, 1)]
+    for size, period, stride, tile_stride in reversed(axes[:-1]):
+        inner, inner_period, step, tile_step = merged[0]
+        is_dense = stride == inner * step and (period == 1 or tile_stride == inner * tile_step)
+        if is_dense and inner == inner_period:
+            merged[0] = size * inner, period * inner, step, tile_step
+        elif size > 1:
+            merged.insert(0, (size, period, stride, tile_stride))
+    return merged
+
+
 def _repeat(array: cupy.ndarray, tile: cupy.ndarray, unequal: cupy.ndarray | np.intp) -> None:
     """Launch `repeat` of cupy.cu, with the widest word that the addresses allow."""
-    axes = [*zip(array.shape, tile.shape, array.strides, tile.strides, strict=True)]
+    axes = _merged([*zip(array.shape, tile.shape, array.strides, tile.strides, strict=True)])
     size, period, _, _ = axes.pop()
     strides = (stride for axis in axes if axis[0] > 1 for stride in axis[2:])
     common = math.gcd(array.data.ptr, tile.data.ptr, size, period, *strides)
@@ -75,7 +88,7 @@ def _repeat(array: cupy.ndarray, tile: cupy.ndarray, unequal: cupy.ndarray | np.
     axes.append((size // word, period // word, word, word))
     pair = [array.data.ptr, tile.data.ptr, word, len(axes), *itertools.chain(*axes)]
     pair += [0] * 4 * (_MOST_AXES - len(axes))
-    segments = array.size // size * math.ceil(size / word / _SEGMENT)
+    segments = array.size // size * -(-size // (word * _SEGMENT))
     blocks = min(math.ceil(segments / _WARPS_A_BLOCK), _MOST_BLOCKS)
     arguments = (
         np.array(pair, np.int64).view([("pair", np.int64, len(pair))]),

@@ -5,6 +5,7 @@ from kernelgate import marks
 from ...protocol import Outcome
 from ..domain import check_domain
 from ..interpreter import interpreter_remarks
+from ..reserve import release
 from .batches import check_batch_invariance
 from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
@@ -31,4 +32,6 @@ def run_guarded(trial: Trial) -> Outcome:
     for mark, check in _COSTLY.items():
         if trial.job.stress or mark in trial.job.marks:
             check(trial)
+    if not trial.job.keeps_reserve:
+        release(trial.library)
     return trial.outcome()

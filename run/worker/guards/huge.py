@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from kernelgate import huge, marks
 from kernelgate.tiled import Tiled
 
+from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Library, Unavailable, on_gpu
-from ..buffers import NAN_POISON
+from ..buffers import NAN_POISON, footprint
+from ..call import Launch
 from ..domain import check_domain
 from ..regroup import Regrouping, batch_of, resized
+from ..reserve import from_reserve, reserve
 from .batches import check_same_bits
 from .trial import Trial
 
-_MEMORY_SHARE = 0.5  # the rest is for the kernel's own needs
 _FEWEST_PARTS = 8
 _PART_BYTES = 1 << 28
 _PAST_2_31 = ", with more than 2^31 elements in one tensor"
@@ -41,21 +42,27 @@ def check_many_elements(trial: Trial) -> None:
         on_gpu(trial.library)
         if (members := huge.many_elements(batch)) is None:
             raise Unavailable("the rows are too short, or the weights or the state too large")
-        with room_for(trial.library, members * batch.member_bytes):
-            _launch_repeated(trial, members, _PAST_2_31)
+        if members > batch.size:
+            make_room(trial, (members + batch.period) * batch.member_bytes)
+        _launch_repeated(trial, members, _PAST_2_31)
         if members * batch.member_rows > 1 << 16 and huge.PAST_65535_ROWS not in trial.guards:
             trial.not_run.pop(huge.PAST_65535_ROWS, None)
             trial.guards.insert(-1, huge.PAST_65535_ROWS)  # this was such a batch too
 
 
-@contextmanager
-def room_for(library: Library, nbytes: float) -> Iterator[None]:
-    """Afterwards the memory goes back to the device, where the next worker needs it."""
-    gpu = on_gpu(library)
-    if nbytes > _MEMORY_SHARE * gpu.free_bytes():
-        raise Unavailable("the GPU has too little free memory")
-    yield
-    gpu.free_bytes()
+def make_room(trial: Trial, nbytes: float) -> None:
+    """For tensors of this size, and another copy of the case's own."""
+    reserve(trial.library, int(nbytes) + sum(map(footprint, trial.job.batch.tensors.values())))
+
+
+def huge_launch(trial: Trial, job: Job) -> Launch:
+    """With poisoned outputs. It may lie in the memory of the last one."""
+    with from_reserve(trial.library):
+        check_domain(trial.kernel, trial.library, job)
+    with from_reserve(trial.library):
+        launch = trial.launch(job=job)
+    launch.poison(NAN_POISON)
+    return launch
 
 
 def _launch_repeated(trial: Trial, members: int, size: str = "") -> None:
@@ -66,9 +73,7 @@ def _launch_repeated(trial: Trial, members: int, size: str = "") -> None:
     other = Regrouping(job, range(batch.period), repeats * batch.period)
     words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}{size}"
     trial.begin(NextLaunch(f"in {words}", CRASH_PAST_2_31 if size else ""))
-    check_domain(trial.kernel, trial.library, other.job)
-    launch = trial.launch(job=other.job)
-    launch.poison(NAN_POISON)
+    launch = huge_launch(trial, other.job)
     axes = batch.axes | batch.written_pools
     outputs = {
         name: data.reshape(math.prod(data.shape[: axes[name]]), repeats, -1)

@@ -21,9 +21,8 @@ from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable, on_gpu
 from ..buffers import NAN_POISON, Fault, fetch, in_bytes
 from ..compare import first_change
-from ..domain import check_domain
 from ..regroup import repeated_pool, resized, shifted
-from .huge import CRASH_PAST_2_31, room_for
+from .huge import CRASH_PAST_2_31, huge_launch, make_room
 from .trial import Trial
 
 
@@ -44,10 +43,10 @@ def check_far_pools(trial: Trial) -> None:
         if _depends_on_the_pool(trial, _launch_in_last(trial, tiles, 2)):
             raise Unavailable("the outputs depend on the size of the pool")
         copies = huge.MANY_ELEMENTS // max(tile.size for tile in tiles.values()) + 2
-        with room_for(trial.library, copies * sum(tile.nbytes for tile in tiles.values())):
-            where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
-            trial.begin(NextLaunch(where, CRASH_PAST_2_31))
-            trial.keep(_launch_in_last(trial, tiles, copies))
+        make_room(trial, copies * sum(tile.nbytes for tile in tiles.values()))
+        where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
+        trial.begin(NextLaunch(where, CRASH_PAST_2_31))
+        trial.keep(_launch_in_last(trial, tiles, copies))
 
 
 def _padded(pool: np.ndarray, axis: int) -> np.ndarray:
@@ -82,9 +81,7 @@ def _in_last(job: Job, tiles: dict[str, np.ndarray], copies: int) -> Job:
 
 
 def _launch_in_last(trial: Trial, tiles: dict[str, np.ndarray], copies: int) -> Outputs:
-    check_domain(trial.kernel, trial.library, job := _in_last(trial.job, tiles, copies))
-    launch = trial.launch(job=job)
-    launch.poison(NAN_POISON)
+    launch = huge_launch(trial, _in_last(trial.job, tiles, copies))
     return {
         name: _last_copy(trial, name, data, tiles[name])
         if name in tiles
