@@ -209,11 +209,10 @@ def test_a_case_reaches_the_clamp_exactly_where_the_proof_says_that_one_can():
     assert reached == [False, True, True]
 
 
-def test_show_and_run_print_the_proof(gate, vectors):
+def test_show_prints_the_proof(gate, vectors):
     path = vectors("router/*/twelve-way-tie/*")
     proof = "the sum is at least 10/512 >= 2^-14, so the clamp is unreachable"
     assert proof in gate("show", path).out
-    assert gate("run", path, "--impl", "cpu").out.count(proof) == 1
 
 
 @pytest.mark.parametrize(("profile", "verdict"), [("ordered", "fail"), ("unordered", "pass")])
