@@ -63,3 +63,9 @@ def test_ci_installs_only_what_is_missing(tmp_path, present, installed):
     script = shutil.copytree(ROOT / ".ci", tmp_path / ".ci") / "run"
     subprocess.run([shutil.which("bash"), script], env={"PATH": programs}, check=True)
     assert [line for line in log.read_text().splitlines() if "install" in line] == installed
+
+
+@pytest.mark.parametrize(("name", "crashes"), [("click", "8.3.1"), ("safetensors", "0.7.0")])
+def test_the_floors_leave_out_the_versions_that_crash(name, crashes):
+    allowed = {one.name: one for one in map(Requirement, PROJECT["project"]["dependencies"])}
+    assert crashes not in allowed[name].specifier
