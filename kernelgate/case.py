@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.batch import Batch
 from kernelgate.dtypes import U8, label, type_of
 from kernelgate.error_map import error_map
 from kernelgate.errors import GateError, Mismatch
@@ -16,6 +17,7 @@ from kernelgate.roles import Role
 from kernelgate.rules import Bounded, Exact, Finding, Rule
 from kernelgate.state import kept_rules
 from kernelgate.tiled import Layout, Tiled
+from kernelgate.whereabouts import whereabouts
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,16 @@ class Case:
         wants = {r.output: r.want for r in self.rules[profile] if isinstance(r, Exact | Bounded)}
         name = worst.output
         pattern = describe(outputs[name].tile, wants.get(name), worst.wrong, self.roles[name].axes)
+        layouts = {name: tiled.layout for name, tiled in self.tiles.items()}
+        batch = Batch({**layouts, **self.outputs}, self.roles, self.outputs)
+        where = whereabouts(batch, self.tiles, worst)
         met = [
             f"it would pass in profile {other!r}"
             for other in self.profiles
             if other != profile and self._worst(outputs, other).passed
         ]
         picture = error_map(name, self.outputs[name].shape, self.roles[name].axes, worst.wrong)
-        return Judgement(worst.used, (str(worst), *pattern, *met[:1]), picture)
+        return Judgement(worst.used, (str(worst), *pattern, *where, *met[:1]), picture)
 
     def _worst(self, outputs: Mapping[str, Tiled], profile: str) -> Finding:
         rules = [rule for rule in self.rules[profile] if outputs.keys() >= set(rule.outputs)]

@@ -10,6 +10,9 @@ PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
 MANY_ELEMENTS = (1 << 31) + (1 << 22)
 _MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
 _MOST_BYTES = 36 << 30  # four tensors of 2^31 floats, and a little more
+_MOST_POOL_BYTES = 1 << 30  # of the pools as the case has them, which the host must copy
+# A cache may have any number of pages, but a right kernel may count on a model's number of experts.
+_MOST_PLACES = {"expert": 512}
 
 # The most bytes of a batch of many rows, and its most work (see Batch.member_work).
 Budget = tuple[int, int]
@@ -43,6 +46,27 @@ def many_elements(batch: Batch) -> int | None:
         (batch.member_work, ON_GPU[1]),
     )
     return members if all(members * cost <= most for cost, most in costs) else None
+
+
+def padded_places(places: int) -> int:
+    """A pool's copies have an odd length, so that an offset which wraps finds other values."""
+    return places + 1 + places % 2
+
+
+def pool_copies(batch: Batch) -> int | None:
+    """How many take the large pools past 2^31 elements; None if a pool cannot grow so far."""
+    sizes, places = {}, {}
+    for name, axis in batch.pools.items():
+        shape = batch.tensors[name].shape
+        places[name] = padded_places(shape[axis])
+        sizes[name] = math.prod(shape) // max(shape[axis], 1) * places[name]
+    smallest = min(size for size in sizes.values() if 2 * size >= max(sizes.values()))
+    if not smallest or sum(batch.tensors[name].nbytes for name in sizes) > _MOST_POOL_BYTES:
+        return None
+    copies = MANY_ELEMENTS // smallest + 2
+    nouns = {name: batch.roles[name].axes[axis] for name, axis in batch.pools.items()}
+    fits = all(copies * places[n] <= _MOST_PLACES.get(nouns[n], math.inf) for n in places)
+    return copies if fits else None
 
 
 def shows_wrap(batch: Batch) -> bool:

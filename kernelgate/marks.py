@@ -61,7 +61,7 @@ class Candidate:
     def affordable(self) -> set[str]:
         """The marks whose guards it can meet in full, the rows even on a CPU."""
         batch, marks = self.batch, {STREAMS}
-        if batch.pools:
+        if batch.pools and huge.pool_copies(batch):
             marks.add(FAR_POOL)
         if not batch.obstacle and huge.many_elements(batch):
             marks.add(MANY_ELEMENTS)
@@ -126,6 +126,9 @@ def choose_marks(candidates: Sequence[Candidate]) -> dict[str, list[str]]:
             marks[best.entry.id] |= {MANY_ROWS, MANY_ELEMENTS}
             narrow = next((o for o in (best, *others) if MANY_ROWS in o.affordable), best)
             marks[narrow.entry.id].add(MANY_ROWS)
+            if best.batch.pools:
+                roomy = next((o for o in (best, *others) if FAR_POOL in o.affordable), best)
+                marks[roomy.entry.id].add(FAR_POOL)
     return {case_id: sorted(its) for case_id, its in marks.items()}
 
 

@@ -1,5 +1,6 @@
 """A case as a worker gets it: tensors and their roles, but no expected value."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ class Job:
     outputs: Mapping[str, "Layout"]
     roles: Mapping[str, "Role"]
     stress: bool = False
+    timeout: float = math.inf  # for one launch
     keeps_reserve: bool = False  # the memory of its huge batches, since more of them follow
     locate: bool = False  # after a crash at a vague NextLaunch: take its parts one at a time
     id: str = ""  # the case's

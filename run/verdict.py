@@ -56,7 +56,11 @@ def launch(
 ) -> Answered:
     start, job = time.perf_counter(), job_for(case, task.kernel_index)
     if not task.skip:
-        outcome = runner.run(replace(job, stress=options.stress, keeps_reserve=keeps_reserve))
+        outcome = runner.run(
+            replace(
+                job, stress=options.stress, timeout=options.timeout, keeps_reserve=keeps_reserve
+            )
+        )
     elif task.kernel.domain is None or not (outcome := runner.run(AskDomain(job))).outside_domain:
         outcome = Outcome("skip", [task.skip])
     return Answered(task, case, outcome, time.perf_counter() - start)

@@ -1,6 +1,8 @@
 """The guards on state, ragged batches, pools, optional outputs and kernels that work in place."""
 
 import itertools
+import time
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -20,8 +22,10 @@ from kernelgate.roles import Role
 from kernelgate.run.job import job_for
 from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
 from kernelgate.run.worker import guards, reserve
+from kernelgate.run.worker.arrays import open_library
 from kernelgate.run.worker.execute import execute
-from kernelgate.run.worker.guards.streams import stand_ins
+from kernelgate.run.worker.guards.stand_ins import stand_ins
+from kernelgate.run.worker.guards.trial import Trial
 from kernelgate.run.worker.regroup import Regrouping
 from kernelgate.run.worker.timing import Timer
 
@@ -32,6 +36,10 @@ EVERY_MARK = ["many-rows", "many-elements", "far-pool", "streams"]
 def declared(function, case, **promises):
     kernelgate.kernel(case.op, **promises)(function)
     return DECLARED.pop()
+
+
+def trial_of(function, case, **promises):
+    return Trial(declared(function, case, **promises), open_library("numpy"), job_for(case), print)
 
 
 def run(function, case, marks=(), **promises):
@@ -48,8 +56,16 @@ def run(function, case, marks=(), **promises):
 def small_gpu(monkeypatch):
     """The host stands in for a GPU, and 2^13 elements for 2^31."""
     monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 13)
-    for module in guards.huge, guards.pools, reserve:
-        monkeypatch.setattr(module, "on_gpu", lambda _: SimpleNamespace(free_bytes=lambda: 1 << 30))
+    monkeypatch.setattr(guards.streams, "_STALL_SECONDS", [1e3])
+    gpu = SimpleNamespace(
+        free_bytes=lambda: 1 << 30,
+        side_stream=nullcontext,
+        stall=lambda cycles: None,
+        synchronize=lambda: None,
+        captured=lambda calls: calls,
+    )
+    for module in guards.huge, guards.pools, guards.streams, reserve:
+        monkeypatch.setattr(module, "on_gpu", lambda _: gpu)
 
 
 def functional_scan(x, weight, offsets, slots, state):
@@ -67,7 +83,7 @@ def test_right_kernels_pass_every_guard(small_gpu, kernel, case):
     promises = {"batch_invariant": True, "strided": True, "unaligned": True}
     wrong, outcome = run(kernel, case, EVERY_MARK, **promises)
     assert wrong is None
-    costly = {"past-65535-rows", "past-2^31-elements", "pool-past-2^31-elements"}
+    costly = {"past-65535-rows", "past-2^31-elements", "pool-past-2^31-elements", "graph-replay"}
     assert set(outcome.guards) >= {"batch-invariance", "strided", "unaligned", *costly}
 
 
@@ -204,7 +220,9 @@ def test_rows_that_an_index_ties_together_are_not_regrouped():
 
 
 def test_indices_and_offsets_that_stand_in_are_valid_and_not_the_cases():
-    other = {name: tiled.whole().tolist() for name, tiled in stand_ins(job_for(SCAN)).items()}
+    other = {
+        name: tiled.whole().tolist() for name, tiled in stand_ins(trial_of(scan, SCAN)).items()
+    }
     assert other == {"offsets": [0, 0, 1, 6, 8, 11], "slots": [1, 0, 6, -1, 4]}
 
 
@@ -249,4 +267,36 @@ def test_a_plan_is_made_for_each_batch_and_may_decline_one(small_gpu):
 
     wrong, outcome = run(kernel, SCAN, EVERY_MARK, plan=plan, batch_invariant=True)
     assert wrong is None and {"batch-invariance", "past-65535-rows"} <= set(outcome.guards)
-    assert stand_ins(job_for(SCAN), True)["offsets"] is SCAN.tiles["offsets"]
+    assert stand_ins(trial_of(kernel, SCAN, plan=plan))["offsets"] is SCAN.tiles["offsets"]
+
+
+def test_a_graph_finds_offsets_that_the_host_keeps(small_gpu):
+    kept = {}
+
+    def kernel(x, weight, offsets, slots, state, y):
+        if offsets.tolist() == SCAN.inputs["offsets"].tolist():
+            kept["offsets"] = offsets.copy()
+        scan(x, weight, kept["offsets"], slots, state, y)
+
+    assert run(kernel, SCAN)[0] is None
+    assert "replayed on the batch in another order" in run(kernel, SCAN, ["streams"])[0]
+
+
+def test_a_kernel_that_is_slow_on_many_rows_loses_the_guard_and_does_not_time_out():
+    def kernel(q, table, cache, y):
+        assert len(q) < 66_000
+        time.sleep(len(q) * 1e-4)
+        lookup(q, table, cache, y)
+
+    job = replace(job_for(LOOKUP), marks=["many-rows"], timeout=5)
+    outcome = execute(declared(kernel, LOOKUP), job)
+    assert not outcome.verdict and "--timeout" in outcome.guards_not_run["past-65535-rows"]
+
+
+def test_the_number_of_experts_stays_that_of_a_model(small_gpu, monkeypatch):
+    roles = {"table": Role("index", ("row", "entry"), 0, ("expert",))}
+    roles["cache"] = Role("weight", ("expert", "slot", "channel"))
+    case = replace(LOOKUP, roles=LOOKUP.roles | roles)
+    assert "pool-past-2^31-elements" in run(lookup, case, ["far-pool"])[1].guards
+    monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 14)
+    assert "experts" in run(lookup, case, ["far-pool"])[1].guards_not_run["pool-past-2^31-elements"]

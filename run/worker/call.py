@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -157,6 +158,7 @@ class Launch:
         self.updated = {output: self.inputs.pop(name) for output, name in shared.items()}
         self._buffers |= self.updated
         self._is_spent = False
+        self.seconds = 0.0  # that the last call took on the host
         self._scratch = None
         self._planned: Mapping[str, Any] = {}
         if kernel.plan:
@@ -209,7 +211,10 @@ class Launch:
             self.restore()
         self._is_spent = True
         self._library.synchronize()  # the kernel may use a stream of its own
-        return self.caller()()
+        caller, start = self.caller(), time.perf_counter()
+        result = caller()
+        self.seconds = time.perf_counter() - start
+        return result
 
     def run(self) -> Outputs:
         return self.collect(self.call())

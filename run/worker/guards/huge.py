@@ -16,6 +16,7 @@ from ..domain import check_domain
 from ..regroup import Regrouping, batch_of, resized
 from ..reserve import from_reserve, reserve
 from .batches import check_same_bits
+from .pace import check_pace
 from .trial import Trial
 
 _FEWEST_PARTS = 8
@@ -70,6 +71,7 @@ def _launch_repeated(trial: Trial, members: int, size: str = "") -> None:
     if members <= batch.size:
         return  # the case's own launches were such a batch
     repeats = -(-members // batch.period)
+    check_pace(trial, repeats)
     other = Regrouping(job, range(batch.period), repeats * batch.period)
     words = f"a batch of {other.size:,} that repeats the case's {batch.period:,}{size}"
     trial.begin(NextLaunch(f"in {words}", CRASH_PAST_2_31 if size else ""))

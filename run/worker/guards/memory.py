@@ -52,7 +52,7 @@ def check_memory_and_repeats(trial: Trial) -> None:
     trial.guards.append("repeat")
     trial.begin(stage)
     launch.poison(FINITE_POISON)
-    second = launch.run()
+    second, trial.seconds = launch.run(), launch.seconds
     unwritten = _unwritten(trial, first, second)
     trial.stage = _SECOND  # the pages held, so they explain nothing that follows
     _compare(trial, second, unwritten)

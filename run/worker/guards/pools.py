@@ -13,17 +13,19 @@ from typing import Any
 import numpy as np
 
 from kernelgate import huge
-from kernelgate.dtypes import U8, type_of
+from kernelgate.dtypes import F32, U8, type_of
 from kernelgate.tiled import Tiled, corner
 
 from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable, on_gpu
 from ..buffers import NAN_POISON, Fault, fetch, in_bytes
-from ..compare import first_change
+from ..compare import aligned
 from ..regroup import repeated_pool, resized, shifted
 from .huge import CRASH_PAST_2_31, huge_launch, make_room
 from .trial import Trial
+
+_NEAR = 2.0**-5  # of the largest output
 
 
 def check_far_pools(trial: Trial) -> None:
@@ -36,13 +38,14 @@ def check_far_pools(trial: Trial) -> None:
             raise Unavailable("the pool is empty")
         if not (batch.pools.keys() & trial.job.outputs) <= trial.job.inputs.keys():
             raise Unavailable("an output has the pool's axis")
+        if not (copies := huge.pool_copies(batch)):
+            raise Unavailable("the pool is too large to copy, or would need too many experts")
         tiles = {
             name: _padded(trial.job.inputs[name].whole(), a) for name, a in batch.pools.items()
         }
         trial.begin(NextLaunch("with a larger pool"))
         if _depends_on_the_pool(trial, _launch_in_last(trial, tiles, 2)):
             raise Unavailable("the outputs depend on the size of the pool")
-        copies = huge.MANY_ELEMENTS // max(tile.size for tile in tiles.values()) + 2
         make_room(trial, copies * sum(tile.nbytes for tile in tiles.values()))
         where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
         trial.begin(NextLaunch(where, CRASH_PAST_2_31))
@@ -50,7 +53,7 @@ def check_far_pools(trial: Trial) -> None:
 
 
 def _padded(pool: np.ndarray, axis: int) -> np.ndarray:
-    shape = resized(pool.shape, axis, pool.shape[axis] + 1 + pool.shape[axis] % 2)
+    shape = resized(pool.shape, axis, huge.padded_places(pool.shape[axis]))
     padded = np.full(in_bytes(shape, pool.dtype), NAN_POISON, U8).view(pool.dtype)
     padded[corner(pool.shape)] = pool
     return padded
@@ -59,10 +62,15 @@ def _padded(pool: np.ndarray, axis: int) -> np.ndarray:
 def _depends_on_the_pool(trial: Trial, outputs: Outputs) -> bool:
     """An operation may read all of it, as a loss does the vocabulary that its labels point into."""
     first = trial.outputs[0]
-    if trial.kernel.promises.deterministic:
-        return bool(first_change(first, outputs, {}))
-    floats = [n for n in first.keys() & outputs if type_of(first[n].tile.dtype).is_float]
-    return any((np.isnan(outputs[n].whole()) > np.isnan(first[n].whole())).any() for n in floats)
+    return any(_is_far(first[name], outputs[name]) for name in first.keys() & outputs)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _is_far(first: Tiled, later: Tiled) -> bool:
+    """Beyond another order of sums, which a right kernel may choose for another pool."""
+    a, b = (array.astype(F32) for array in aligned(first, later))
+    slack = np.abs(a[np.isfinite(a)]).max(initial=0) * _NEAR * type_of(first.tile.dtype).is_float
+    return not np.allclose(a, b, rtol=0, atol=slack, equal_nan=True)
 
 
 def _in_last(job: Job, tiles: dict[str, np.ndarray], copies: int) -> Job:

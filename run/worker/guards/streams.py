@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
-
-from kernelgate.dtypes import type_of
-from kernelgate.tiled import Tiled
 
 from ...job import Job
 from ...protocol import NextLaunch
 from ..arrays import GpuLibrary, Unavailable, on_gpu
 from ..buffers import NAN_POISON, Buffer
 from ..call import Launch, overwritten
-from ..regroup import Regrouping, batch_of
+from .stand_ins import in_own_order, reordered, stand_ins
 from .trial import Trial
 
 _STALL_SECONDS = (0.002, 0.04)  # the second is for a call that outlasts the first
 _CYCLES_A_SECOND = 3e9  # no GPU is faster, so a stall is never shorter than asked
+_REORDERED = (
+    "in a captured graph, replayed on the batch in another order: "
+    "does the host keep any lengths or indices?"
+)
 
 
 def check_streams(trial: Trial) -> None:
@@ -77,6 +77,12 @@ def _replay_graph(trial: Trial, gpu: GpuLibrary) -> None:
     late.deliver()
     replay()
     trial.keep(launch.collect(results[-1]))
+    # What the host kept of the case's own batch, in the launches before, is right only for that.
+    if other := reordered(trial):
+        trial.begin(NextLaunch(_REORDERED))
+        late.replace(other.job)
+        replay()
+        trial.keep(in_own_order(other, launch.collect(results[-1])))
 
 
 class _LateInputs:
@@ -86,9 +92,10 @@ class _LateInputs:
         self._library, self._launch = trial.library, launch
         shared = overwritten(trial.kernel, trial.job)
         buffers = launch.inputs | {shared[name]: b for name, b in launch.updated.items()}
+        self._buffers = buffers
         self._own = {buffer: self._copy(buffer) for buffer in buffers.values()}
         self._stand_ins = {}
-        for name, content in stand_ins(trial.job, bool(trial.kernel.plan)).items():
+        for name, content in stand_ins(trial).items():
             buffers[name].hold(content)
             self._stand_ins[buffers[name]] = self._copy(buffers[name])
         self.withhold(buffers.values())
@@ -106,26 +113,12 @@ class _LateInputs:
             else:
                 self._library.fill(buffer.bytes, 0)
 
+    def replace(self, job: Job) -> None:
+        for name, buffer in self._buffers.items():
+            buffer.hold(job.inputs[name])
+        self._launch.poison(NAN_POISON)
+
     def deliver(self) -> None:
         for buffer, own in self._own.items():
             buffer.bytes[:] = own
         self._launch.poison(NAN_POISON)
-
-
-def stand_ins(job: Job, is_planned: bool = False) -> dict[str, Tiled]:
-    """For the inputs of which zeros may not be valid: indices, offsets, and lengths beside them.
-
-    They come from the same batch in another order, so they agree with each other and the shapes.
-    A kernel that has planned for them keeps its own.
-    """
-    names = [name for name in job.inputs if not job.is_resident(name)]
-    if not (is_planned or any(job.roles[name].over for name in names)):
-        return {}
-    other = job
-    with suppress(Unavailable):
-        batch = batch_of(job)
-        if not is_planned:
-            other = Regrouping(job, [*range(1, batch.period), 0], batch.size).job
-    return {
-        n: other.inputs[n] for n in names if type_of(job.inputs[n].tile.dtype).kind == "integer"
-    }

@@ -29,6 +29,7 @@ class Trial:
     circumstances: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     spoils_process: bool = False
+    seconds: float = 0.0  # that the second call took on the host
 
     @cached_property
     def resident(self) -> Resident:
