@@ -4,24 +4,15 @@
  *     cc -std=c99 -O2 -I. examples/rmsnorm.c -o rmsnorm -lm
  *     gate run vectors/rmsnorm.h5 --promise batch_invariant -- ./rmsnorm
  */
-#define _POSIX_C_SOURCE 199309L /* for clock_gettime */
 #include <math.h>
-#include <time.h>
 
 #include "kernelgate.h"
-
-static double seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static const char *rmsnorm(const kg_case *c) {
   const kg_tensor *x = kg_get(c, "x"), *weight = kg_get(c, "weight"), *y = kg_get(c, "y");
   size_t rows = x->shape[0], n = x->shape[1];
   float eps = (float)kg_number(c, "eps"), offset = (float)kg_number(c, "weight_offset");
 
-  double start = seconds();
   for (size_t row = 0; row < rows; row++) {
     double squares = 0;
     for (size_t i = 0; i < n; i++) {
@@ -32,7 +23,6 @@ static const char *rmsnorm(const kg_case *c) {
     for (size_t i = 0; i < n; i++)
       kg_store(y, row * n + i, kg_load(x, row * n + i) * rstd * (offset + kg_load(weight, i)));
   }
-  kg_report_time(seconds() - start); /* only `gate bench` needs it */
   return NULL;
 }
 

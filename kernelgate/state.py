@@ -75,9 +75,9 @@ def _pointed_to(name: str, inputs: Mapping[str, Tiled], roles: Mapping[str, Role
     state, masks = inputs[name], []
     for other, role in roles.items():
         places = roles[name].places(role.over) if role.kind == "index" and other in inputs else None
-        if places and state.tile.shape == state.shape:
+        if places and all(state.tile.shape[axis] == state.shape[axis] for axis in places):
             mask = np.zeros([n if a in places else 1 for a, n in enumerate(state.shape)], bool)
             values = inputs[other].tile
             np.moveaxis(mask, places, range(len(places))).flat[values[values >= 0]] = True
-            masks.append(np.broadcast_to(mask, state.shape))
+            masks.append(np.broadcast_to(mask, state.tile.shape))
     return np.any(masks, axis=0) if masks else np.array(True)

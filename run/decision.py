@@ -27,6 +27,8 @@ def unproved(results: Sequence[Result]) -> list[str]:
         # The user did not choose an engine's kernels, and may select cases for only some of them.
         if some_passed and is_engine(own[0].impl) and all(one.outside_domain for one in own):
             continue
+        # A case with nothing to write is proof only where the user asked for no other.
+        own = [result for result in own if not result.is_trivial] or own
         if not any(result.verdict == "pass" or result.failed for result in own):
             lines.append(f"no case passed with {kernel} ({op}): {_why_none_passed(own)}")
     return lines

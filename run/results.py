@@ -35,6 +35,7 @@ class Result:
     saved: str | None = None  # the file that --save-failures wrote
     on_gpu: bool = False  # as in `KernelInfo`
     outside_domain: bool = False  # a skip that the kernel's `takes` asked for
+    is_trivial: bool = False  # it passed, but had nothing to write
     finding: str | None = None  # the engine's known fault that this failure matches
     notes: Sequence[str] = ()  # what the generator proved of a case that failed
     remarks: Sequence[str] = ()  # on all the cases of one cause, if this one stands for them

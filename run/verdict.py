@@ -20,6 +20,7 @@ from .pool.runners import Runner
 from .programs.folders import relative_path
 from .protocol import AskDomain, Outcome, Outputs
 from .results import Result
+from .worker.compare import first_difference
 
 WOULD_PASS = "it would pass in profile"
 
@@ -139,4 +140,8 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)
-    return Finished(task, replace(result, verdict="pass"))
+    is_trivial = all(
+        not got.nbytes or (name in case.tiles and not first_difference(name, case.tiles[name], got))
+        for name, got in outcome.outputs[0].items()
+    )
+    return Finished(task, replace(result, verdict="pass", is_trivial=is_trivial))

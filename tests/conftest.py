@@ -5,17 +5,21 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import forked
 import pytest
 from hypothesis import settings
 
+from kernelgate import huge
 from kernelgate.gen.build import build_case
 from kernelgate.gen.registry import operations
+from kernelgate.run.worker import guards, reserve
 from kernelgate.writer import write_vectors
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -161,3 +165,19 @@ def casts(impl):
         return impl(CAST + head + "".join(KERNEL.format(*one) for one in bodies.items()), file)
 
     return write
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """The host stands in for a GPU, and 2^13 elements for 2^31."""
+    monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 13)
+    monkeypatch.setattr(guards.streams, "_STALL_SECONDS", [1e3])
+    gpu = SimpleNamespace(
+        free_bytes=lambda: 1 << 30,
+        side_stream=nullcontext,
+        stall=lambda cycles: None,
+        synchronize=lambda: None,
+        captured=lambda calls: calls,
+    )
+    for module in guards.huge, guards.pools, guards.streams, reserve:
+        monkeypatch.setattr(module, "on_gpu", lambda _: gpu)

@@ -395,6 +395,7 @@ def test_bench_times_a_program_by_what_it_reports(gate, one, tmp_path, statement
         assert ran.cases[0]["median_us"] == pytest.approx(5)
 
 
-def test_the_c_example_reports_its_time(gate, vectors, tmp_path):
-    ran = gate("bench", vectors("rmsnorm/*/basic/4x32"), "-k", "f32", "--", c_example(tmp_path))
-    assert ran.status == 0 and 0 < ran.cases[0]["median_us"] < 1e4
+def test_the_header_reports_a_time(gate, vectors, tmp_path):
+    program = c_example(tmp_path, "return NULL;", "kg_report_time(2.5e-6); return NULL;")
+    ran = gate("bench", vectors("rmsnorm/*/basic/4x32"), "-k", "f32", "--", program)
+    assert ran.status == 0 and ran.cases[0]["median_us"] == pytest.approx(2.5)

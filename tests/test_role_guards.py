@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,61 +10,22 @@ import pytest
 from guarded import rmsnorm_case
 from hypothesis import given
 from hypothesis import strategies as st
+from in_worker import EVERY_MARK, declared, run, trial_of
 from stateful import append, append_case, copy_case, lookup, lookup_case, scan, scan_case, wanted
 from test_guards import LAYOUTS, beyond, norm
 
 import kernelgate
 from kernelgate import huge
-from kernelgate.decorator import DECLARED
 from kernelgate.dtypes import DTYPES, cast
 from kernelgate.roles import Role
 from kernelgate.run.job import job_for
 from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
-from kernelgate.run.worker import guards, reserve
-from kernelgate.run.worker.arrays import open_library
 from kernelgate.run.worker.execute import execute
 from kernelgate.run.worker.guards.stand_ins import stand_ins
-from kernelgate.run.worker.guards.trial import Trial
 from kernelgate.run.worker.regroup import Regrouping
 from kernelgate.run.worker.timing import Timer
 
 SCAN, APPEND, LOOKUP = scan_case(), append_case(), lookup_case()
-EVERY_MARK = ["many-rows", "many-elements", "far-pool", "streams"]
-
-
-def declared(function, case, **promises):
-    kernelgate.kernel(case.op, **promises)(function)
-    return DECLARED.pop()
-
-
-def trial_of(function, case, **promises):
-    return Trial(declared(function, case, **promises), open_library("numpy"), job_for(case), print)
-
-
-def run(function, case, marks=(), **promises):
-    """What is wrong, or None, and the outcome."""
-    outcome = execute(declared(function, case, **promises), replace(job_for(case), marks=marks))
-    for outputs, circumstances in zip(outcome.outputs, outcome.circumstances, strict=True):
-        if not (judgement := case.judge_tiled(outputs, case.profiles[0])):
-            return f"{judgement.lines[0]} | {circumstances}", outcome
-    assert outcome.verdict or outcome.outputs
-    return outcome.verdict and f"{outcome.verdict}: {' | '.join(outcome.lines)}", outcome
-
-
-@pytest.fixture
-def small_gpu(monkeypatch):
-    """The host stands in for a GPU, and 2^13 elements for 2^31."""
-    monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 13)
-    monkeypatch.setattr(guards.streams, "_STALL_SECONDS", [1e3])
-    gpu = SimpleNamespace(
-        free_bytes=lambda: 1 << 30,
-        side_stream=nullcontext,
-        stall=lambda cycles: None,
-        synchronize=lambda: None,
-        captured=lambda calls: calls,
-    )
-    for module in guards.huge, guards.pools, guards.streams, reserve:
-        monkeypatch.setattr(module, "on_gpu", lambda _: gpu)
 
 
 def functional_scan(x, weight, offsets, slots, state):

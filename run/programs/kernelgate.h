@@ -138,9 +138,17 @@ static inline float kg_float_of(uint32_t bits) {
   return value;
 }
 
-/* Element i of an f32, f16 or bf16 tensor. */
+static inline float kg_e4m3_value(uint32_t bits) {
+  uint32_t size = bits & 0x7F;
+  float value = size < 8 ? (float)size / 512
+                         : kg_float_of(size == 0x7F ? 0x7FC00000 : (size << 20) + (120u << 23));
+  return bits >> 7 ? -value : value;
+}
+
+/* Element i of an f32, f16, bf16 or e4m3 tensor. */
 static inline float kg_load(const kg_tensor *t, size_t i) {
   if (kg_is(t, "f32")) return ((const float *)t->data)[i];
+  if (kg_is(t, "e4m3")) return kg_e4m3_value(((const uint8_t *)t->data)[i]);
   if (!kg_is(t, "f16") && !kg_is(t, "bf16")) kg_abort("kg_load: %s is %s", t->name, t->dtype);
   uint32_t bits = ((const uint16_t *)t->data)[i], size = bits & 0x7FFF;
   if (kg_is(t, "bf16")) return kg_float_of(bits << 16);
