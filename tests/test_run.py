@@ -72,7 +72,7 @@ def test_no_gpu_never_falls_back_to_the_cpu(gate, three):
 
 
 def test_a_glob_that_selects_nothing_is_refused_beside_one_that_does(gate, three):
-    assert gate("run", three, "--impl", "cpu", "-k", "*256", "-k", "tails").refused(three, "tails")
+    assert gate("run", three, "--impl", "cpu", "-k", "*256", "-k", "heads").refused(three, "heads")
 
 
 def test_a_file_without_the_selected_operations_is_refused(gate, impl, three):
