@@ -69,6 +69,20 @@ class Case:
         """The inputs at full size."""
         return {name: tiled.whole() for name, tiled in self.tiles.items()}
 
+    @property
+    def unspecified(self) -> dict[str, Tiled]:
+        """A mask for each output that has elements of which nothing is asked, such as padding."""
+        masks = {}
+        for rule in self.rules[self.profiles[0]]:
+            name, specified = rule.outputs[0], getattr(rule, "specified", None)
+            tile, shape = self.outputs[name].tile, self.outputs[name].shape
+            if specified is None or name in self.tiles or specified.all():
+                continue
+            if specified.shape == tile[: specified.ndim]:  # by element, or by row
+                mask = ~specified.reshape(specified.shape + (1,) * (len(tile) - specified.ndim))
+                masks[name] = Tiled(mask, shape)
+        return masks
+
     def check(self, *, profile: str | None = None, **outputs: Any) -> Judgement:
         """Raise Mismatch, an AssertionError, unless the outputs pass."""
         judgement = self.judge(profile=profile, **outputs)

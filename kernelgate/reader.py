@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -20,9 +21,11 @@ from kernelgate.dtypes import DTYPES, U8
 from kernelgate.entry import Entry
 from kernelgate.errors import GateError
 from kernelgate.files import placeholder
+from kernelgate.forks import forked
 from kernelgate.rules import RULES, Rule
 from kernelgate.tiled import Shape, Tiled
 
+_CORES_TO_FORK = 4
 _FORMAT_1_OPTIONAL_INPUTS = {"rmsnorm": ["residual"], "router": ["bias"]}
 
 
@@ -75,9 +78,13 @@ class VectorFile:
     def verify(self) -> None:
         """Check every entry, and every tensor against its digest."""
         _ = self.entries
+        self._checked_offsets()
+
+    def _checked_offsets(self) -> dict[str, int]:
         with self._faults():
             for name in self.manifest["tensors"]:
                 self._tensor(name)
+        return self._offsets
 
     def read(self, entry: Entry) -> Case:
         with self._faults():
@@ -170,10 +177,12 @@ class VectorFile:
         return int(offset)
 
     def _bytes_at(self, offset: int, dtype: np.dtype, shape: Shape) -> np.ndarray:
-        self._stream.seek(offset)
         data = np.empty(math.prod(shape) * dtype.itemsize, U8)
-        if self._stream.readinto(data.data) != data.size:
-            raise self._error("truncated: a tensor runs past the end of the file")
+        rest = data
+        while rest.size:  # by position, as a fork shares the stream's
+            if not (size := os.preadv(self._stream.fileno(), [rest.data], offset)):
+                raise self._error("truncated: a tensor runs past the end of the file")
+            rest, offset = rest[size:], offset + size
         return data.view(dtype).reshape(shape)
 
     def _tensor(self, name: str) -> np.ndarray:
@@ -236,6 +245,24 @@ class VectorFile:
         if not judged or judged != entry.outputs.keys():
             raise self._error(f"damaged: {entry.id} has not a rule for each output")
         return rules
+
+
+def verify_all(files: Sequence[VectorFile], cores: int) -> None:
+    """Given cores to spare, forks check the tensors while this process decodes the entries."""
+    if len(files) < 2 or cores < _CORES_TO_FORK:
+        for vectors in files:
+            vectors.verify()
+        return
+
+    def checked_offsets(place: int) -> dict[str, int]:
+        return files[place]._checked_offsets()
+
+    with forked(checked_offsets, min(cores - 1, len(files))) as submit:
+        futures = [submit([place]) for place in range(len(files))]
+        for vectors in files:
+            _ = vectors.entries
+        for vectors, future in zip(files, futures, strict=True):
+            (vectors._offsets,) = future.result()
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:

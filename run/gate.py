@@ -42,7 +42,7 @@ def run_gate(options: Options, runner: Runner) -> int:
 def _run(options: Options, runner: Runner, findings: Findings) -> None:
     start, results = time.perf_counter(), findings.results
     files = read_side_files(options)
-    with selected(options) as selection:
+    with selected(options, may_fork=True) as selection:
         whole = make_plan(options, selection, loaded := runner.load())
         plan = sharded(whole, options.shard)
         if options.delivered and not options.again:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.case import Case
     from kernelgate.roles import Role
     from kernelgate.tiled import Layout, Tiled
+
+LARGE_ELEMENTS = 1 << 27  # a case with more needs the device's memory as a huge batch does
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Job:
     op: str = ""
     optional: Collection[str] = ()  # the outputs that a kernel may leave out
     marks: Collection[str] = ()  # the costly guards that it gets even without `stress`
+    unspecified: Mapping[str, "Tiled"] = field(default_factory=dict)  # masks, where any bits do
     moved: int | None = None  # the bytes that a call must move, if not all of its tensors
 
     @cached_property
@@ -68,4 +71,5 @@ def job_for(case: "Case", kernel: int = 0) -> Job:
         optional=[name for name in case.signature.optional_outputs if name in case.outputs],
         marks=case.marks,
         moved=case.moved,
+        unspecified=case.unspecified,
     )

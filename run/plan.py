@@ -10,11 +10,13 @@ from kernelgate.decorator import Promises
 from kernelgate.entry import Entry, matching
 from kernelgate.errors import GateError
 from kernelgate.files import vector_files
+from kernelgate.forks import usable_cores
 from kernelgate.marks import HUGE
-from kernelgate.reader import VectorFile
+from kernelgate.reader import VectorFile, verify_all
 from kernelgate.terminal import count
 
 from .binding import check_names, check_operations, skip_reason
+from .job import LARGE_ELEMENTS
 from .options import Options
 from .protocol import KernelInfo, Loaded
 
@@ -32,8 +34,9 @@ class Task:
     copy: int = 1  # which of the selected cases with this id it is
 
     def is_huge(self, options: Options) -> bool:
-        """Whether it gets a huge batch. Those must take turns for the device's memory."""
-        return not self.skip and (options.stress or not HUGE.isdisjoint(self.entry.marks))
+        """Whether it is or gets a huge batch. Those must take turns for the device's memory."""
+        is_marked = options.stress or not HUGE.isdisjoint(self.entry.marks)
+        return not self.skip and (is_marked or self.entry.elements > LARGE_ELEMENTS)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Plan:
 
 
 @contextmanager
-def selected(options: Options) -> Iterator[Selection]:
+def selected(options: Options, *, may_fork: bool = False) -> Iterator[Selection]:
     """Yield the cases that -k selects, from files that are verified to be whole."""
     with ExitStack() as stack:
         files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
@@ -63,8 +66,7 @@ def selected(options: Options) -> Iterator[Selection]:
                 raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
             chosen |= found
         files = [vectors for vectors in files if not chosen.isdisjoint(vectors.ids)]
-        for vectors in files:
-            vectors.verify()
+        verify_all(files, usable_cores() if may_fork else 1)
         yield [(one, entry) for one in files for entry in one.entries if entry.id in chosen]
 
 

@@ -181,7 +181,7 @@ def test_faults_with_state_offsets_and_pools_are_caught_in_a_default_run(gate, t
     cases = scan_case(n=256), append_case((9, -1, *range(10, 19)), n=2048), lookup_case(n=256)
     write_vectors(tmp_path / "roles.h5", cases, {})
     ran = gate("run", "roles.h5", "--impl", IMPLS / "planted_roles.py")
-    reports = {record["kernel"]: told(record) for record in ran.cases}
+    reports = {one["kernel"]: f"{told(one)} {one['guards_not_run']}" for one in ran.cases}
     assert reports.keys() == WITH_ROLES.keys(), ran.out + ran.err
     assert not {k: report for k, report in reports.items() if not re.search(WITH_ROLES[k], report)}
     costly = {"late-inputs", "graph-replay", "past-2^31-elements", "pool-past-2^31-elements"}

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from kernelgate import GateError
 from kernelgate.decorator import Promises
+from kernelgate.reader import VectorFile, verify_all
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
 from kernelgate.run.pool.schedule import Pool, worker_count
@@ -74,7 +75,7 @@ def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
 @pytest.mark.parametrize(
     ("given", "cases", "cores", "gibibytes", "size"),
     [
-        ({}, 2000, 16, 80, 4),
+        ({}, 2000, 16, 80, 8),
         ({}, 450, 16, 80, 2),
         ({}, 1, 16, 80, 1),
         ({}, 2000, 4, 80, 2),
@@ -93,10 +94,12 @@ def test_how_many_workers(tasks, given, cases, cores, gibibytes, size):
     assert worker_count(Options([], **given), [task] * cases, cores) == size
 
 
-def test_one_large_case_leaves_room_for_fewer_workers(tasks):
+def test_large_cases_take_turns_and_leave_room_for_fewer_workers(tasks):
     x = Layout(np.dtype(np.float32), (1 << 15, 1 << 15), (1, 1))
-    large = replace(tasks[0], entry=replace(tasks[0].entry, inputs={"x": x}))
-    assert worker_count(Options([]), [*tasks * 100, large], 16) == 2
+    entry = replace(tasks[0].entry, inputs={"x": x}, marks=())
+    large = replace(tasks[0], entry=entry, kernel=replace(KERNEL, free_gpu_bytes=16 << 30))
+    assert large.is_huge(Options([]))
+    assert worker_count(Options([]), [large, *tasks * 100], 16) == 3
 
 
 def test_the_report_is_that_of_one_worker(gate, impl, path):
@@ -146,3 +149,16 @@ def test_a_worker_idles_cheaply_unless_it_is_timed(impl, monkeypatch, timed, wan
     options = Options([], str(mine), is_timed=timed)
     with Worker(options) as worker, pytest.raises(GateError, match=want):
         worker.load()
+
+
+def test_files_are_verified_side_by_side(path, tmp_path):
+    damaged = bytearray(path.read_bytes())
+    with VectorFile(path) as whole, VectorFile(path) as twin:
+        verify_all([whole, twin], cores=4)
+        assert len(twin._offsets) == len(twin.manifest["tensors"])
+        assert twin.read(twin.entries[0]).id == whole.ids[0]
+        damaged[max(twin._offsets.values())] ^= 1
+    (tmp_path / "bad.h5").write_bytes(damaged)
+    with VectorFile(path) as whole, VectorFile(tmp_path / "bad.h5") as bad:  # noqa: SIM117
+        with pytest.raises(GateError, match=r"bad\.h5: damaged"):
+            verify_all([whole, bad], cores=4)

@@ -260,3 +260,13 @@ def test_the_number_of_experts_stays_that_of_a_model(small_gpu, monkeypatch):
     assert "pool-past-2^31-elements" in run(lookup, case, ["far-pool"])[1].guards
     monkeypatch.setattr(huge, "MANY_ELEMENTS", 1 << 14)
     assert "experts" in run(lookup, case, ["far-pool"])[1].guards_not_run["pool-past-2^31-elements"]
+
+
+def test_padding_may_hold_other_bits_in_every_launch(small_gpu):
+    counter = itertools.count()
+
+    def litter(a):
+        a.y[np.repeat(a.slots < 0, np.diff(a.offsets))] = next(counter)
+
+    wrong, outcome = run(then(litter), SCAN, EVERY_MARK, batch_invariant=True)
+    assert wrong is None and "pool-past-2^31-elements" in outcome.guards

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from kernelgate.errors import GateError
 from kernelgate.terminal import say
 
+from ..job import LARGE_ELEMENTS
 from ..options import Options
 from ..plan import Task
 from ..protocol import Ending
@@ -21,7 +22,7 @@ from ..verdict import Answered, Finished, judge, launch, run_task
 from .runners import Runner
 from .worker import Worker
 
-_MOST_WORKERS = 4  # they keep the one process that reads and judges busy half the time
+_MOST_WORKERS = 8  # they keep the one process that reads and judges busy
 _CASES_A_WORKER = 200  # fewer would not repay its start
 _CORES_A_WORKER = 2
 _CONTEXT_BYTES = 1 << 30
@@ -35,7 +36,7 @@ def worker_count(options: Options, tasks: Sequence[Task], cores: int) -> int:
         return min(options.workers, len(tasks))
     if not options.is_bundled or options.stress or options.needs_one_worker:
         return 1
-    largest = max(task.entry.elements for task in tasks)
+    largest = min(max(task.entry.elements for task in tasks), LARGE_ELEMENTS)
     room = tasks[0].kernel.free_gpu_bytes // (_CONTEXT_BYTES + _BYTES_AN_ELEMENT * largest)
     return max(1, min(_MOST_WORKERS, len(tasks) // _CASES_A_WORKER, cores // _CORES_A_WORKER, room))
 

@@ -50,7 +50,7 @@ class Delivered:
                     guards = ["batch-invariance"]
                     launch = NextLaunch(f"in {name}, a batch that `gate export --promise` adds")
                     got = self._read(folder / name, other.job)
-                    check_same_bits(job, other.outputs(outputs[0]), got)
+                    check_same_bits(job, other.job, other.outputs(outputs[0]), got)
         except Unavailable as error:
             not_run["batch-invariance"] = str(error)
         except Fault as fault:

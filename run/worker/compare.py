@@ -49,6 +49,16 @@ def first_difference(
     return f"{name}[{','.join(map(str, index))}] went from {old:.9g} to {new:.9g}"
 
 
+def specified_part(outputs: Outputs, unspecified: Mapping[str, Tiled]) -> Outputs:
+    """With zeros where any bits do."""
+    cleared = dict(outputs)
+    for name in outputs.keys() & unspecified:
+        values = outputs[name].whole().copy()
+        bits_of(values)[unspecified[name].whole()] = 0
+        cleared[name] = Tiled(values, values.shape)
+    return cleared
+
+
 def first_change(first: Outputs, later: Outputs, ignored: Mapping[str, np.ndarray]) -> str | None:
     """An optional output that only one of them has is no change."""
     changes = (first_difference(n, first[n], later[n], ignored.get(n)) for n in first if n in later)

@@ -50,7 +50,8 @@ class Regrouping:
             name: inputs[name].layout if name in inputs else self._layout(name, layout)
             for name, layout in source.outputs.items()
         }
-        return replace(source, inputs=inputs, outputs=outputs)
+        unspecified = self._taken(source.unspecified)
+        return replace(source, inputs=inputs, outputs=outputs, unspecified=unspecified)
 
     def outputs(self, own: Outputs) -> Outputs:
         """What this batch must give, if the job's own batch gave `own`."""

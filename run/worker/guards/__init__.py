@@ -1,7 +1,10 @@
 """The guards, which catch what no expected value can. docs/guards.md describes each."""
 
+import math
+
 from kernelgate import marks
 
+from ...job import LARGE_ELEMENTS
 from ...protocol import Outcome
 from ..domain import check_domain
 from ..interpreter import interpreter_remarks
@@ -24,6 +27,8 @@ _COSTLY = {
 
 def run_guarded(trial: Trial) -> Outcome:
     """Raises Fault, or whatever the kernel raises."""
+    if sum(math.prod(one.shape) for one in trial.job.batch.tensors.values()) > LARGE_ELEMENTS:
+        release(trial.library)
     check_domain(trial.kernel, trial.library, trial.job)
     check_memory_and_repeats(trial)
     trial.remarks += interpreter_remarks(trial.job)

@@ -14,7 +14,7 @@ from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import CANARY, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
 from ..call import Launch, filled, overwritten, returned, scratch_buffer
-from ..compare import first_change
+from ..compare import first_change, specified_part
 from ..domain import is_in_domain
 from ..regroup import Regrouping, batch_of
 from ..shelf import Shelf
@@ -39,7 +39,9 @@ def check_batch_invariance(trial: Trial) -> None:
             raise Unavailable("the kernel takes no other batch size")
 
 
-def check_same_bits(job: Job, want: Outputs, got: Outputs) -> None:
+def check_same_bits(job: Job, other: Job, want: Outputs, got: Outputs) -> None:
+    """`other` is the batch that gave the outputs."""
+    want, got = (specified_part(outputs, other.unspecified) for outputs in (want, got))
     if change := first_change(want, got, {}):
         raise Fault(f"not batch-invariant: against the case's batch of {job.batch.size}, {change}")
 
@@ -123,7 +125,7 @@ def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
     for i, result in results.items():
         trial.stage = _words(batches[i])
         if not is_clean or launches[i].given_back(result):
-            check_same_bits(trial.job, wants[i], launches[i].collect(result))
+            check_same_bits(trial.job, batches[i].job, wants[i], launches[i].collect(result))
             launches[i].check_inputs()
     return [batches[i].size for i in results]
 

@@ -88,7 +88,7 @@ def _launch_repeated(trial: Trial, members: int, size: str = "") -> None:
         sample = _download(trial, other, outputs, repeat)
         trial.keep(sample)
         if trial.kernel.promises.batch_invariant:
-            check_same_bits(job, trial.outputs[0], sample)
+            check_same_bits(job, job, trial.outputs[0], sample)
 
 
 def _most_unlike_first(library: Library, data: Any) -> Iterator[int]:

@@ -14,7 +14,7 @@ from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import FINITE_POISON, NAN_POISON, Fault, Placement
 from ..call import SCRATCH, Launch
-from ..compare import aligned, first_change
+from ..compare import aligned, first_change, specified_part
 from .trial import Trial
 
 _STRESS_LAUNCHES = 100
@@ -117,9 +117,10 @@ def _unwritten(trial: Trial, first: Outputs, second: Outputs) -> dict[str, np.nd
 
 def _compare(trial: Trial, outputs: Outputs, unwritten: dict[str, np.ndarray]) -> None:
     trial.keep(outputs)
-    if trial.kernel.promises.deterministic and (
-        change := first_change(trial.outputs[0], outputs, unwritten)
-    ):
+    first, later = (
+        specified_part(one, trial.job.unspecified) for one in (trial.outputs[0], outputs)
+    )
+    if trial.kernel.promises.deterministic and (change := first_change(first, later, unwritten)):
         raise Fault(
             f"the same inputs gave other bits: {change}",
             "a race, or a read of unwritten memory; deterministic=False admits atomics",

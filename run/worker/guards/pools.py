@@ -20,7 +20,7 @@ from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable, on_gpu
 from ..buffers import NAN_POISON, Fault, fetch, in_bytes
-from ..compare import aligned
+from ..compare import aligned, specified_part
 from ..regroup import repeated_pool, resized, shifted
 from .huge import CRASH_PAST_2_31, huge_launch, make_room
 from .trial import Trial
@@ -61,7 +61,7 @@ def _padded(pool: np.ndarray, axis: int) -> np.ndarray:
 
 def _depends_on_the_pool(trial: Trial, outputs: Outputs) -> bool:
     """An operation may read all of it, as a loss does the vocabulary that its labels point into."""
-    first = trial.outputs[0]
+    first, outputs = (specified_part(o, trial.job.unspecified) for o in (trial.outputs[0], outputs))
     return any(_is_far(first[name], outputs[name]) for name in first.keys() & outputs)
 
 
