@@ -99,7 +99,7 @@ def then(fault):
         (lambda a: a.state[-1].fill(0), "changed state at state[7,0]"),
         (lambda a: beyond(a.state, a.state.size).fill(0), "wrote 4 bytes past the end of state"),
         (lambda a: a.slots.sort(), "modified its input: slots"),
-        (lambda a: len(a.slots) == 9 and a.y[-1].fill(0), "in a batch of 9 that starts with seq"),
+        (lambda a: len(a.slots) == 9 and a.y.fill(0), "in a batch of 9 that starts with seq"),
         (lambda a: len(a.slots) == 9 and a.state[7].fill(0), "batch of 5, state[7,0] went from"),
         (lambda a: len(a.slots) == 3 and a.offsets.fill(0), "modified its input: offsets"),
         (lambda a: a.y[65_538:65_540].fill(0), "from sequence 29,790 on"),
