@@ -3,6 +3,7 @@
 import math
 
 from kernelgate.batch import Batch
+from kernelgate.tiled import Shape
 
 PAST_65535_ROWS, PAST_8192_ROWS = "past-65535-rows", "past-8192-rows"
 PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
@@ -10,7 +11,7 @@ PAST_2_31, FAR_POOL = "past-2^31-elements", "pool-past-2^31-elements"
 MANY_ELEMENTS = (1 << 31) + (1 << 22)
 _MOST_ROWS = 1 << 25  # narrower rows than this leaves would overflow a count of rows, not an index
 _MOST_BYTES = 36 << 30  # four tensors of 2^31 floats, and a little more
-_MOST_POOL_BYTES = 1 << 30  # of the pools as the case has them, which the host must copy
+_MOST_POOL_BYTES = 1 << 30  # of the pools' tiles, which the host must copy
 # A cache may have any number of pages, but a right kernel may count on a model's number of experts.
 _MOST_PLACES = {"expert": 512}
 
@@ -53,6 +54,13 @@ def padded_places(places: int) -> int:
     return places + 1 + places % 2
 
 
+def pool_tile(batch: Batch, name: str) -> Shape:
+    """What the host holds of a pool: every place, and of a state every element."""
+    layout, axis = batch.tensors[name], batch.pools[name]
+    tile = layout.shape if name in batch.outputs else layout.tile
+    return (*tile[:axis], layout.shape[axis], *tile[axis + 1 :])
+
+
 def pool_copies(batch: Batch) -> int | None:
     """How many take the large pools past 2^31 elements; None if a pool cannot grow so far."""
     sizes, places = {}, {}
@@ -61,7 +69,8 @@ def pool_copies(batch: Batch) -> int | None:
         places[name] = padded_places(shape[axis])
         sizes[name] = math.prod(shape) // max(shape[axis], 1) * places[name]
     smallest = min(size for size in sizes.values() if 2 * size >= max(sizes.values()))
-    if not smallest or sum(batch.tensors[name].nbytes for name in sizes) > _MOST_POOL_BYTES:
+    tiles = (math.prod(pool_tile(batch, n)) * batch.tensors[n].dtype.itemsize for n in sizes)
+    if not smallest or sum(tiles) > _MOST_POOL_BYTES:
         return None
     copies = MANY_ELEMENTS // smallest + 2
     nouns = {name: batch.roles[name].axes[axis] for name, axis in batch.pools.items()}

@@ -37,6 +37,8 @@ def is_telling(case: Case) -> bool:
                 is_finite = np.isfinite(sample).all()
             if not is_finite or len(np.unique(bits_of(sample))) < min(sample.size // 2, 16):
                 return False
+        elif case.roles[name].kind == "index" and len(np.unique(tiled.tile[tiled.tile >= 0])) < 2:
+            return False
     return _has_varied_lengths(case)
 
 
@@ -138,7 +140,7 @@ class Candidate:
         return (
             bool(batch.obstacle),
             len(self.options),
-            is_ragged and not self.is_telling,
+            bool(is_ragged or batch.pools) and not self.is_telling,
             MANY_ELEMENTS not in self.affordable,
             self.rows_guard(huge.ON_GPU) is None and width <= _USUAL_WIDTH and not is_ragged,
             self.unusual_lengths(width),

@@ -140,8 +140,16 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)
-    is_trivial = all(
-        not got.nbytes or (name in case.tiles and not first_difference(name, case.tiles[name], got))
-        for name, got in outcome.outputs[0].items()
+    trivial = is_trivial(case, outcome.outputs[0])
+    return Finished(task, replace(result, verdict="pass", is_trivial=trivial))
+
+
+def is_trivial(case: Case, outputs: Outputs) -> bool:
+    """Whether these right outputs are all empty, unspecified, or state that stayed as it was."""
+    masks = case.unspecified
+    return all(
+        not got.nbytes
+        or (name in masks and masks[name].tile.all())
+        or (name in case.tiles and not first_difference(name, case.tiles[name], got))
+        for name, got in outputs.items()
     )
-    return Finished(task, replace(result, verdict="pass", is_trivial=is_trivial))

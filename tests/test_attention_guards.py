@@ -21,7 +21,7 @@ from kernelgate.run.worker.guards.stand_ins import stand_ins
 from kernelgate.writer import write_vectors
 
 IDS = {
-    "ragged": "attention/f16/basic/decode/2x2x23-2on1x64",
+    "ragged": "attention/f16/basic/decode/2x2x23-2on1x128",
     "mask": "attention/bf16/mask/chunk/1x17x49-14on2x64",
     "no queries": "attention/f16/empty/all/1x0x3-4on2x128",
     "long": "attention/f16/probes/long/2x2x33600-32on2x64",

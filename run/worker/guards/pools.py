@@ -21,7 +21,7 @@ from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable, on_gpu
 from ..buffers import NAN_POISON, Fault, fetch, in_bytes
 from ..compare import aligned, specified_part
-from ..regroup import repeated_pool, resized, shifted
+from ..regroup import resized, shifted
 from .huge import CRASH_PAST_2_31, huge_launch, make_room
 from .trial import Trial
 
@@ -41,12 +41,16 @@ def check_far_pools(trial: Trial) -> None:
         if not (copies := huge.pool_copies(batch)):
             raise Unavailable("the pool is too large to copy, or would need too many experts")
         tiles = {
-            name: _padded(trial.job.inputs[name].whole(), a) for name, a in batch.pools.items()
+            name: _padded(
+                Tiled(trial.job.inputs[name].tile, huge.pool_tile(batch, name)).whole(), a
+            )
+            for name, a in batch.pools.items()
         }
         trial.begin(NextLaunch("with a larger pool"))
         if _depends_on_the_pool(trial, _launch_in_last(trial, tiles, 2)):
             raise Unavailable("the outputs depend on the size of the pool")
-        make_room(trial, copies * sum(tile.nbytes for tile in tiles.values()))
+        far = _in_last(trial.job, tiles, copies)
+        make_room(trial, sum(far.inputs[name].nbytes for name in tiles))
         where = f"with the used places of {' and '.join(tiles)} past 2^31 elements"
         trial.begin(NextLaunch(where, CRASH_PAST_2_31))
         trial.keep(_launch_in_last(trial, tiles, copies))
@@ -75,7 +79,10 @@ def _is_far(first: Tiled, later: Tiled) -> bool:
 
 def _in_last(job: Job, tiles: dict[str, np.ndarray], copies: int) -> Job:
     batch = job.batch
-    pools = {name: repeated_pool(tiles[name], axis, copies) for name, axis in batch.pools.items()}
+    pools = {
+        name: Tiled(tiles[name], resized(job.inputs[name].shape, a, tiles[name].shape[a] * copies))
+        for name, a in batch.pools.items()
+    }
     inputs = {**job.inputs, **pools}
     for index, its_pools in batch.indices.items():
         name, axis = next(iter(its_pools.items()))
