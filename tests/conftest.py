@@ -1,6 +1,7 @@
 import compileall
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -63,14 +64,29 @@ def pytest_runtest_setup(item):
 
 def cases(*patterns, seed=0):
     """Build, in memory, the cases whose ids match."""
+    starts = [re.split(r"[*?[]", pattern)[0] for pattern in patterns]
     found = [
         build_case(operation, draft, seed)
-        for operation in operations().values()
-        for draft in operation.drafts()
+        for op, operation in operations().items()
+        if any(f"{op}/".startswith(start) or start.startswith(f"{op}/") for start in starts)
+        for draft in _drafts(op)
         if any(fnmatchcase(draft.id, pattern) for pattern in patterns)
     ]
     assert found, f"no case matches {patterns}"
     return found
+
+
+@cache
+def _drafts(op):
+    return list(operations()[op].drafts())
+
+
+@cache
+def first_case(pattern):
+    """The first whose id matches. The pattern spells out its operation."""
+    op = pattern.partition("/")[0]
+    found = (draft for draft in _drafts(op) if fnmatchcase(draft.id, pattern))
+    return build_case(operations()[op], next(found), 0)
 
 
 @dataclass

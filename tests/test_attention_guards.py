@@ -3,12 +3,11 @@
 import re
 import shutil
 import subprocess
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import cases
+from conftest import cases, first_case
 from guarded import IMPLS, told
 from in_worker import EVERY_MARK, run, trial_of
 from programs import compiled
@@ -22,26 +21,21 @@ from kernelgate.writer import write_vectors
 
 IDS = {
     "ragged": "attention/f16/basic/decode/2x2x23-2on1x128",
-    "mask": "attention/bf16/mask/chunk/1x17x49-14on2x64",
+    "mask": "attention/*/mask/chunk/*",
     "no queries": "attention/f16/empty/all/1x0x3-4on2x128",
-    "long": "attention/f16/probes/long/2x2x33600-32on2x64",
+    "long": "attention/f16/probes/long/*",
     "paged": "paged_attention/f16/basic/decode/2x2x23-2on1x64-p16",
-    "few": "paged_attention/f16/e4m3/few/3x21x100-48on2x128-p16",
+    "few": "paged_attention/*/e4m3/few/3x*-*on2x*",
     "latent": "mla/f16/basic/decode/2x2x23-2on1x576v512-p64",
-    "append": "kv_append/f16/padded/7x8x128-13p1",
-    "e4m3": "kv_append/bf16/padded/e4m3/7x2x64-5p8",
+    "append": "kv_append/f16/padded/[1-9]*",
+    "e4m3": "kv_append/*/padded/e4m3/*x64-*",
 }
 RIGHT = {f.__name__: f for f in (attention, paged_attention, mla, kv_append)}
 FAR = "pool-past-2^31-elements"
 
 
-@cache
-def _cases():
-    return {case.id: case for case in cases(*IDS.values())}
-
-
 def case(name):
-    return _cases()[IDS[name]]
+    return first_case(IDS[name])
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,10 @@
 """The guards on experts, on slots of state and on a sampler's draws."""
 
 import itertools
-from functools import cache
 
 import numpy as np
 import pytest
-from conftest import cases
+from conftest import first_case
 from in_worker import EVERY_MARK, run
 
 from kernelgate import huge
@@ -16,21 +15,16 @@ from kernelgate.run.verdict import is_trivial
 from kernelgate.tiled import Tiled
 
 IDS = {
-    moe: "moe/f16/ordinary/4x128x64-biases-limit7.0-alpha1.702-beta1.0",
-    causal_conv1d: "causal_conv1d/f32/padding-first/3x141x128x4",
-    gated_delta_rule: "gated_delta_rule/f16/padding-first/3x141x1x1x128x128",
+    moe: "moe/*/ordinary/[3-9]x128x64-top_k*",
+    causal_conv1d: "causal_conv1d/f32/padding-first/*",
+    gated_delta_rule: "gated_delta_rule/f16/padding-first/*",
     sample: "sample/f32/tails/43008x2",
-    None: "causal_conv1d/f16/only-padding/2x4x128x4",
+    None: "causal_conv1d/f16/only-padding/*",
 }
 
 
-@cache
-def _cases():
-    return {case.id: case for case in cases(*IDS.values())}
-
-
 def case(kernel):
-    return _cases()[IDS[kernel]]
+    return first_case(IDS[kernel])
 
 
 def changed(kernel, change):
