@@ -103,6 +103,11 @@ def _or_zero(logarithms: np.ndarray) -> np.ndarray:
     return np.where(logarithms == -np.inf, 0, logarithms)
 
 
+def _slope(x: np.ndarray) -> np.ndarray:
+    """Of tanh."""
+    return 1 - np.tanh(x) ** 2
+
+
 def _ratio(part: Any, whole: np.ndarray) -> np.ndarray:
     return part / np.maximum(whole, 1e-300)
 
@@ -168,16 +173,18 @@ class _Rows:
         self.magnitude = np.abs(_or_zero(scores))
         self.below_peak = np.abs(_or_zero(scores - self.peak))
         squares = q2 @ (self.k**2).mT
-        self.product_norm = np.sqrt(squares)
+        self.whole_norm = self.product_norm = np.sqrt(squares)
         if s.k_scale is not None:  # e4m3 has 8 mantissas, and each is always rounded alike
             mantissas = np.abs(np.frexp(_with_last(s.stored_keys, 1))[0]) * 16
             sums = (self.q @ (self.k * (mantissas == m)).mT for m in range(8, 16))
             self.product_norm = np.sqrt(sum(one**2 for one in sums))
-        # What a rounded q adds to all the scores of a row cancels, unless a cap bends it.
-        mean = np.zeros_like(q2) if s.softcap else self.w @ self.k
-        common = _total(q2 * mean**2)
+        # What a rounded q adds to all the scores of a row cancels.
+        self.slope: Any = _slope(self.scaled / s.softcap) if s.softcap else 1.0
+        mean = (self.w * self.slope) @ self.k
+        common, mixed = _total(q2 * mean**2), (q2 * mean) @ self.k.mT
         self.common_norm = np.sqrt(common)
-        self.own_norm = np.sqrt(np.maximum(squares - 2 * (q2 * mean) @ self.k.mT + common, 0))
+        own = self.slope * (self.slope * squares - 2 * mixed) + common
+        self.own_norm = np.sqrt(np.maximum(own, 0))
         self.systematic = self._beyond_chance()
         products = _total((self.q != 0) * s.repeats)
         self.dot_error = 2 * U32 * products * np.sqrt(squares + self.scaled**2)
@@ -191,8 +198,7 @@ class _Rows:
 
         Channel d brings its error times q_d · Cov(k_d, v). Chance alone is counted key by key.
         """
-        s, w = self.s, self.w
-        slopes = w * (1 - np.tanh(self.scaled / s.softcap) ** 2) if s.softcap else w
+        w, slopes = self.w, self.w * self.slope
         sizes, squares = np.zeros((2, *self.out.shape))
         for some in (slice(d, d + 16) for d in range(0, self.q.shape[-1], 16)):
             terms = slopes[:, :, None] * self.k.mT[:, None, some]
@@ -201,7 +207,7 @@ class _Rows:
             )
             each = self.q_sizes[..., some, None] * (sums - _total(terms) * self.out[:, :, None])
             sizes, squares = sizes + np.abs(each).sum(axis=2), squares + (each**2).sum(axis=2)
-        by_chance = self._centred((slopes * self.own_norm) ** 2)
+        by_chance = self._centred((w * self.own_norm) ** 2)
         reach = np.minimum(sizes, SIGMAS * np.sqrt(squares / 3))
         return np.maximum(reach - SIGMAS * np.sqrt(by_chance / 3), 0)
 
@@ -219,14 +225,15 @@ class _Rows:
         s, unit = self.s, a.unit
         even, sums = self.dot_error, unit * self.own_norm
         if s.k_scale is not None or (a.sums_in_f16 and s.dtype == F32):
-            sums = sums + unit * self.product_norm
+            sums = sums + unit * self.product_norm * self.slope
         if a.rounds_scores or a.sums_in_f16:
             even = even + unit * self.scaled * (1 + a.rounds_scores * (2 + bool(s.softcap)))
         if s.softcap:
-            nearest = np.maximum(self.scaled - even - 4 * sums, 0) / s.softcap
-            slope = 1 - np.tanh(nearest) ** 2
+            reach = even + 4 * unit * (self.whole_norm + self.product_norm)
+            steepest = _slope(np.maximum(self.scaled - reach, 0) / s.softcap)
+            bend = reach * (steepest - _slope((self.scaled + reach) / s.softcap))
             tanh = _TANH * bool(unit) + 2 * unit * a.rounds_scores + 8 * U32
-            even, sums = even * slope + tanh * self.capped + 8 * U32 * s.softcap, sums * slope
+            even = even * self.slope + bend + tanh * self.capped + 8 * U32 * s.softcap
         even = even + 8 * U32 * (2 + self.magnitude + np.abs(self.peak))
         if a.rounds_scores:
             even = even + unit * (self.below_peak + 1)

@@ -87,6 +87,11 @@ _CROSSED: list[tuple[Sequence[str], str, str, Sequence[np.dtype], int]] = [
     (_BOTH, "large-sinks", "sinks", _ANY, 1),
     (_POOLED, "stale-nan", "", _ANY, 3), (_PAGED, "stale-nan", "window", _HALVES, 2),
     (_PAGED, "stale-nan", "e4m3", _HALVES, 1),
+    # Only on the split paths: in a short row, any key weighs enough.
+    (_ALL, "census", "", _HALVES, 4), (_ALL, "census", "", [F32], 1),
+    *((_BOTH, "census", option, _HALVES, 2) for option in ("window", "softcap", "sinks")),
+    (_RAGGED, "census", "full", _HALVES, 2), (_RAGGED, "census", "mask", _HALVES, 1),
+    (_PAGED, "census", "e4m3", _HALVES, 2),
 ]  # fmt: skip
 _EMPTY = "Sequences without keys or queries: zeros there, and their neighbours as if alone."
 
@@ -154,11 +159,13 @@ def _crossed(op: str) -> Iterator[Draft]:
     for path, (ops, name, spelled, types, cases) in product(_PATHS, _CROSSED):
         options, kind = spelled.split(), KINDS[name]
         kind = replace(kind, hazard=_EMPTY) if options == ["empty"] else kind
-        for number in range(cases * (op in ops)):
+        for number in range(cases * (op in ops and (name != "census" or "split" in path))):
             turn = _Turn(f"{op} {path} {name} {spelled} {[*map(label, types)]}", number)
             batch = _batch(op, path, DTYPES[turn.of([*map(label, types)])], turn, options)
             if name == "stale-nan" and not batch.window and batch.page == 1:
                 batch = replace(batch, page=32)  # which has slots to spare
+            if name == "census" and batch.softcap:
+                batch = replace(batch, softcap=30.0)  # under a lower cap, queries cannot aim
             if name == "probes":
                 yield draft(batch, kind, "-".join(options) or name, path)
             else:

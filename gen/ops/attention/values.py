@@ -194,7 +194,9 @@ KINDS = {
     "probes": Kind(
         "Queries aim at each edge and at classes of keys; other scores are flat, peaked or offset.",
         PROBES, _varied),
-    "census": Kind("Each element of out counts a few keys, so any that is lost or repeated shows."),
+    "census": Kind(
+        "Each element of out counts a few keys, so any that is lost or repeated shows.",
+        sinks=(-2, -4, -30, -1)),
     "stale-nan": Kind(
         "Unused slots, and keys before every window, hold NaN: times 0 it is still NaN.",
         PROBES, _varied, stale=np.nan),
@@ -265,7 +267,7 @@ def _census_sizes(batch: Batch, heads: int) -> _Stored:
     """A class's keys take turns in the channels, so that an element of out counts under 20."""
     longest, queries = max((kv, q) for q, kv in batch.lengths)
     classes = _prime_under(min(queries * heads, 127 if batch.is_latent else 31 + longest // 2000))
-    wanted = 1 << math.ceil(math.log2(max(longest / classes / 20, 4)))
+    wanted = 1 << math.ceil(math.log2(max(longest / classes / 12, 4)))
     channels = min(wanted, 1 << batch.value_dim.bit_length() - 1, 64 if batch.is_latent else 128)
     block, rows = math.lcm(channels, batch.page or 1), batch.pool_rows
     k_rows = min(block * classes, rows)
