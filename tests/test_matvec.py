@@ -135,3 +135,14 @@ def test_bits_that_change_only_at_n_5_fail(gate, vectors, impl):
     ran = gate("run", path, "--impl", impl(COLUMN_BY_COLUMN.format(width=5), "five.py"))
     assert (ran.status, ran.verdicts) == (1, ["fail"])
     assert "not batch-invariant" in ran.out and "a batch of 5" in ran.out
+
+
+@pytest.mark.parametrize("qtype", ["q4_K", "q4_1"])
+def test_truncating_partial_sums_far_past_the_total_is_no_false_alarm(qtype):
+    """With one row of w and x of one sign, every column has the same error."""
+    (model,) = (one for one in matvec.VARIANTS if "longest truncating chain" in one.name)
+    for seed in 416728215, *range(5):
+        case = build_case(
+            matvec.OPERATION, matvec_cases.draft("same-sign", qtype, 1, 768, 56), seed
+        )
+        assert passes(case, model, "f32")

@@ -103,6 +103,18 @@ def _x_variance(x: np.ndarray, profile: str) -> np.ndarray:
 _WEIGHT_ROUNDING = {"f32": 4 * U32, "f16": UBF16, "q8": 2 * U16}
 
 
+def _overshoot(w: Weights, x: np.ndarray) -> np.ndarray:
+    """How far partial sums can pass the total, over the blocks of 256 in which x keeps one sign.
+    There they follow the weights' own sums, and so take the same course in every column."""
+    one_signed = same_sign_part(_per_block(np.add, x, 256), _per_block(np.add, x**2, 256)) > 0
+    total, sizes = np.zeros((2, len(x), len(w.values)))
+    for group in np.flatnonzero(one_signed.any(axis=0).repeat(8)):  # of 32, which share a scale
+        terms = slice(32 * group, 32 * group + 32)
+        own = x[:, terms] @ w.values[:, terms].T * one_signed[:, group // 8, None]
+        total, sizes = total + own, sizes + np.abs(own)
+    return (sizes - np.abs(total)) / 2
+
+
 def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.ndarray]:
     """The noise and drift of y."""
     live = (x != 0).astype(F64)
@@ -145,7 +157,7 @@ def _errors(w: Weights, x: np.ndarray, profile: str) -> tuple[np.ndarray, np.nda
     if profile == "f32":
         cuts = np.minimum(cuts, 3 * TRUNCATING_CHAIN // 8)
     variance += (U32 * cuts) ** 2 * squares / 12
-    drift += U32 * cuts * sums / 2
+    drift += U32 * cuts * (sums / 2 + _overshoot(w, x))
     return np.sqrt(variance), drift
 
 
