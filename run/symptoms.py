@@ -7,13 +7,16 @@ that both show for certain differs.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from kernelgate.dtypes import type_of, ulp
 from kernelgate.terminal import plural
 
+from .only_when import Trait, Traits, traits_of
 from .verdict import Finished
 
 # Indices, values, and counts with their nouns: what differs between two reports of one fault.
@@ -21,7 +24,12 @@ _NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan
 _GOT_WANT = re.compile(r"got (\S+), want ([-+]?(?:\d\S*|nan|inf))( for|$)")
 _GAIN = re.compile(r"a constant gain: they are (\S+) times")
 _SLIGHT = 2.0**-21  # about the least share of its value that a bound is
+_ROUNDING = 0.01  # of a value, in the coarsest type
 _FAR_APART = 50  # times, between the errors of two faults
+_STRAY = 8  # one or two cases are no fault of their own among so many times more
+_IMPURE = 3  # cases on the smaller path, for each one that lies on the wrong side
+_TINY = 8  # places along an axis
+_CLEARLY = 8  # times its limit. Under that, chance decides which elements are out of bounds
 _MOST_GAINS = 2  # more are those of one fault, whose gain depends on the case
 
 
@@ -43,14 +51,17 @@ class Symptom:
         if not self.is_of_a_kind(other) or self.rules_out(other) or other.rules_out(self):
             return False
         low, high = sorted([self.error or math.nan, other.error or math.nan])
-        return not (low < 0.02 and high > 0.1 and high > _FAR_APART * low)
+        return not _is_far(low, high)
+
+    def rules_out_gain(self, other: "Symptom") -> bool:
+        theirs = other.ratio if other.gain is None else other.gain
+        if self.gain is None or theirs is None:
+            return False
+        slack = abs(self.gain - 1) * (0.75 if other.gain is None else 0.2) + _ROUNDING
+        return abs(theirs - self.gain) > slack if self.gain and theirs else theirs != self.gain
 
     def rules_out(self, other: "Symptom") -> bool:
-        if self.gain is not None and (gain := other.ratio if other.gain is None else other.gain):
-            slack = abs(self.gain - 1) * (0.2 if other.gain else 0.75) if self.gain else 0
-            if abs(gain - self.gain) > slack + 0.01 * (other.gain is None and self.gain != 0):
-                return True
-        if self.gain and other.gain == 0:
+        if self.rules_out_gain(other):
             return True
         if not self.confined:
             return False
@@ -74,24 +85,24 @@ def symptom_of(failure: Finished) -> Symptom:
     gain = float(found[1]) if (found := _GAIN.search(text)) else None
     dtype, used = entry.outputs[result.error_map["output"]].dtype, result.used or math.inf
     step = max(float(ulp(1, dtype)), _SLIGHT) if type_of(dtype).is_float else math.inf
-    axes = result.error_map["axes"]
+    lengths = tuple(zip(result.error_map["axes"], result.error_map["shape"], strict=False))
     return Symptom(
         (result.verdict, *map(without_numbers, said)),
         is_finite=math.isfinite(got),
         ratio=got / want if want and math.isfinite(got / want) else None,
         gain=0.0 if "all zeros" in text else gain,
         error=used * step if math.isfinite(used * step) else None,
-        confined=next(_confinements(text, axes), None),
+        confined=next(_confinements(text, lengths), None) if used > _CLEARLY else None,
         everywhere="out of bounds: everywhere" in text,
-        lengths=tuple(zip(axes, result.error_map["shape"], strict=False)),
+        lengths=lengths,
     )
 
 
-def _confinements(text: str, axes: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The kinds of values vary along the first axis, so a period there says nothing."""
-    for place, axis in reversed(list(enumerate(axes))):
+def _confinements(text: str, axes: Sequence[tuple[str, int]]) -> Iterator[tuple[str, str]]:
+    """The kinds of values vary along the first axis, so a period or a short end says nothing."""
+    for place, (axis, length) in reversed(list(enumerate(axes))):
         noun = f"(?:{re.escape(axis)}|{re.escape(plural(axis))})"
-        if re.search(f"the last {noun},", text):
+        if (place or length >= _TINY) and re.search(f"the last {noun},", text):
             yield axis, "end"
         if place and (period := re.search(rf"{noun} [\d, to]+ of every (\d+)", text)):
             yield axis, period[1]
@@ -100,41 +111,71 @@ def _confinements(text: str, axes: Sequence[str]) -> Iterator[tuple[str, str]]:
 def grouped(failures: Sequence[Finished]) -> list[list[Finished]]:
     """Failures that are alike, each group in the order given."""
     symptoms = [symptom_of(one) for one in failures]
-    gains = {f"{one.gain - 1:.1g}" for one in symptoms if one.gain}
-    if len(gains) > _MOST_GAINS:
-        symptoms = [replace(one, gain=None) if one.gain else one for one in symptoms]
-    leaders = _leaders(symptoms, [one.result.hazard for one in failures])
-    groups: dict[object, list[int]] = {}
+    kinds: dict[object, list[int]] = {}
     for place, one in enumerate(symptoms):
-        alike = (s for s in leaders if s.is_of_a_kind(one) and not s.rules_out(one))
-        leader = next((s for s in alike if not (one.gain and one.rules_out(s))), None)
-        groups.setdefault(leader or (one.words, one.is_finite), []).append(place)
-    parts = [part for group in groups.values() for part in _by_error(group, symptoms)]
+        kinds.setdefault((one.words, one.is_finite), []).append(place)
+    traits = [traits_of(one.task.vectors, one.task.entry) for one in failures]
+    parts = [part for kind in kinds.values() for part in _parted(kind, symptoms, traits)]
     return [[failures[place] for place in part] for part in sorted(parts)]
 
 
-def _leaders(symptoms: Sequence[Symptom], hazards: Sequence[str]) -> list[Symptom]:
-    """One for each gain or place that is the kernel's, and not just that of one kind of values."""
+def _parted(
+    group: list[int], symptoms: Sequence[Symptom], traits: Sequence[Traits]
+) -> list[list[int]]:
+    """One fault looks different on other values. So two parts must also lie on different paths."""
+    for belongs in _tests([symptoms[place] for place in group]):
+        marked = {place for place in group if belongs(symptoms[place])}
+        for side in marked, set(group) - marked:
+            if side and len(side) >= min(len(group) / _STRAY, 3):
+                path = _path(side, group, traits)
+                rest = [place for place in group if place not in path]
+                strays = len(side.symmetric_difference(path))
+                if path and rest and _IMPURE * strays <= min(len(path), len(rest)):
+                    return [*_parted(path, symptoms, traits), *_parted(rest, symptoms, traits)]
+    return [group]
 
-    def label(one: Symptom) -> object:
-        gain = None if one.gain is None else f"{one.gain - 1:.1g}"
-        return one.words, one.is_finite, gain, one.confined
 
-    support = Counter(map(label, symptoms))
-    kinds = Counter(key for key, _ in set(zip(map(label, symptoms), hazards, strict=True)))
-    first: dict[object, Symptom] = {}
-    for one in symptoms:
-        is_common = kinds[label(one)] > 1 or 5 * support[label(one)] >= len(symptoms)
-        if is_common and (one.confined or one.gain == 0 or (one.gain and support[label(one)] > 1)):
-            first.setdefault(label(one), one)
-    return sorted(first.values(), key=lambda one: -support[label(one)])
+def _path(side: set[int], group: list[int], traits: Sequence[Traits]) -> list[int]:
+    """The cases with those two types, options or ranges of sizes that best single out this side."""
+
+    def narrowed(cases: list[int], trait: Trait) -> Iterator[list[int]]:
+        values: dict[int, Any] = {place: traits[place].get(trait) for place in cases}
+        own = [values[place] for place in cases if place in side]
+        if not own or any(type(value) is not int for value in values.values()):
+            ours, every = Counter(map(str, own)), Counter(map(str, values.values()))
+            yield cases
+            for share in 2, _STRAY:
+                yield [i for i in cases if share * ours[str(values[i])] > every[str(values[i])]]
+        elif max(own) >= _TINY or len(group) <= _STRAY:  # on tiny cases, one fault looks different
+            for spare in 0, len(own) // _STRAY:
+                low, high = sorted(own)[spare], sorted(own)[~spare]
+                yield [i for i in cases if low <= values[i] <= high]
+            if tile := 2 * max(size & -size for size in own):
+                yield [i for i in cases if values[i] % tile]
+
+    path = group
+    for _ in range(2):
+        of_paths = (trait for trait in traits[min(side)] if "of the id" not in trait.before)
+        tries = (cases for trait in of_paths for cases in narrowed(path, trait))
+        path = min(tries, key=lambda cases: len(side.symmetric_difference(cases)), default=path)
+    return path
 
 
-def _by_error(group: list[int], symptoms: Sequence[Symptom]) -> list[list[int]]:
-    """A wide gap parts a slight fault from a gross one."""
-    errors = sorted(min(error, 1) for place in group if (error := symptoms[place].error))
-    gap, low = max(((b / a, a) for a, b in pairwise(errors)), default=(0, 0))
-    if gap < _FAR_APART:
-        return [group]
-    slight = [place for place in group if (symptoms[place].error or 1) <= low]
-    return [slight, [place for place in group if place not in slight]]
+def _tests(symptoms: Sequence[Symptom]) -> Iterator[Callable[[Symptom], bool]]:
+    """Ways to cut them in two: by a gain or a place that several share, or at a wide gap."""
+    for place, _ in Counter(one.confined for one in symptoms if one.confined).most_common(3):
+        yield partial(lambda place, one: one.confined == place, place)
+    yield lambda one: one.gain == 0
+    gains = Counter(f"{one.gain - 1:.1g}" for one in symptoms if one.gain)
+    for gain in (gain for gain in gains if gains[gain] > 1 and len(gains) <= _MOST_GAINS):
+        leader = next(one for one in symptoms if one.gain and f"{one.gain - 1:.1g}" == gain)
+        yield partial(lambda leader, one: not leader.rules_out_gain(one), leader)
+    errors = sorted(min(one.error, 1) for one in symptoms if one.error)
+    for low, high in pairwise(errors):
+        if _is_far(low, high):
+            yield partial(lambda low, one: (one.error or 1) <= low, low)
+
+
+def _is_far(low: float, high: float) -> bool:
+    """Whether one error is of the size of a rounding, and the other gross."""
+    return low < 0.05 < high and high > _FAR_APART * low

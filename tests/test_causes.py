@@ -172,3 +172,48 @@ def test_another_profile_is_named_only_if_it_mends_every_case(gate, impl, tmp_pa
     assert ran.verdicts == ["fail", "fail"] and ran.out.count("rerun: ") == 1, ran.out
     assert words in ran.out
     assert ("would pass" in ran.out) == (gain == "1")
+
+
+@pytest.mark.parametrize(
+    ("in_f32", "in_others", "causes"),
+    [
+        ("y[:, -1] = y[:, -1] * noise[:, -1] + 1", "y *= 1 + noise", 2),
+        ("y *= 1 + noise / 1e4", "y *= 1 + noise", 2),  # a harmless difference hides no real fault
+        ("y[:, ::2] = 0", "y *= 1 + noise", 2),
+        ("y *= 1 + noise", "y *= 1 + noise", 1),
+        ("y *= 1 + 30 / x.shape[1]", "y *= 1 + 30 / x.shape[1]", 1),
+    ],
+)
+def test_faults_without_a_name_are_parted_by_how_and_where(
+    gate, impl, vectors, in_f32, in_others, causes
+):
+    mine = impl(f"""
+        @kernelgate.kernel("softmax")
+        def mine(x):
+            y = np.exp(x.astype("f8") - x.max(1, keepdims=True))
+            y, noise = y / y.sum(1, keepdims=True), np.random.default_rng(0).random(x.shape)
+            if x.dtype == np.float32:
+                {in_f32}
+            else:
+                {in_others}
+            return y.astype(x.dtype)
+    """)
+    ran = gate("run", vectors("softmax/*/tails/[359]x???"), "--impl", mine)
+    assert set(ran.verdicts) == {"fail"} and "looks like" not in ran.out
+    assert ran.out.count("rerun: ") == causes, ran.out
+
+
+def test_ties_in_another_order_hide_no_wrong_weight(gate, impl, vectors):
+    mine = impl("""
+        from kernelgate.kernels.cpu.router import router
+
+        @kernelgate.kernel("router")
+        def mine(logits, k, ids, weights):
+            router(logits[:, ::-1], ids, weights, k=k)
+            ids[:] = logits.shape[1] - 1 - ids
+            weights *= 1 + np.arange(k) / 7 * (logits.shape[1] > 100)
+    """)
+    ran = gate("run", vectors("router/f32/*ties*/t?-*", "router/f32/normal/t?-*"), "--impl", mine)
+    causes = ran.out.split("rerun: ")[:-1]
+    assert ["ties with it" in one for one in causes].count(True) == 1, ran.out
+    assert [" at weights[" in one for one in causes].count(True) == 1, ran.out

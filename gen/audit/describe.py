@@ -156,6 +156,7 @@ def _is_proved(rival: _Rival, asked: Sequence[Suspect]) -> bool:
         return False
     if len(explained) < 3:
         return len(explained) == len(asked) and rival.left <= _LEFT_ALONE
-    widths = {tuple(t.shape[-1:] for t in one.case.tiles.values()) for one in explained}
-    is_exact = rival.left <= _LEFT_ALONE and len(widths) >= 3 and 4 * len(explained) >= len(asked)
+    widths = {max(t.shape[-1] for t in one.case.tiles.values()) for one in explained}
+    is_general = len(widths) >= 3 and max(widths) >= 1.5 * min(widths)
+    is_exact = rival.left <= _LEFT_ALONE and is_general and 4 * len(explained) >= len(asked)
     return is_exact or 3 * len(explained) >= 2 * len(asked)

@@ -112,7 +112,7 @@ _KINDS = {
 }  # fmt: skip
 _ENDS = _logits("The ends of a row hold much of its sum.", _probes)
 _LEADING = _masked("A kernel's first blocks see nothing but -inf, however large they are.",
-    lambda v: v.column < v.by_row(v.n - 1, 1 << v.n.bit_length() - 2))  # fmt: skip
+    lambda v: v.column < v.by_row(v.n - 1, 1 << v.n.bit_length() >> 2))  # fmt: skip
 _draft = partial(rows_draft, softmax)
 
 
