@@ -1,12 +1,13 @@
 """Counts false alarms: each case that a hunt draws is judged on one correct variant, in turn.
 
-python benchmarks/hunted_variants.py CASES SEED [OP...]     with CASES for each operation
+python benchmarks/hunted_variants.py CASES SEED [OP...] [FILE.py]     with CASES for each operation
 """
 
 import sys
 import time
 from collections.abc import Iterator
 from itertools import count, islice
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
@@ -16,9 +17,11 @@ from kernelgate.gen.registry import operations
 from kernelgate.run.hunt.order import Order
 from kernelgate.run.hunt.points import Drawn, Points
 
+FILES = [Path(word) for word in sys.argv[3:] if word.endswith(".py")]
+
 
 def drawn(op: str, seed: int) -> Iterator[tuple[str, Drawn]]:
-    space = load_catalog().space(op)
+    space = load_catalog(FILES).space(op)
     order, profiles = Order(space, seed, (1, 1)), space.signature.profiles
     points = {profile: Points(space, profile, on_gpu=False) for profile in profiles}
     for number in count():
@@ -37,7 +40,7 @@ def drawn(op: str, seed: int) -> Iterator[tuple[str, Drawn]]:
 
 def shares(op: str, seed: int) -> Iterator[float]:
     """Of its limits, that each variant used."""
-    operation = operations()[op]
+    operation = operations(*FILES)[op]
     for number, (profile, one) in enumerate(drawn(op, seed)):
         variants = in_profile(operation.variants, profile)
         for variant in (variants * 2)[number % max(len(variants), 1) :]:
@@ -53,7 +56,7 @@ def shares(op: str, seed: int) -> Iterator[float]:
 if __name__ == "__main__":
     alarms, (cases, seed) = 0, map(int, sys.argv[1:3])
     with threadpool_limits(1):
-        for op in sys.argv[3:] or operations():
+        for op in [word for word in sys.argv[3:] if Path(word) not in FILES] or operations(*FILES):
             start, used = time.process_time(), list(islice(shares(op, seed), cases))
             alarms += (own := sum(not share <= 1 for share in used))
             seconds = time.process_time() - start

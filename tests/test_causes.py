@@ -213,7 +213,12 @@ def test_ties_in_another_order_hide_no_wrong_weight(gate, impl, vectors):
             ids[:] = logits.shape[1] - 1 - ids
             weights *= 1 + np.arange(k) / 7 * (logits.shape[1] > 100)
     """)
-    ran = gate("run", vectors("router/f32/*ties*/t?-*", "router/f32/normal/t?-*"), "--impl", mine)
+    ran = gate(
+        "run",
+        vectors("router/f32/all-equal/t11-e8-k2", "router/f32/s*/t11-e512-k10"),
+        "--impl",
+        mine,
+    )
     causes = ran.out.split("rerun: ")[:-1]
     assert ["ties with it" in one for one in causes].count(True) == 1, ran.out
     assert [" at weights[" in one for one in causes].count(True) == 1, ran.out
