@@ -13,7 +13,7 @@ from ...job import Job
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import CANARY, FULL_ALIGNMENT, NAN_POISON, Buffer, Fault, Placement
-from ..call import Launch, filled, overwritten, returned, scratch_buffer
+from ..call import Launch, filled, overwritten, scratch_buffer
 from ..compare import first_change, specified_part
 from ..domain import is_in_domain
 from ..regroup import Regrouping, batch_of
@@ -71,23 +71,14 @@ def _starts_and_sizes(job: Job) -> list[tuple[int, int]]:
 
 
 def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
-    """The batches that are launched before the device is waited for, which costs more than they do.
-
-    Returned outputs need a freshly dirtied pool, and to locate a crash each batch needs a wait.
-    A plan may replace the last one, as it does in an engine's workspace.
-    """
+    """The batches that are launched before one wait for the device, which costs more than they."""
     job, batches, size = trial.job, [], 0.0
     for other in other_batches(job, _starts_and_sizes(job)):
         if not is_in_domain(trial.kernel, trial.library, other.job):
             continue
         batches.append(other)
         size += max(other.size, job.batch.size * bool(job.batch.written_pools))
-        if (
-            job.locate
-            or trial.kernel.plan
-            or returned(trial.kernel, job)
-            or size * job.batch.member_bytes > _ROUND_BYTES
-        ):
+        if trial.waits_for_each or size * job.batch.member_bytes > _ROUND_BYTES:
             yield batches
             batches, size = [], 0
     if batches:
@@ -112,9 +103,7 @@ def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
         launch.poison(NAN_POISON)
     trial.library.synchronize()
     for i, launch in launches.items():
-        trial.stage = _words(batches[i])
-        if not trial.library.ON_GPU:  # on one, a crash may come to light only at a later call
-            trial.announce(trial.stage)
+        trial.begin_in_round(_words(batches[i]))
         with suppress(Unsupported):  # a kernel need not take every width
             results[i] = launch.caller(scratch=parts.get(i))()
     trial.stage = whole_round

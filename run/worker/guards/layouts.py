@@ -1,7 +1,10 @@
 """The layouts that a kernel promises to take. They may change its bits, so the rules judge them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+from kernelgate.errors import Unsupported
 from kernelgate.tiled import Layout
 
 from ...protocol import NextLaunch
@@ -9,6 +12,14 @@ from ..arrays import Unavailable
 from ..buffers import ALIGNMENT, NAN_POISON, Placement
 from ..call import filled, overwritten
 from .trial import Trial
+
+_SMALL_BYTES = 1 << 22
+
+
+class _Arrangement(NamedTuple):
+    words: str
+    placements: Mapping[str, Placement]
+    in_place: Mapping[str, str]
 
 
 def check_layouts(trial: Trial) -> None:
@@ -61,8 +72,11 @@ def _each_then_all(
     """One at a time too: a kernel may look at one tensor and assume the same of the others."""
     if not names:
         raise Unavailable("the promise covers no buffer of this case")
-    for group in [[name] for name in names] + [names] * (len(names) > 1):
-        _replay(trial, words.format(" and ".join(group)), {name: place(name) for name in group}, {})
+    groups = [[name] for name in names] + [names] * (len(names) > 1)
+    _replay(
+        trial,
+        [_Arrangement(words.format(" and ".join(g)), {n: place(n) for n in g}, {}) for g in groups],
+    )
 
 
 def _in_place(trial: Trial, promised: Mapping[str, str]) -> None:
@@ -76,15 +90,37 @@ def _in_place(trial: Trial, promised: Mapping[str, str]) -> None:
     if not pairs:
         raise Unavailable("no output argument has the type and shape of the input paired with it")
     words = " and ".join(f"{output} in the buffer of {name}" for output, name in pairs.items())
-    _replay(trial, f"in place, with {words}", dict.fromkeys(pairs.values(), Placement()), pairs)
+    placements = dict.fromkeys(pairs.values(), Placement())
+    _replay(trial, [_Arrangement(f"in place, with {words}", placements, pairs)])
 
 
-def _replay(
-    trial: Trial, words: str, placements: Mapping[str, Placement], in_place: Mapping[str, str]
-) -> None:
-    trial.begin(NextLaunch(words))
-    launch = trial.launch(placements, in_place)
-    launch.poison(NAN_POISON)
-    outputs = launch.run()
-    launch.check_inputs()
-    trial.keep(outputs)
+def _replay(trial: Trial, arrangements: Sequence[_Arrangement]) -> None:
+    """Small ones are launched before one wait: on a shared GPU each wait costs a turn."""
+    job = trial.job
+    is_small = sum(layout.nbytes for layout in job.batch.tensors.values()) <= _SMALL_BYTES
+    if len(arrangements) > 1 and (trial.waits_for_each or not is_small):
+        for one in arrangements:
+            _replay(trial, [one])
+        return
+    stages = [NextLaunch(one.words) for one in arrangements]
+    whole_round = stages[0] if len(stages) == 1 else replace(stages[-1], vague=True)
+    trial.begin(whole_round)
+    launches = [trial.launch(one.placements, one.in_place) for one in arrangements]
+    for launch in launches:
+        launch.poison(NAN_POISON)
+    trial.library.synchronize()
+    results, declined = [], None
+    try:
+        for stage, launch in zip(stages, launches, strict=True):
+            trial.begin_in_round(stage)
+            results.append(launch.caller()())
+    except Unsupported as error:  # those before it are still judged
+        declined = error
+    trial.stage = whole_round
+    trial.library.synchronize()
+    for trial.stage, launch, result in zip(stages, launches, results, strict=False):
+        outputs = launch.collect(result)
+        launch.check_inputs()
+        trial.keep(outputs)
+    if declined:
+        raise declined

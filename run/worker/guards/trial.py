@@ -12,7 +12,7 @@ from ...job import Job
 from ...protocol import NextLaunch, Outcome, Outputs, Verdict
 from ..arrays import Library, Unavailable
 from ..buffers import Buffer, Placement
-from ..call import Launch, Resident
+from ..call import Launch, Resident, returned
 from ..compare import aligned, first_change, same_bits
 
 
@@ -53,6 +53,21 @@ class Trial:
         """Say what the next launch is. This also restarts the deadline."""
         self.stage = stage
         self.announce(stage)
+
+    def begin_in_round(self, stage: NextLaunch) -> None:
+        """Of several launches before one wait. On a GPU, a crash may show only at a later one."""
+        self.stage = stage
+        if not self.library.ON_GPU:
+            self.announce(stage)
+
+    @property
+    def waits_for_each(self) -> bool:
+        """Whether launches cannot share a wait.
+
+        Returned outputs need a freshly dirtied pool, a plan may replace the last one as it does in
+        an engine's workspace, and to locate a crash each launch needs a wait.
+        """
+        return bool(self.job.locate or self.kernel.plan or returned(self.kernel, self.job))
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
