@@ -185,8 +185,8 @@ def test_bad_arguments(gate, vectors, shards, tmp_path):
 
 
 @given(st.integers(1, 12), st.randoms())
-def test_shards_are_even_and_share_out_every_case_in_any_order(family, total, random):
-    with VectorFile(family("router")) as file:
+def test_shards_are_even_and_share_out_every_case_in_any_order(vectors, total, random):
+    with VectorFile(vectors("cast_e4m3/*", "rmsnorm/f32/tails/*")) as file:
         tasks = [SimpleNamespace(vectors=file, entry=e, kernel_index=0) for e in file.entries]
     parts = [shard_of(random.sample(tasks, len(tasks)), (i + 1, total)) for i in range(total)]
     assert sorted(t.entry.id for part in parts for t in part) == sorted(t.entry.id for t in tasks)
