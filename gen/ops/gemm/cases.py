@@ -47,6 +47,7 @@ KINDS = VALUES | {
     "tails": for_a_shape("N and K that fill no whole vector, tile or block of scales."),
     "large": for_a_shape("More tiles than one wave of the grid covers."),
     "many-rows": for_a_shape("One row or column more than a counter or a grid's axis holds."),
+    "long": for_a_shape("More terms than a 16-bit index holds."),
     "popular": for_a_shape("A popular width may have a kernel of its own."),
 }
 
@@ -117,6 +118,8 @@ def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple
         yield from some(geometry(m, 136, k), "tails", 2)
     for place, (k, n) in enumerate(popular_layers(32, few=128)):
         yield from some(geometry((1, 3, 17)[place % 3] if n * k < 1 << 22 else 1, n, k), "popular")
+    for m in 1, 70:
+        yield from some(geometry(m, 64, 65792), "long", 2)
     for count in MANY_ROWS[6::3]:
         yield from some(_fitted(geometry, count, 16, 32), "many-rows")
         yield from some(_fitted(geometry, 2, count, 32), "many-rows")

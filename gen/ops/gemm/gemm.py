@@ -11,14 +11,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kernelgate.dtypes import DTYPES, F32, cast, rounded, ulp
+from kernelgate.dtypes import DTYPES, cast
 from kernelgate.tiled import Shape
 
 from ...define.accumulators import tensor_cores
-from ...define.faults import changed
+from ...define.faults import changed, to_tf32
 from ...define.geometry import Count, FloatType, Width
 from ...define.marks import product
 from ...define.operation import Arrays, Draft, operation
+from ...define.roundings import to_bf16
 from ...define.traced import may_round
 from ..crossing import BOTH, Choices, Switch
 from . import cases, models
@@ -73,21 +74,17 @@ def _from_the_bias(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np
     return tensor_cores(lambda a: [a], 16, 1 << 30)(ones, np.vstack([bias, weight]).astype(float))
 
 
-def _tf32(value: np.ndarray) -> np.ndarray:
-    step = ulp(value, F32) * 2**13
-    return np.rint(value / step) * step
-
-
 def _two_bf16_parts(value: np.ndarray) -> np.ndarray:
-    high = rounded(value, DTYPES["bf16"])
-    return high + rounded(value - high, DTYPES["bf16"])
+    high = to_bf16(value)
+    return high + to_bf16(value - high)
 
 
 _CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS
 _CORRECT["the accumulator starts at the bias"] = {"y": _from_the_bias}
 _WRONG = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | models.WRONG_WITH_BIAS | {
     "w is read as [K, N]": {"weight": lambda weight: weight.T.reshape(weight.shape)},
-    "float32 operands are rounded to TF32": {"rows": _tf32, "weight": _tf32},
+    "float32 operands are cut to TF32":
+        dict.fromkeys(("rows", "weight"), lambda value: to_tf32(value)),
     "float32 operands are split in two bf16 parts":
         {"rows": _two_bf16_parts, "weight": _two_bf16_parts},
 }  # fmt: skip

@@ -64,7 +64,7 @@ WRONG: Table = {
         {"rows": only(lambda k, n: 1 + ((k >= n - 32) & (k < n & -32)), 1)},
     "a split K counts the term at each seam twice":
         {"rows": only(lambda k, n: 1 + (k % 1024 == 0) * (k > 0), 1)},
-    "terms past 32,768 are left out": {"rows": only(lambda k, n: k < 1 << 15, 1)},
+    "terms past 65,536 are left out": {"rows": only(lambda k, n: k < 1 << 16, 1)},
     "the pipeline's last stage is stale": {"weight": lambda weight:
         np.concatenate([weight[:-32], weight[-128:][:32]]) if len(weight) > 128 else weight},
     "rows past the last whole 8 are left out": {"total": only(lambda m, n: m < n & -8, 0)},

@@ -17,13 +17,14 @@ from typing import Annotated, Any, Literal, get_args
 import click
 import numpy as np
 
-from kernelgate.dtypes import DTYPES, F16, F32, F64, rounded
+from kernelgate.dtypes import DTYPES, F16, F32, F64, cast, rounded
 
 from ...define import kinds
+from ...define.draws import Draws
 from ...define.faults import changed, narrowed
 from ...define.geometry import Count, FloatType, require
 from ...define.kinds import Values, kind
-from ...define.operation import Draft, operation
+from ...define.operation import Arrays, Draft, operation
 from ...define.popular import FFN_WIDTHS, MANY_ROWS
 from ...define.roundings import to_bf16, to_f16
 from ...define.traced import erf, may_round
@@ -136,8 +137,16 @@ def _draft(g: Glu, name: str) -> Draft:
         {"rows": g.t, "n": g.n},
         {"rows": rows, "n": n},
     )
+
+    def milder(draw: Draws) -> Arrays:
+        """In `half`, a sigmoid's exp overflows f16 at 11, which a row of small results shows."""
+        gate, up = (values.astype(F32) for values in made.inputs(draw).values())
+        return {"gate": cast(gate.clip(-2, 100), F16), "up": cast(up, F16)}
+
     flops = 8 * g.t * g.n if name == "model" else None
-    return replace(made, id=case_id("glu", g, name), flops=flops)
+    return replace(
+        made, id=case_id("glu", g, name), flops=flops, milder=[milder] * (g.dtype == "f16")
+    )
 
 
 def _points() -> Iterator[tuple[Glu, str]]:
