@@ -109,7 +109,7 @@ def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> 
     found: dict[Hashable, Expected] = {}  # profiles that admit the same here share their rules
     for profile in draft.profiles or operation.signature.profiles:
         key = admitted(program, profile, operation.case_type(arguments)) if program else profile
-        with suppress(*[Unbounded] * bool(demands and draft.milder)):
+        with suppress(*[Unbounded] * bool(demands and (draft.milder or draft.is_dispensable))):
             demands[profile] = found[key] = found.get(key) or expected(
                 operation, tiles, draft.params, profile, picky=bool(draft.milder), program=program
             )
@@ -211,7 +211,7 @@ def _replaced(
     for one, other in combinations(paths, 2):
         if is_same_file(one, other):
             raise GateError(f"{one} and {other} are one file")
-    earlier = {path: check_vector_target(path, "gen", reads) for path in paths}
+    earlier = {path: check_vector_target(path, "gate gen", reads) for path in paths}
     for path, old in earlier.items():
         # The default cases catch far more, so a gate that lost them would pass wrong kernels.
         if old and old.keys() <= {"seed", "ops"} and origin.keys() - old.keys():

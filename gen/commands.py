@@ -32,6 +32,10 @@ from kernelgate.errors import GateError
 @click.option("--hf-config", type=PATH, help="router, rmsnorm, softmax and rope for a config.json.")
 @click.option("--gguf", type=PATH, help="matvec and dequantize on a GGUF file's tensors.")
 @click.option("--safetensors", type=PATH, help="The products or act, on a checkpoint's layers.")
+@click.option(
+    "--hf-model", metavar="NAME_OR_FOLDER", help="Run a model, and record its real activations."
+)
+@click.option("--prompt", metavar="TEXT", help="What --hf-model is given. It is not stored.")
 @ops_option
 def gen(
     families: tuple[str, ...],
@@ -39,17 +43,25 @@ def gen(
     seed: int,
     specs: tuple[str, ...],
     ops: tuple[Path, ...],
+    hf_model: str | None,
+    prompt: str | None,
     **files: Path | None,
 ) -> None:
     """Write vector files: FAMILY.h5 for each family, or for all; from a model, for those it has."""
     from .build import generate
-    from .sources import from_config, from_gguf, from_safetensors, from_shape
+    from .sources import from_config, from_gguf, from_model, from_safetensors, from_shape
 
-    if bool(specs) + sum(path is not None for path in files.values()) > 1:
-        raise GateError("give only one of --shape, --hf-config, --gguf and --safetensors")
-    if ops and any(files.values()):
+    if bool(specs) + sum(one is not None for one in (hf_model, *files.values())) > 1:
+        raise GateError(
+            "give only one of --shape, --hf-config, --hf-model, --gguf and --safetensors"
+        )
+    if prompt is not None and hf_model is None:
+        raise GateError("--prompt goes with --hf-model")
+    if ops and (hf_model or any(files.values())):
         raise GateError("--ops goes with --shape, but not with a model's files")
     source = from_shape.read(families, specs, ops) if specs else None
+    if hf_model is not None:
+        source = from_model.read(hf_model, prompt)
     readers = {"hf_config": from_config, "gguf": from_gguf, "safetensors": from_safetensors}
     for option, path in files.items():
         if path is not None:

@@ -11,6 +11,7 @@ from kernelgate.batch import Batch
 from kernelgate.dtypes import U8, label, type_of
 from kernelgate.error_map import error_map
 from kernelgate.errors import GateError, Mismatch
+from kernelgate.host import on_host
 from kernelgate.judge import Judgement, misfit, worst_finding
 from kernelgate.pattern import describe
 from kernelgate.roles import Role
@@ -91,7 +92,7 @@ class Case:
         return judgement
 
     def judge(self, *, profile: str | None = None, **outputs: Any) -> Judgement:
-        """Judge host arrays, by default in the case's first profile. False if they fail.
+        """Judge NumPy or PyTorch tensors, by default in the first profile. False if they fail.
 
         State is given under its name, like any output. Optional outputs may be left out.
         """
@@ -99,7 +100,7 @@ class Case:
         for name, value in outputs.items():
             if value is None and name in self.signature.optional_outputs:
                 continue
-            array, layout = np.asarray(value), self.outputs.get(name)
+            array, layout = on_host(value), self.outputs.get(name)
             if layout and array.dtype == U8 and type_of(layout.dtype).travels_as_bytes:
                 array = array.view(layout.dtype)
             tiled[name] = Tiled(array, array.shape)

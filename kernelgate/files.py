@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, Literal
 from kernelgate.errors import GateError
 
 _LFS_POINTER = b"version https://git-lfs"
-_ORIGIN_KEYS = {"gen": "seed", "import": "imported from"}  # what each command leaves in its files
+# What each writer leaves in its files.
+_ORIGIN_KEYS = {"gate gen": "seed", "gate import": "imported from", "save": "arrays"}
 
 
 def placeholder(stream: BinaryIO) -> str | None:
@@ -50,7 +51,7 @@ def check_target(target: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def check_vector_target(
-    target: Path, command: Literal["gen", "import"], inputs: Iterable[Path] = ()
+    target: Path, command: Literal["gate gen", "gate import", "save"], inputs: Iterable[Path] = ()
 ) -> dict[str, Any]:
     """Refuse to replace what this command did not write. Gives the origin of what it replaces."""
     from kernelgate.reader import VectorFile
@@ -59,8 +60,8 @@ def check_vector_target(
         _refuse_files_in_use(target, inputs)
         if not target.exists() or not target.stat().st_size:
             return {}
-    refusal = f"`gate {command}` would overwrite it, and replaces only what it wrote"
-    advice = "remove it, or give another -o"
+    refusal = f"`{command}` would overwrite it, and replaces only what it wrote"
+    advice = "remove it, or give another " + ("path" if command == "save" else "-o")
     try:
         with VectorFile(target) as vectors:
             origin = dict(vectors.manifest.get("origin", {}))

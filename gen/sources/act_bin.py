@@ -106,7 +106,7 @@ def _write_case(stream: BinaryIO, case: Case) -> None:
 
 def import_act_bin(source: Path, target: Path) -> int:
     """Return the exit status: 1 if a stored y disagrees with the reference."""
-    check_vector_target(target, "import", [source])
+    check_vector_target(target, "gate import", [source])
     with reading(source), source.open("rb") as stream:
         index = _index(stream)
     disagreements = []

@@ -6,7 +6,7 @@ Equal keys are computed once, with their number, and share their errors.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from kernelgate.dtypes import BF16, F16, F32, F64, cast
 
 from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded
+from ...define.geometry import require
 from ...define.operation import Expected
 from .reference import Stages, fetch, score, sequences
 
@@ -46,6 +47,7 @@ def _arithmetics(dtype: np.dtype) -> dict[str, _Arithmetic]:
 
 def expect(**case: Any) -> dict[str, Expected]:
     s = Stages(case, {}, F64)
+    _check(s, case)
     by_profile = _arithmetics(s.dtype)
     shape = (*s.q.shape[:2], s.v.shape[-1])
     out, lse = np.zeros(shape), np.zeros(shape[:2])
@@ -73,6 +75,23 @@ def expect(**case: Any) -> dict[str, Expected]:
         lse_rule = bounded("lse", lse, F32, drift=lse_drift, span=lse.size)
         expected[arithmetic] = Expected(outputs, [out_rule, replace(lse_rule, any_infinity=True)])
     return {profile: expected[a] for profile, a in by_profile.items() if a in expected}
+
+
+def _check(s: Stages, case: Mapping[str, Any]) -> None:
+    """What a user's own arrays may get wrong."""
+    kv_heads = 1 if "cache" in case else case["k_cache" if s.page else "k"].shape[-2]
+    require(s.heads % kv_heads == 0, f"{kv_heads} KV heads do not divide {s.heads} heads")
+    require(s.causal or not s.window, "a window comes only with causal")
+    require(s.mask is None or len(s.q_lens) == 1, "a mask is for one sequence only")
+    require((s.k_scale is None) == (s.v_scale is None), "k_scale and v_scale come together")
+    require(case.get("value_dim", 0) <= s.dim, "value_dim is past the width of the cache")
+    if s.page:
+        room = f"a page table of {s.page_table.shape[1]} entries of {s.page}"
+        is_within = s.most_keys <= s.page_table.shape[1] * s.page
+        require(is_within, f"a length of {s.most_keys} is past {room}")
+        require((s.page_table >= 0).all(), "every entry of the page table must be a page")
+        counts = (s.kv_lens >= s.q_lens) | (s.kv_lens == 0)
+        require(counts.all(), "kv_lens must count the queries' own tokens, or be 0")
 
 
 def _chunks(s: Stages) -> Iterator[tuple[np.ndarray, np.ndarray]]:

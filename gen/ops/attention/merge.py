@@ -53,10 +53,10 @@ def _holes(v: Values) -> np.ndarray:
     return np.where(is_empty, -np.inf, 4 + v.x)
 
 
-def _aimed(v: Values) -> np.ndarray:
+def _aimed(v: Values, height: float = 5) -> np.ndarray:
     """In each row another part weighs most: the last first."""
     part, row = _grids(v)
-    return v.x + 5 * (part == (-1 - row) % len(v.x))
+    return v.x + height * (part == (-1 - row) % len(v.x))
 
 
 def _far(v: Values) -> np.ndarray:
@@ -73,6 +73,7 @@ _KINDS = {
         part_lse=_holes,
     ),
     "far-lse": kind("exp overflows or underflows unless the peak goes first.", part_lse=_far),
+    "tiny-values": kind("Values among f16's subnormals.", parts=lambda v: v.x * 2.0**-15),
     "large-values": kind(
         "The weighted sum passes f16's range before it is normalised.",
         parts=lambda v: 4e4 + 2e3 * v.x,
@@ -104,7 +105,7 @@ def _cases() -> Iterator[Draft]:
         yield _draft("tails", _KINDS["probes"], BF16, *shape)
     for shape in (1100, 2, 2, 8), (65600, 1, 1, 2):
         yield _draft(
-            "many-parts", _KINDS["probes"].plus(part_lse=lambda v: 4 * _aimed(v)), F32, *shape
+            "many-parts", _KINDS["probes"].plus(part_lse=lambda v: _aimed(v, 100)), F32, *shape
         )
     for queries in 1, 64, 8192:
         yield _draft(

@@ -81,7 +81,7 @@ def _common_form(case: Mapping[str, Any], real: np.dtype) -> dict[str, Any]:
         "repeats": np.bincount(np.arange(dim) % q.tile.shape[2]).astype(real),
         "page": pools[0].shape[1] if is_paged else None,
         "head": np.arange(q.tile.shape[1]),
-        "group": heads // (1 if is_latent else pools[0].shape[-2]),
+        "group": heads // (1 if is_latent else pools[0].shape[-2]) or 1,
         "heads": heads,
         "q_lens": q_lens,
         "most_queries": q_lens.max(initial=0),

@@ -1,0 +1,158 @@
+"""`gate gen --hf-model`: cases from what reaches each operation while transformers runs a model.
+
+Expected values and bounds come from the operations' formulas. The model's own outputs only show
+whether a module was understood.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kernelgate.case import Case
+from kernelgate.errors import GateError
+from kernelgate.terminal import progress, say
+
+from ..build import build_case
+from ..define.geometry import require
+from ..define.operation import Arrays, Draft
+from ..registry import operations
+from .from_arrays import own_draft
+from .source import Source, labelled
+
+DECODE_STEPS, LONGEST_PROMPT = 4, 2048
+_PROMPT = (
+    "The lighthouse keeper's log, 14 March 1911. Wind NNE, force 7; glass at 29.42 and falling.\n\n"
+    "Q: If 3 ships pass each hour, and one in 12 signals for a pilot, how many signal in a day?\n"
+    "A: 3 * 24 / 12 = 6.\n\n```python\ndef pilots(hours):\n    return 3 * hours // 12\n```\n\n"
+    "Le phare est éteint depuis minuit. 灯塔从午夜起就熄灭了。 Nobody came, nobody came; "
+    "and so, at dawn, I climbed the stairs once more and"
+)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """transformers and the hub raise errors of every kind, most with a clear first line."""
+    try:
+        yield
+    except GateError:
+        raise
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise GateError(f"{name}: {cause}") from error
+
+
+def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
+    try:
+        import torch  # noqa: F401
+        import transformers
+    except ImportError as error:
+        advice = "pip install 'kernelgate[models]'"
+        raise GateError(f"--hf-model needs PyTorch and transformers: {advice}") from error
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        vocabulary, ids = config.get_text_config().vocab_size, []
+        with suppress(*[Exception] * (prompt is None)):  # a model may come without a tokenizer
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            ids = tokenizer(_PROMPT if prompt is None else prompt)["input_ids"]
+        if prompt is None and not (len(ids) > 8 and max(ids) < vocabulary):
+            ids = [n * 7919 % vocabulary for n in range(1, 81)]
+        require(ids, f"{name}: its tokenizer makes no tokens of the prompt")
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        most = min(LONGEST_PROMPT, context - DECODE_STEPS)
+        require(
+            prompt is None or len(ids) <= most, f"the prompt has {len(ids):,} tokens, past {most:,}"
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", attn_implementation="eager", trust_remote_code=False
+        )
+    return model.eval(), ids[:most]
+
+
+def _run(name: str, model: Any, ids: list[int]) -> Any:
+    import torch
+
+    from .model_taps import Recorder
+
+    last_only = {"logits_to_keep": 1}
+    options = (
+        last_only if last_only.keys() <= inspect.signature(model.forward).parameters.keys() else {}
+    )
+    tokens, cache = torch.tensor([ids]), dict[str, Any]()
+    with (
+        _loading(name),
+        torch.no_grad(),
+        Recorder(model) as recorder,
+        progress("steps of the model", 1 + DECODE_STEPS) as step,
+    ):
+        for _ in range(1 + DECODE_STEPS):
+            recorder.begin(tokens.shape[1])
+            result = model(input_ids=tokens, use_cache=True, **cache, **options)
+            recorder.end(result.logits[0, -1])
+            tokens = result.logits[:, -1:].argmax(-1)
+            cache = {key: value for key, value in result.items() if hasattr(value, "reorder_cache")}
+            step()
+            if not cache:
+                break
+    return recorder
+
+
+def _passes(case: Case, outputs: Arrays) -> bool:
+    """In any profile. The outputs are tiles, as the case stores them."""
+    return any(
+        all(rule.judge(outputs).passed for rule in rules if outputs.keys() >= set(rule.outputs))
+        for rules in case.rules.values()
+    )
+
+
+def _understood(seen: Any) -> list[Draft]:
+    """The cases of the first reading that the module's own outputs bear out."""
+    hazard = f"{seen.hazard} It holds what reached {seen.module} in a {seen.stage}."
+
+    def built(reading: Any) -> tuple[Draft, Case]:
+        operation = operations()[reading.op]
+        draft = own_draft(
+            operation, reading.inputs, reading.params, seen.stage, hazard=hazard,
+            repeated=reading.repeated,
+        )  # fmt: skip
+        return draft, build_case(operation, draft, 0)
+
+    for reading in seen.readings:
+        with suppress(GateError):
+            draft, case = built(reading)
+            if reading.outputs and not _passes(case, reading.outputs):
+                continue
+            drafts = [draft]
+            for other, to_outputs in reading.others:
+                draft, own = built(other)
+                wants = {rule.output: rule.want for rule in own.rules[own.profiles[0]]}  # type: ignore[attr-defined]
+                drafts += [draft] * _passes(case, to_outputs(wants))
+            return drafts
+    return []
+
+
+def read(name: str, prompt: str | None) -> Source:
+    model, ids = _load(name, prompt)
+    recorder = _run(name, model, ids)
+    drafts: list[Draft] = []
+    lines = [f"{name}: a {model.config.model_type} model, on {len(ids)} tokens"]
+    left_out = dict(recorder.left_out)
+    with progress("modules", len(recorder.kept)) as step:
+        for number, seen in enumerate(recorder.kept.values(), 1):
+            found = _understood(seen)
+            drafts += labelled(found, f"site{number}")
+            lines += [f"  {d.id.partition('/')[0]:18}{seen.stage:9}{seen.module}" for d in found]
+            if not found:
+                left_out[seen.module] = f"its outputs are not those of {seen.op}"
+            step()
+    lines += [f"  left out  {module}: {cause}" for module, cause in left_out.items()]
+    say(*lines)
+    require(any(seen.is_checked for seen in recorder.kept.values()), f"{name}: nothing to test")
+    shown = Path(name).resolve().name if Path(name).exists() else name
+    origin = {"hf-model": shown, "holds": "a model's weights and activations"}
+    return Source(origin, drafts)

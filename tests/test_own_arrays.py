@@ -1,0 +1,112 @@
+"""`case_from` and `save`."""
+
+import numpy as np
+import pytest
+from conftest import cases
+
+import kernelgate
+from kernelgate import GateError, Mismatch
+from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.gen import case_from, operation, save
+from kernelgate.gen.build import build_case
+from kernelgate.gen.registry import operations
+
+X = np.random.default_rng(0).normal(size=(3, 40)).astype(F32)
+WEIGHT = X[0] + 3
+
+
+def normed(x, weight, eps):
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps) * weight
+
+
+def test_a_case_checks_at_once_and_keeps_its_own_copy():
+    x = X.copy()
+    case = case_from("rmsnorm", x=x, weight=WEIGHT, eps=np.float32(0.25), weight_offset=0.0)
+    x[:] = 0
+    assert case.params == {"eps": 0.25}
+    case.check(y=normed(X, WEIGHT, F32.type(0.25)))
+    with pytest.raises(Mismatch):
+        case.check(y=normed(X, WEIGHT, F32.type(0.24)))
+
+
+def test_pytorch_tensors_go_in_and_are_checked():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X.T.copy(), dtype=torch.bfloat16, requires_grad=True).T
+    w = torch.tensor(X, dtype=torch.bfloat16)
+    case = case_from("gemm", x=x, w=w)
+    assert case.inputs["x"].dtype == BF16
+    assert case.judge(y=x @ w.T) and not case.judge(y=x @ w.T * 1.02)
+
+
+def test_a_users_operation_takes_arrays_too():
+    @operation(x="rows n", y="rows n")
+    def damped(x, *, rate=0.5):
+        return x * np.exp(-rate * x * x)
+
+    case = case_from(damped, x=X.astype(F16))
+    assert case.judge(y=damped(X.astype(F16).astype(F32)).astype(F16))
+    assert not case.judge(y=X.astype(F16))
+
+
+def test_saved_cases_run_and_replace_only_their_like(gate, tmp_path, vectors):
+    both = [case_from("rmsnorm", x=x, weight=WEIGHT, eps=1e-5) for x in (X, 2 * X)]
+    save(tmp_path / "mine.h5", both[0])
+    save(tmp_path / "mine.h5", *both, both[0])
+    assert gate("run", "mine.h5", "--impl", "cpu").verdicts == ["pass"] * 2
+    golden = vectors("rmsnorm/f32/basic/*")
+    with pytest.raises(GateError, match="replaces only what it wrote"):
+        save(golden, *both)
+    assert all("basic" in case.id for case in kernelgate.load(golden))
+
+
+@pytest.mark.parametrize("op", operations())
+def test_the_inputs_of_a_default_case_are_taken(op):
+    def size(draft):
+        return sum(np.prod([n or 1 for n in shape]) for shape in draft.repeated.values())
+
+    drafts = sorted(operations()[op].drafts(), key=size)
+    small = [draft for draft in drafts if size(draft) < 1 << 18] or drafts[:1]
+    for draft in small[len(small) // 4 :: len(small) // 3 + 1]:
+        usual = build_case(operations()[op], draft, 0)
+        case = case_from(op, **usual.inputs, **usual.params)
+        assert {n: one.shape for n, one in case.outputs.items()} == {
+            n: one.shape for n, one in usual.outputs.items()
+        }, draft.id
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "cause"),
+    [
+        ("rms_norm", {}, "there are .*rmsnorm"),
+        (
+            "rmsnorm",
+            {"gamma": WEIGHT},
+            "no gamma; it takes x, weight, eps, and optionally residual",
+        ),
+        ("rmsnorm", {"eps": None}, "eps must be given"),
+        ("rmsnorm", {"y": X}, "give the output y to the case's check"),
+        ("rmsnorm", {"eps": "small"}, "eps: 'small' is not a valid float"),
+        ("rmsnorm", {"x": X.astype(float)}, "x has type f64, but must be f32 or f16 or bf16"),
+        ("rmsnorm", {"weight": WEIGHT.astype(F16)}, "weight has type f16, but must be f32"),
+        ("rmsnorm", {"weight": WEIGHT[:7]}, r"7 along n, where 40 must be; .* x \[rows, n\]"),
+        ("rmsnorm", {"x": X[None]}, r"x has shape \[1, 3, 40\]; the axes are x \[rows, n\]"),
+    ],
+)
+def test_a_wrong_name_type_or_shape_is_told_the_right_ones(op, changes, cause):
+    with pytest.raises(GateError, match=cause):
+        case_from(op, **{"x": X, "weight": WEIGHT, "eps": 1e-5} | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("kv_lens", lambda a: a + 99, "past a page table"),
+        ("kv_lens", lambda a: a.astype(np.int64), "kv_lens has type i64, but must be i32"),
+        ("page_table", lambda a: a + 99, "page_table must lie under"),
+        ("q_offsets", lambda a: a[::-1], "q_offsets must ascend from 0 to 2"),
+    ],
+)
+def test_a_batch_that_is_not_whole_is_refused(name, change, cause):
+    (case,) = cases("paged_attention/f32/basic/decode/*")
+    with pytest.raises(GateError, match=cause):
+        case_from(case.op, **case.inputs | {name: change(case.inputs[name])}, **case.params)
