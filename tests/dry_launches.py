@@ -256,6 +256,16 @@ def router(kernel):
         kernel(Tensor((1 << 25, 256), dtype), None, None, k=8, groups=groups)
 
 
+def _step(inputs, **params):
+    """A small step's shapes."""
+    return lambda kernel: kernel(*[Tensor((HUGE // 64, 64), BF16)] * inputs, **params)
+
+
+layer_norm, gated_rmsnorm, delta_gates = _step(3, eps=1), _step(4, eps=1), _step(6)
+sigmoid_gate = row_gate = _step(3)
+activate, cap_logits, multiply = _step(2, kind="gelu"), _step(2, cap=1), _step(2, factor=1)
+
+
 if __name__ == "__main__":
     for op, kernel in load_kernels(*sys.argv[1:]).items():
         globals()[op](kernel)  # so a new kernel must bring its shapes

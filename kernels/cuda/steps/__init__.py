@@ -1,0 +1,1 @@
+"""The small steps between the large kernels."""
