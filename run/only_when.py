@@ -99,5 +99,5 @@ def _conditions(trait: Trait, values: Sequence[Any], others: Sequence[Any]) -> I
             yield Condition(trait, f"no multiple of {tile}", lambda value: value % tile != 0)
         if whole := max((n for n in _TILE_SIZES if not any(v % n for v in values)), default=0):
             yield Condition(trait, f"a multiple of {whole}", lambda value: value % whole == 0)
-    if 1 < len(distinct) <= _MOST_VALUES:
+    if 1 < len(distinct) <= min(_MOST_VALUES, len(values) - 1):  # else it only lists the cases
         yield listed

@@ -60,6 +60,7 @@ def test_a_run_says_what_changed(gate, casts, three, tmp_path):
     assert gate(*flags, picky, "--json", "old.json").refused("would overwrite")
 
 
+@pytest.mark.slow
 def test_a_cell_that_is_slower_or_not_timed_fails_the_bench(gate, casts, three, tmp_path):
     flags = "bench", three, "-k", "256", "-k", "257", "--impl"
     gate(*flags, casts(cast="time.sleep(0.003)"))

@@ -199,7 +199,11 @@ def suite(tmp_path, three):
 
 @pytest.mark.parametrize(
     ("arguments", "status"),
-    [(["-n2"], 0), (["-k", "not 256"], 1), (["-n2", "-k255 or 257"], 1)],
+    [
+        pytest.param(["-n2"], 0, marks=pytest.mark.slow),
+        (["-k", "not 256"], 1),
+        (["-n2", "-k255 or 257"], 1),
+    ],
 )
 def test_in_pytest_the_selected_tests_need_the_pass(suite, casts, arguments, status):
     done = suite(casts(good="pass", picky=f"if x.size != 256: {SKIP}"), *arguments)
@@ -223,7 +227,7 @@ def some(request):
     [
         (MARKED, [], 1),
         (FIXTURE.format(256), ["-Werror"], 1),
-        (FIXTURE.format(255), ["-n2"], 1),
+        pytest.param(FIXTURE.format(255), ["-n2"], 1, marks=pytest.mark.slow),
         (FIXTURE.format("none"), [], 0),
     ],
     ids=["string", "fixture", "xdist", "all"],
@@ -237,6 +241,7 @@ def test_in_pytest_the_users_own_skips_hide_no_idle_kernel(
     assert ("no case passed with idle" in done.stdout) == bool(status)
 
 
+@pytest.mark.slow
 def test_in_pytest_huge_batches_take_turns(suite, casts, tmp_path):
     alone = (
         "os.close(os.open('busy', os.O_CREAT | os.O_EXCL)), time.sleep(0.004), os.remove('busy')"
@@ -252,7 +257,7 @@ def test_in_pytest_tests_of_one_name_in_two_classes_are_judged_apart(suite, cast
     assert "1 failed, 3 passed" in done.stdout
 
 
-@pytest.mark.parametrize("arguments", [[], ["-n2"]])
+@pytest.mark.parametrize("arguments", [[], pytest.param(["-n2"], marks=pytest.mark.slow)])
 def test_pytest_is_told_what_was_left_out(suite, casts, arguments):
     casts("other.py", broken="x = -x")
     done = suite(casts(head="import other\n", cast="pass"), "-Werror", *arguments)
