@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import BF16, F16, F32, cast
-from kernelgate.gen import may_round, operation
+from kernelgate.gen import case_from, may_round, operation
 from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
 from kernelgate.gen.build import build_case, build_cases
 from kernelgate.gen.define.complete import completed
@@ -253,3 +253,14 @@ def test_a_shared_error_cancels_as_the_true_one_does():
     )
     (rule,) = case.rules["f32"]
     assert np.median(rule.bound) < 5e-4 * rule.want.std()
+
+
+def test_a_rounded_factor_near_1_may_round_its_whole_row_one_way():
+    @operation(x="rows n", gate="rows 1", y="rows n")
+    def gated(x, gate):
+        return x * may_round(1 / (1 + np.exp(-gate)))
+
+    x = np.random.default_rng(0).normal(8, 1, (1, 3000)).astype(np.float16)
+    for gate in np.arange(7.5, 8.5, 1 / 32, dtype=np.float16):
+        case = case_from(gated, x=x, gate=np.full((1, 1), gate))
+        case.check(y=x * np.float16(1 / (1 + np.exp(-float(gate)))))

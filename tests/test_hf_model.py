@@ -37,7 +37,7 @@ MODELS = {
         EXPERTS | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
         "linear_value_head_dim": 16, "shared_expert_intermediate_size": 32},
-        {"glu", "router", "moe", "gated_delta_rule", "causal_conv1d"},
+        {"glu", "router", "moe", "gated_delta_rule", "causal_conv1d", "gated_rmsnorm"},
     ),
     "gemma2": ({"head_dim": 16, "sliding_window": 24}, {"glu"}),
     "gemma3_text": (
@@ -71,7 +71,7 @@ def test_each_module_is_understood(tmp_path, capsys, name):
     options, own = MODELS[name]
     source = from_model.read(saved(tmp_path, name, **options), None)
     printed = capsys.readouterr().out
-    assert printed.count("left out") == printed.count("RMSNormGated"), printed
+    assert "left out" not in printed, printed
     assert ops_of(source) >= DENSE | own, printed
 
 
@@ -101,8 +101,8 @@ def test_a_module_that_disagrees_is_left_out_by_name(tmp_path, capsys, monkeypat
 def test_what_no_operation_expresses_is_named(tmp_path, capsys):
     source = from_model.read(saved(tmp_path, "gpt2"), None)
     printed = capsys.readouterr().out
-    assert "ln_1: no operation is a LayerNorm" in printed and "mlp: its activation" in printed
-    assert {"gemm", "attention"} <= ops_of(source)
+    assert "left out  transformer.h.N.mlp: its activation has no gate" in printed
+    assert {"gemm", "attention", "layer_norm"} <= ops_of(source)
 
 
 def test_the_files_pass_and_say_what_they_hold(gate, tmp_path):

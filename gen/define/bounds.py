@@ -78,6 +78,7 @@ def bounded(
 
     sigma = np.hypot(noise, step / np.sqrt(12))
     ends = [centre + side * np.sign(centre) * drift for side in (-1, 1)] if leans else []
+    ends += [centre + shift for group in groups for shift in group] * leans
     errors = [np.nan_to_num(rounded(end, dtype) - end, posinf=0, neginf=0) for end in ends]
     signal, sigma, noise, drift = (per_bound(v, bound) for v in (centre, sigma, noise, drift))
     # A sum that cancels leaves float64's residue, which differs between machines: one sample, 0.

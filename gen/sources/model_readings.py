@@ -70,7 +70,8 @@ def _reading(op: str, given: Mapping[str, Any], outputs: Mapping[str, Any], **mo
     """An option that is None or at its default is left out."""
     operation = operations()[op]
     inputs = {n: on_host(given[n]).copy() for n in operation.inputs if given.get(n) is not None}
-    defaults = operation.signature.options
+    signature = operation.signature
+    defaults = {n: v for n, v in signature.options.items() if n not in signature.params}
     params = {
         name: value
         for name, value in given.items()
@@ -112,13 +113,12 @@ def _offsets(length: int) -> np.ndarray:
 
 def rmsnorm(call: Call) -> list[Sighting]:
     (x,), y, module = map(_rows, call.args), _rows(call.result), call.module
-    eps = getattr(module, "eps", None) or module.variance_epsilon
     weight = getattr(module, "weight", None)
     weight = torch.ones_like(x[0]) if weight is None or not weight.ndim else weight
 
     def read(rows: Any) -> Iterator[Reading]:
         own_type = label(on_host(weight).dtype) if weight.dtype != x.dtype else None
-        given = {"x": x[rows], "weight": weight, "eps": eps, "weight_dtype": own_type}
+        given = {"x": x[rows], "weight": weight, "eps": _eps(module), "weight_dtype": own_type}
         for offset in 0.0, 1.0:
             whole = dict.fromkeys("xy", tuple(x.shape))
             yield _reading(
@@ -126,6 +126,33 @@ def rmsnorm(call: Call) -> list[Sighting]:
             )
 
     return _massive("rmsnorm", x, read, f"{x.shape[1]}")
+
+
+def _by_rows(op: str, call: Call, names: Sequence[str], **fixed: Any) -> list[Sighting]:
+    """For a module whose arguments are these inputs, of the shape of its result."""
+    arrays, y = dict(zip(names, map(_rows, call.args), strict=True)), _rows(call.result)
+
+    def read(rows: Any) -> Iterator[Reading]:
+        given = {name: array[rows] for name, array in arrays.items()} | fixed
+        whole = dict.fromkeys([*names, "y"], tuple(y.shape))
+        yield _reading(op, given, {"y": y[rows]}, repeated=whole)
+
+    return _massive(op, arrays["x"], read)
+
+
+def gated_rmsnorm(call: Call) -> list[Sighting]:
+    own = {"weight": call.module.weight, "eps": _eps(call.module)}
+    return _by_rows("gated_rmsnorm", call, ["x", "gate"], **own)
+
+
+def layer_norm(call: Call) -> list[Sighting]:
+    module = call.module
+    own = {"weight": module.weight, "bias": getattr(module, "bias", None), "eps": _eps(module)}
+    return _by_rows("layer_norm", call, ["x"], **own)
+
+
+def _eps(module: Any) -> float:
+    return float(getattr(module, "eps", None) or module.variance_epsilon)
 
 
 def gemm(call: Call) -> list[Sighting]:

@@ -21,6 +21,8 @@ from .model_readings import Call, Reading, Sighting, Tap
 
 _MODULES: dict[str, Tap] = {
     r"(?<!Gated)RMSNorm$": readings.rmsnorm,
+    r"RMSNormGated$": readings.gated_rmsnorm,
+    r"LayerNorm$": readings.layer_norm,
     r"MLP$": readings.glu,
     r"Experts$": readings.moe,
     r"(Router|MoEGate)$": readings.router,
