@@ -29,8 +29,12 @@ from kernelgate.errors import GateError
     metavar="SPEC",
     help="One family's hazards at a shape, such as 7x769,dtype=bf16. May be repeated.",
 )
-@click.option("--hf-config", type=PATH, help="router, rmsnorm, softmax and rope for a config.json.")
-@click.option("--gguf", type=PATH, help="matvec and dequantize on a GGUF file's tensors.")
+@click.option(
+    "--hf-config", type=PATH, help="A model's kernels, from its config.json or its name on the hub."
+)
+@click.option(
+    "--gguf", type=PATH, help="A model's kernels, from a GGUF file's tensors and metadata."
+)
 @click.option("--safetensors", type=PATH, help="The products or act, on a checkpoint's layers.")
 @click.option(
     "--hf-model", metavar="NAME_OR_FOLDER", help="Run a model, and record its real activations."

@@ -23,11 +23,15 @@ from kernelgate.gen import build
 from kernelgate.gen.formats.gguf import row_bytes
 from kernelgate.gen.ops.act import act
 from kernelgate.gen.sources import from_gguf, from_safetensors
-from kernelgate.gen.sources.gguf_header import tensors_of
+from kernelgate.gen.sources.gguf_header import header_of
 from kernelgate.gen.sources.safetensors_files import Stored
 
 TYPES = gguf.GGMLQuantizationType
 NASTY = "a b*[\x1b[2J\n$(x)/ü"
+
+
+def tensors_of(path):
+    return header_of(path)[0]
 
 
 def normal(*shape):

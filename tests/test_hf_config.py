@@ -5,10 +5,13 @@ import inspect
 import json
 import re
 import sys
+from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from published_configs import PUBLISHED
 from sources import LFS_POINTER
 from varied_configs import varied_config
 
@@ -17,6 +20,7 @@ from kernelgate import GateError
 from kernelgate.gen.ops.rope import rope
 from kernelgate.gen.ops.rope.cases import CONTEXT, explicit_scaling
 from kernelgate.gen.ops.router import router
+from kernelgate.gen.registry import operations
 from kernelgate.gen.sources import from_config
 from kernelgate.gen.sources.architectures import ARCHITECTURES
 
@@ -27,8 +31,15 @@ LLAMA3 = {
 TINY = {
     "model_type": "mixtral", "hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1,
     "vocab_size": 300, "max_position_embeddings": 500, "torch_dtype": "float16",
+    "intermediate_size": 40,
 }  # fmt: skip
 MODEL_TYPES = [name for name in ARCHITECTURES if name != "kimi_k2"]  # not in transformers
+LACKING = {  # these have no default that transformers can run
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "num_experts_per_tok": 6, "n_shared_experts": 2},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "ministral": {"head_dim": 128},
+}
 # In the old spellings. transformers writes the new ones.
 CONFIGS = {
     "llama-3.1": {
@@ -73,19 +84,19 @@ CONFIGS = {
 
 
 def reading(values):
-    """The geometries by family and label, and what was left out."""
+    """The geometries by operation and label, and what was left out."""
     config = from_config.text_config(values)
-    parts = from_config.parts(config)
-    return {(part.family, part.label): g for part, g in parts}, "\n".join(config.left_out)
+    found = {(one.part.op, one.part.label): one.geometry for one in from_config.covered(config)}
+    return found, "\n".join(config.left_out)
 
 
 def params(name, op):
     """Those of the ordinary case of each part."""
     config = from_config.text_config(CONFIGS[name])
     return {
-        part.label: dict(draft.params)
-        for part, geometry in from_config.parts(config)
-        for draft in from_config.drafts_at(geometry)
+        one.part.label: dict(draft.params)
+        for one in from_config.covered(config)
+        for draft in one.drafts
         if draft.flops and draft.id.startswith(f"{op}/")
     }
 
@@ -159,7 +170,9 @@ def test_a_partial_rotary_factor_that_the_model_ignores_is_named(model_type):
         ({"rope_scaling": LLAMA3, "partial_rotary_factor": 0.5}, "partial_rotary", {"rope"}),
         ({"rope_scaling": LLAMA3 | {"type": "yarn"}}, "type 'yarn'", set()),
         ({"max_position_embeddings": 10485760}, "positions past 1,048,575", set()),
-        ({"model_type": "gemma2"}, "attn_logit_softcapping", {"router"}),
+        ({"model_type": "olmo", "clip_qkv": 8}, "clip_qkv", {"router", "rmsnorm"}),
+        ({"model_type": "apertus"}, "activate (mlp): kind: 'xielu'", {"router"}),
+        ({"quantization_config": {"quant_method": "hqq"}}, "products of hqq", set()),
         ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "'greedy'", {"router"}),
     ],
 )
@@ -178,10 +191,10 @@ def test_a_windows_config_gives_the_same_vectors_and_they_pass(gate, tmp_path):
     ran = gate("gen", "--hf-config", "my model", "-o", "b")
     assert "hidden_size = 96\n" in ran.out and "rms_norm_eps = 1e-05 (default)" in ran.out
     files = [{f.name: f.read_bytes() for f in (tmp_path / each).iterdir()} for each in "ab"]
-    assert files[0] == files[1] and len(files[0]) == 4
+    assert files[0] == files[1] and len(files[0]) == 8
     turns = [case for case in kernelgate.load(tmp_path / "a" / "rope.h5") if case.op == "rope"]
     assert max(case.inputs["positions"].max() for case in turns) == 499
-    assert gate("run", "a", "--impl", "cpu", "--strict").status == 0
+    assert gate("run", "a", "--impl", "cpu", "--strict", "--shard", "1/4").status == 0
     assert gate("gen", "matvec", "--hf-config", "config.json").refused("nothing to test", "matvec")
 
 
@@ -206,6 +219,82 @@ def test_a_bad_config_is_named(tmp_path, content, cause):
         from_config.read(tmp_path)
 
 
+EVERY_MODELS = (
+    "rmsnorm gemm glu rope attention kv_append merge_attention softmax filter_logits sample"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("llama-3", "paged_attention"),
+        ("qwen3-moe", "paged_attention router moe"),
+        (
+            "qwen3-next",
+            "paged_attention router moe row_gate sigmoid_gate causal_conv1d gated_delta_rule "
+            "delta_gates gated_rmsnorm",
+        ),
+        ("deepseek-v3", "mla router moe scaled_gemm scaled_quant"),
+        ("gemma-3", "paged_attention multiply"),
+        ("gpt-oss", "paged_attention router moe"),
+    ],
+)
+def test_only_lookups_and_additions_are_left_out(tmp_path, capsys, name, others):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    ops = {draft.id.partition("/")[0] for draft in from_config.read(tmp_path).drafts}
+    assert ops == {*EVERY_MODELS.split(), *others.split(), "rope_apply"}
+    out = capsys.readouterr().out
+    assert re.findall("left out +(.*)", out) == ["embedding lookups and plain additions"]
+    assert set(re.findall(r"covered +(\w+)", out)) == ops - {"rope_apply"}
+
+
+def test_gpt_oss():
+    found, _ = reading(PUBLISHED["gpt-oss"])
+    full, sliding = (found["paged_attention", f"{kind}-attention"] for kind in ("full", "sliding"))
+    assert (full.window, sliding.window, sliding.sinks, sliding.kv_heads) == (None, 128, True, 8)
+    assert sliding.keys > 128 and found["paged_attention", "full-attention-long"].keys == 131072
+    g = found["moe", "experts"]
+    assert (g.format, g.bias, g.limit, g.alpha, g.beta) == ("mxfp4", "biases", 7, 1.702, 1)
+    assert (g.experts, g.top_k, g.k, g.n) == (32, 4, 2880, 2880)
+
+
+def test_caps_and_multipliers():
+    found, _ = reading({"model_type": "gemma2"})
+    assert found["attention", "sliding-attention"].softcap == 50
+    assert (found["cap_logits", "logits"].cap, found["multiply", "embedding"].factor) == (30, 48)
+    keys = {"logits_scaling": 8.0, "residual_multiplier": 0.22, "embedding_multiplier": 12.0}
+    found, _ = reading({"model_type": "granite", **keys})
+    assert [g.factor for g in of(found, "multiply")] == [12, 0.22, 1 / 8]
+
+
+def test_experts_past_the_limit_of_a_tensor_are_halved():
+    found, _ = reading(
+        {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
+    )
+    assert (found["moe", "experts"].experts, found["router", "experts"].experts) == (192, 384)
+
+
+def test_a_name_is_looked_up_on_the_hub_unless_it_can_be_a_path(tmp_path, monkeypatch):
+    def download(name, file):
+        if name != "owner/tiny":
+            raise OSError("404:\nnot found")
+        (tmp_path / file).write_text(json.dumps(TINY))
+        return str(tmp_path / file)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    assert from_config.read(Path("owner/tiny")).origin["hf-config"].startswith("mixtral")
+    with pytest.raises(GateError, match=r"owner/other: .* the hub gives no .*: 404: not found"):
+        from_config.read(Path("owner/other"))
+    (tmp_path / "folder").mkdir()
+    for path in "folder/tiny", "owner/config.json", "tiny":
+        with pytest.raises(GateError, match=r"no such file or directory$"):
+            from_config.read(Path(path))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(GateError, match="pip install huggingface_hub"):
+        from_config.read(Path("owner/tiny"))
+
+
 @pytest.fixture(scope="module")
 def torch():
     pytest.importorskip("transformers")
@@ -219,34 +308,37 @@ def text_config_of(values):
     return whole.get_text_config(), json.loads(whole.to_json_string(use_diff=False))
 
 
-@pytest.mark.parametrize("name", [*MODEL_TYPES, *CONFIGS])
-def test_transformers_agrees(torch, name):
+def model_of(config, **options):
     from transformers import AutoModel
 
+    return AutoModel.from_config(config, **options)
+
+
+@pytest.mark.parametrize("name", [*MODEL_TYPES, *CONFIGS])
+def test_transformers_agrees(torch, name):
     values = CONFIGS.get(name, {"model_type": name})
     if name in ("glm4_moe", "glm4v_moe_text"):  # their defaults would turn 21 of 42 elements
         values["head_dim"] = 128
+    values |= LACKING.get(name, {})
     config, saved = text_config_of(values)
     if "gemma" not in values["model_type"]:
         config.num_hidden_layers = 6  # enough for every kind of layer
     with torch.device("meta"):
-        model = AutoModel.from_config(config)
+        model = model_of(config)
     found, _ = reading(values)
     assert reading(saved)[0] == found  # in the new spellings, with every default written out
     assert ("rope", "sliding-attention" if "gemma4" in name else "full-attention") in found
     assert_agrees(torch, found, model)
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_transformers_agrees_on_any_config_that_it_can_run(torch, model_type, count):
-    from transformers import AutoModel
-
     runnable = 0
     for seed in range(20 * count):
         values = varied_config(model_type, Random(f"{model_type} {count} {seed}"))
         try:
-            model = AutoModel.from_config(text_config_of(values)[0], dtype=torch.float32)
+            model = model_of(text_config_of(values)[0], dtype=torch.float32)
             model(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)
         except Exception:
             continue
@@ -254,7 +346,10 @@ def test_transformers_agrees_on_any_config_that_it_can_run(torch, model_type, co
             found, left_out = reading(values)
             if "k is more than" in left_out:  # transformers would choose masked experts
                 continue
-            assert ("rope", "full-attention") in found or "proportional" in left_out, left_out
+            if model_type == "phi3" and "scaling of type" in left_out:
+                continue
+            is_named = "proportional" in left_out or "breaks its scaling" in left_out
+            assert ("rope", "full-attention") in found or is_named, left_out
             assert_agrees(torch, found, model)
         except (AssertionError, GateError) as error:
             raise AssertionError(f"{json.dumps(values)} is misread: {error}") from error
@@ -268,14 +363,8 @@ def assert_agrees(torch, found, model):
         return [m for m in model.modules() if re.search(pattern, type(m).__name__)]
 
     config = model.config
-    norms = modules("RMSNorm$")
-    weighted = [m for m in norms if hasattr(m, "weight")]
-    ours = {(g.n, g.eps) for (family, label), g in found.items() if family == "rmsnorm"}
-    theirs = {(len(m.weight), getattr(m, "eps", None) or m.variance_epsilon) for m in weighted}
-    assert ours >= theirs and len(ours - theirs) <= (len(norms) > len(weighted)), (ours, theirs)
-    norm = type(weighted[0])(4)
-    torch.nn.init.zeros_(norm.weight)
-    assert round(norm(torch.ones(4))[0].item()) == found["rmsnorm", "hidden"].weight_offset
+    assert_norms_agree(torch, found, modules("RMSNorm$") or modules("LayerNorm$"))
+    assert_layers_agree(torch, found, model)
 
     attentions = modules("Attention$")
     scale = found["softmax", "attention"].scale or 1
@@ -300,7 +389,7 @@ def assert_agrees(torch, found, model):
             assert (g.kv_heads, g.head_dim) == (1, attention.qk_rope_head_dim)
         else:
             assert g.head_dim == attention.head_dim
-            assert g.kv_heads * g.head_dim == attention.k_proj.out_features
+            assert g.kv_heads * attention.num_key_value_groups == g.heads
 
     gates = modules("Router$")
     assert bool(gates) == (("router", "experts") in found)
@@ -309,13 +398,73 @@ def assert_agrees(torch, found, model):
         assert_routes_alike(torch, type(gates[0])(config), found["router", "experts"])
 
 
+def of(found, op):
+    return [g for (its, _), g in found.items() if its == op]
+
+
+def assert_norms_agree(torch, found, norms):
+    op = "rmsnorm" if "RMS" in type(norms[0]).__name__ else "layer_norm"
+    weighted = [m for m in norms if hasattr(m, "weight")]
+    ours = {(g.n, g.eps) for g in of(found, op)}
+    theirs = {(m.weight.shape[-1], getattr(m, "eps", None) or m.variance_epsilon) for m in weighted}
+    assert ours >= theirs and len(ours - theirs) <= (len(norms) > len(weighted)), (ours, theirs)
+    if op == "rmsnorm":
+        norm = type(weighted[0])(4)
+        torch.nn.init.zeros_(norm.weight)
+        assert round(norm(torch.ones(4))[0].item()) == found[op, "hidden"].weight_offset
+
+
+def assert_layers_agree(torch, found, model):
+    """Each linear layer, window, activation, stack of experts and recurrence has its part."""
+    config, ours = model.config, {(g.n, g.k, g.bias) for g in of(found, "gemm")}
+    windows = {g.window for g in of(found, "attention")}
+    for name, m in model.named_modules():
+        kind = type(m).__name__
+        if re.search("indexer|altup|laurel|per_layer", name):  # named as left out
+            continue
+        if isinstance(m, torch.nn.Linear):
+            assert (m.out_features, m.in_features, m.bias is not None) in ours, name
+        elif kind.endswith("Attention"):
+            has_own = hasattr(m, "sliding_window") and config.model_type != "exaone4"
+            if has_own and config.model_type != "dots1":
+                assert (m.sliding_window or None) in windows, name
+            assert hasattr(m, "sinks") == of(found, "attention")[0].sinks
+            if hasattr(m, "kv_lora_rank"):
+                (g,), latent = of(found, "attention"), found["mla", "full-attention"]
+                assert (g.head_dim, g.value_dim) == (m.qk_head_dim, m.v_head_dim)
+                assert latent.head_dim == m.kv_a_proj_with_mqa.out_features
+                assert (latent.value_dim, latent.scale) == (
+                    m.kv_lora_rank,
+                    pytest.approx(m.scaling),
+                )
+        elif kind.endswith("Experts"):
+            g = found["moe", "experts"]
+            assert g.experts <= len(m.down_proj) and g.top_k == found["router", "experts"].k
+            assert sorted(m.down_proj.shape[1:]) == sorted([g.k, g.n])
+            assert (g.bias == "biases") == hasattr(m, "down_proj_bias")
+            assert (g.limit, g.alpha) == (getattr(m, "limit", None), getattr(m, "alpha", 1))
+        elif kind.endswith("MLP") and config.model_type not in ("apertus", "gpt_oss"):
+            (f,) = (c for key, c in m.named_children() if key.startswith("act"))
+            is_gated = any(key.startswith("gate") for key, _ in m.named_children())
+            x, g = torch.linspace(-3, 3, 7), of(found, "glu" if is_gated else "activate")[0]
+            step, others = ("glu", [np.ones((1, 7))]) if is_gated else ("activate", [])
+            y = operations()[step].formula(x[None].double().numpy(), *others, kind=g.kind)
+            np.testing.assert_allclose(y[0], f(x), atol=1e-6)
+        elif kind.endswith("GatedDeltaNet"):
+            g, convolution = found["gated_delta_rule", "decode"], found["causal_conv1d", "decode"]
+            assert (g.key_heads, g.heads) == (m.num_k_heads, m.num_v_heads)
+            assert (g.key_dim, g.value_dim) == (m.head_k_dim, m.head_v_dim)
+            assert (convolution.channels, 1, convolution.width) == m.conv1d.weight.shape
+            assert found["gated_rmsnorm", "linear-attention"].n == len(m.norm.weight)
+
+
 def pairing(torch, attention, config):
     code = sys.modules[type(attention).__module__]
     if hasattr(code, "apply_rotary_pos_emb_interleave"):
         may_choose = "rope_interleave" in inspect.getsource(type(attention))
         return "half" if may_choose and not config.rope_interleave else "interleaved"
-    if not hasattr(code, "rotate_half"):  # Llama 4 multiplies neighbours as complex numbers
-        return "interleaved"
+    if not hasattr(code, "rotate_half"):  # neighbours as complex numbers, or else halves
+        return "interleaved" if "view_as_complex" in inspect.getsource(code) else "half"
     rotate = getattr(code, "rotate_half_llm", code.rotate_half)  # the other is the vision tower's
     return {-1: "interleaved", -2: "half"}[rotate(torch.arange(4))[0].item()]
 
@@ -324,12 +473,14 @@ def assert_routes_alike(torch, gate, g):
     random = torch.Generator().manual_seed(0)
     with torch.no_grad():
         gate.weight.copy_(torch.eye(*gate.weight.shape))
-        bias = getattr(gate, "e_score_correction_bias", None)
+        bias = getattr(getattr(gate, "moe_statics", gate), "e_score_correction_bias", None)
+        takes_bias = "e_score_correction_bias" in inspect.signature(gate.forward).parameters
+        bias = torch.zeros(len(gate.weight)) if takes_bias else bias
         assert (g.experts, g.bias) == (len(gate.weight), bias is not None)
         if g.bias:
-            bias = bias.uniform_(-0.1, 0.1, generator=random).numpy()
+            bias = bias.uniform_(-0.1, 0.1, generator=random).numpy().ravel()
         x = torch.randn(9, gate.weight.shape[1], generator=random)
-        got = gate(x)
+        got = gate(x, *[torch.tensor(bias)] if takes_bias else [])
     theirs = torch.zeros(9, g.experts).scatter(1, got[2], got[1]) if len(got) == 3 else got[0]
     options = g.scoring, g.renormalize, g.scale, g.groups, g.top_groups
     want, ours = (

@@ -1,10 +1,10 @@
 """Random config.json files of tiny models. Each may hold any model's keys, in any spelling."""
 
 CONTEXT = "original_max_position_embeddings"
-# What keeps every model tiny. The reader needs none of these.
+# What keeps every model tiny.
 _SMALL = {
-    "num_hidden_layers": 2, "intermediate_size": 8, "moe_intermediate_size": 8,
-    "intermediate_size_mlp": 8, "shared_expert_intermediate_size": 8, "first_k_dense_replace": 1,
+    "num_hidden_layers": 2, "intermediate_size": 8, "moe_intermediate_size": 12,
+    "intermediate_size_mlp": 20, "shared_expert_intermediate_size": 28, "first_k_dense_replace": 1,
     "vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0,
     "linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2,
     "index_n_heads": 1, "v_head_dim": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
@@ -24,6 +24,9 @@ _SOMETIMES = {
     "qk_nope_head_dim": [16],
     "num_experts": [16], "num_local_experts": [32], "n_routed_experts": [48],
     "num_experts_per_tok": [2, 3], "norm_topk_prob": [True, False, None], "n_group": [1, 4, 8],
+    "attention_bias": [True, False], "mlp_bias": [True], "use_bias": [True, False],
+    "sliding_window": [77, None], "use_sliding_window": [True], "max_window_layers": [1],
+    "n_shared_experts": [2], "mlp_only_layers": [[0]], "layer_norm_eps": [1e-3],
     "topk_group": [1, 2], "routed_scaling_factor": [1.0, 3.0],
 }  # fmt: skip
 _SCALINGS = {
@@ -62,7 +65,7 @@ def _rope_keys(random, by_layer):
 
 
 def varied_config(model_type, random):
-    by_layer = model_type.startswith(("gemma3", "gemma4"))
+    by_layer = model_type.startswith(("gemma3", "gemma4", "olmo3"))
     keys = (
         _SMALL | _some(random, _ALWAYS, 1) | _some(random, _SOMETIMES, random.choice([0.15, 0.4]))
     )

@@ -1,4 +1,6 @@
-"""`gate gen --gguf`: matvec and dequantize on rows of one tensor of each type and shape."""
+"""`gate gen --gguf`: matvec and dequantize on rows of one tensor of each type and shape, and the
+model's other kernels from its metadata.
+"""
 
 import math
 from collections import Counter
@@ -10,6 +12,7 @@ import numpy as np
 
 from kernelgate import ggml
 from kernelgate.dtypes import F32, U8
+from kernelgate.errors import GateError
 from kernelgate.fileformat import MAX_REPEATED_BYTES
 from kernelgate.terminal import count, say
 
@@ -18,7 +21,9 @@ from ..define.operation import Arrays, Draft
 from ..formats import gguf
 from ..ops.matvec import cases as matvec_cases
 from ..ops.quant import dequantize
-from .gguf_header import Tensor, tensors_of
+from .from_config import covered, table
+from .gguf_config import config_of
+from .gguf_header import Tensor, header_of
 from .source import Source, labelled, ranked, reading, with_weights
 
 SURVEYED = 1 << 24  # values of a tensor that are read, to choose rows from
@@ -101,7 +106,7 @@ def _grouped(tensors: list[Tensor]) -> Iterator[tuple[Tensor, str]]:
 
 
 def read(path: Path) -> Source:
-    tensors = tensors_of(path)
+    tensors, metadata = header_of(path)
     say(f"{path}: {count(len(tensors), 'tensor')}")
     drafts = []
     for tensor, line in _grouped(tensors):
@@ -109,5 +114,12 @@ def read(path: Path) -> Source:
         found, remarks = ([], [reason]) if reason else _drafts(tensor)
         say("; ".join([f"  {'read' if found else 'left out':10}{line}", *remarks]))
         drafts += found
+    try:
+        config = config_of(metadata, tensors)
+        kernels = covered(config, with_projections=False)
+        say(*table(config, kernels))
+        drafts += [draft for one in kernels for draft in one.drafts]
+    except GateError as error:
+        say(f"  left out  the model's other kernels: {error}")
     require(drafts, f"{path}: nothing to test: it has no matrix that matvec or dequantize takes")
     return Source({"gguf": path.name}, drafts)

@@ -1,4 +1,4 @@
-"""Lists the tensors of a GGUF model, whole or split, from its headers alone.
+"""Lists the metadata and tensors of a GGUF model, whole or split, from its headers alone.
 
 gguf's own reader maps the whole file, takes 15 s and 1 GB to unpack a large vocabulary, and refuses
 a file for one tensor of a newer type.
@@ -51,12 +51,20 @@ class _Cursor:
         return name
 
     def value(self, kind: int, count: int = 1) -> Any:
-        """A single number. Strings and arrays are stepped over, and give None."""
+        """A single number or a short string. The rest are stepped over, and give None."""
         require(self.at + count <= len(self.data), "truncated or damaged in its header")
         if kind in _SCALARS and count == 1:
             return self.take(_SCALARS[kind])[0]
         if kind in _SCALARS:
             self.at += count * struct.calcsize(_SCALARS[kind])
+        elif kind == _STRING and count == 1:
+            (length,) = self.take("Q")
+            self.at += length
+            return (
+                self.data[self.at - length : self.at].decode(errors="replace")
+                if length <= 256
+                else None
+            )
         elif kind == _STRING:
             for _ in range(count):
                 self.at += 8 + struct.unpack_from("<Q", self.data, self.at)[0]
@@ -67,7 +75,7 @@ class _Cursor:
         return None
 
 
-def _parse(path: Path, header: _Cursor) -> tuple[list[Tensor], int]:
+def _parse(path: Path, header: _Cursor) -> tuple[list[Tensor], dict[str, Any]]:
     require(header.take("4s") == (b"GGUF",), "not a GGUF file")
     version, tensor_count, key_count = header.take("IQQ")
     require(version == 0 or version & 0xFFFF, "big-endian, which is unsupported")
@@ -95,11 +103,10 @@ def _parse(path: Path, header: _Cursor) -> tuple[list[Tensor], int]:
             end = start + offset + math.prod(dims) // values * each
             require(end <= size, f"truncated: {name} ends at byte {end:,} of {size:,}")
         tensors.append(Tensor(path, start + offset, name, type_name, tuple(reversed(dims))))
-    return tensors, int(numbers.get("split.count", 1))
+    return tensors, numbers | {"split.count": int(numbers.get("split.count", 1))}
 
 
-def _read_part(path: Path) -> tuple[list[Tensor], int]:
-    """A file's tensors, and the number of files that its model is split into."""
+def _read_part(path: Path) -> tuple[list[Tensor], dict[str, Any]]:
     with reading(path), path.open("rb") as stream:
         length = min(path.stat().st_size, _LONGEST_HEADER)  # a whole model may exceed `ulimit -v`
         with mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_READ) as data:
@@ -109,13 +116,13 @@ def _read_part(path: Path) -> tuple[list[Tensor], int]:
                 raise GateError(f"truncated or damaged in its header: {error}") from error
 
 
-def tensors_of(path: Path) -> list[Tensor]:
-    """Any file of a split model stands for them all."""
-    tensors, files = _read_part(path)
-    if files <= 1:
-        return tensors
+def header_of(path: Path) -> tuple[list[Tensor], dict[str, Any]]:
+    """The tensors and the metadata. Any file of a split model stands for them all."""
+    tensors, metadata = _read_part(path)
+    if (files := metadata["split.count"]) <= 1:
+        return tensors, metadata
     ending = f"-of-{files:05}.gguf"
     if not (named := re.fullmatch(rf"(.*)-\d{{5}}{re.escape(ending)}", path.name, re.DOTALL)):
         raise GateError(f"{path}: one of {files} files, but not named like MODEL-00001{ending}")
-    parts = (path.with_name(f"{named[1]}-{n + 1:05}{ending}") for n in range(files))
-    return [tensor for part in parts for tensor in _read_part(part)[0]]
+    parts = [_read_part(path.with_name(f"{named[1]}-{n + 1:05}{ending}")) for n in range(files)]
+    return [tensor for own, _ in parts for tensor in own], parts[0][1]
