@@ -266,6 +266,38 @@ sigmoid_gate = row_gate = _step(3)
 activate, cap_logits, multiply = _step(2, kind="gelu"), _step(2, cap=1), _step(2, factor=1)
 
 
+def _sampler_inputs():
+    for (rows, n), dtype in product(
+        ((1, 2), (1, 151936), (64, 151936), (3, 262143), (HUGE // 128, 128)), (np.float32, BF16)
+    ):
+        yield Tensor((rows, n), dtype), *[Tensor((rows,))] * 5
+
+
+def filter_logits(kernel):
+    for tensors in _sampler_inputs():
+        kernel(*tensors)
+
+
+def sample(kernel):
+    for tensors in _sampler_inputs():
+        kernel(*tensors, seed=-1)
+
+
+def gated_delta_rule(kernel):
+    widths = (128, 128), (256, 256), (7, 3)
+    batches = (1, 4096), (64, 64), (66_000, HUGE // 4096)
+    for (dk, dv), (n, t), dtype in product(widths, batches, (np.float32, np.float16, BF16)):
+        k, v, other = Tensor((t, 16, dk), dtype), Tensor((t, 32, dv), dtype), Tensor((n,))
+        kernel(k, k, v, *[other] * 5, v, other, scale=1.0)
+
+
+def causal_conv1d(kernel):
+    shapes = (1, 8192, 4), (HUGE // 128, 128, 2), (HUGE // 1001, 1001, 16)
+    for (tokens, channels, width), dtype in product(shapes, (np.float32, np.float16, BF16)):
+        x, other = Tensor((tokens, channels), dtype), Tensor((1,))
+        kernel(x, Tensor((channels, width), dtype), *[other] * 3, x, silu=True)
+
+
 if __name__ == "__main__":
     for op, kernel in load_kernels(*sys.argv[1:]).items():
         globals()[op](kernel)  # so a new kernel must bring its shapes

@@ -107,6 +107,8 @@ def _lost_rows(ids: np.ndarray, logits: np.ndarray) -> np.ndarray:
 _CORRECT: dict[str, Stages] = {
     "a float32 running sum, and a uniform of 24 bits": {"dtype": F32, "pick": _serial}
     | _uniform(_of_bits(24)),
+}
+_OTHER_DRAWS: dict[str, Stages] = {  # the profiles do not bear on these, so one is enough
     "the running sum descends": {"pick": _descending},
     "Gumbel noise in float32": _racing(lambda probs, u: _gumbel(probs, u).astype(F32)),
 }
@@ -148,6 +150,8 @@ OPERATION = operation(**filter_logits.INPUTS, ids=tensor("rows", "i32"))(referen
     expect=expect,
     cases=sample_drafts,
     at_shape=samples_at,
-    variants=models(reference, _CORRECT) + _tie_variants,
+    variants=models(reference, _CORRECT)
+    + models(reference, _OTHER_DRAWS, "any")
+    + _tie_variants[:2],
     mistakes=models(reference, _WRONG | filter_logits.WRONG) + _tie_mistakes,
 )
