@@ -107,9 +107,10 @@ def _scan(
     squares = np.square(tokens.beta * tokens.v), arithmetic.rounding(state) / arithmetic.unit**2
     columns = sum(part.mean(axis=1, keepdims=True) for part in squares)
     carried, lean, outs = None, np.zeros(state.shape), []
+    state_variance = np.zeros(state.shape)
     for start, end in pairwise(edges):
         own = tokens[start:end]
-        chunk = _Chunk(own, state, arithmetic)
+        chunk = _Chunk(own, state, SIGMAS * np.sqrt(state_variance), arithmetic)
         out_variance = chunk.out_variance
         state_variance = chunk.elementwise + sum(np.square(to) @ of for to, of in chunk.sources)
         if carried is not None:
@@ -144,7 +145,9 @@ class _Chunk:
     before that product is corrected by later tokens, as in the recurrence; a later one is not.
     """
 
-    def __init__(self, tokens: Tokens, state: np.ndarray, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, tokens: Tokens, state: np.ndarray, doubt: np.ndarray, arithmetic: Arithmetic
+    ) -> None:
         q, k, v, g, beta = tokens.q, tokens.k, tokens.v, tokens.g, tokens.beta
         rounding, square, n = arithmetic.rounding, np.square, q.shape[1]
         seen, earlier, total = np.tri(n), np.tri(n, k=-1), np.cumsum(g, axis=1)
@@ -161,11 +164,19 @@ class _Chunk:
         u, w = inverse @ (written - erased), inverse @ erasers
         writers, left = between[:, -1:] * k.mT, since[:, -1:] * state
         erases = writers @ w
-        self.out, self.state = read + scores @ u, left + writers @ u
+        within = scores @ u
+        self.out, self.state = read + within, left + writers @ u
         # How the output and the next state depend on this state.
         self.reads, self.keeps = readers - scores @ w, since[:, -1:] * np.eye(k.shape[2]) - erases
 
-        u2, state2, inverse2 = square(u), square(state), square(inverse)
+        # A kernel rounds its own values, and where a large state was erased those are all error.
+        state = np.hypot(state, doubt)
+        erased, read = (
+            np.hypot(erased, off := np.abs(erasers) @ doubt),
+            np.hypot(read, np.abs(readers) @ doubt),
+        )
+        u = np.sqrt(square(u) + (inverse2 := square(inverse)) @ square(off))
+        u2, state2 = square(u), square(state)
         sides2 = square(written) + square(erased)
 
         def products(left: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -173,10 +184,15 @@ class _Chunk:
             operands = rounding(left, 2) @ square(k.mT) + square(left) @ rounding(k.mT, 2)
             return square(between) * operands + rounding(values, 2) + between_error * square(values)
 
-        before = rounding(written, 2) + rounding(erased, 2) + since_error * square(erased)
+        before = (
+            rounding(written)
+            + rounding(beta) * square(v)
+            + rounding(erased, 2)
+            + since_error * square(erased)
+        )
         before += rounding(erasers, 3) @ state2
         before += (products(beta * k, overlaps) * earlier) @ np.maximum(u2, inverse2 @ sides2)
-        after = rounding(u, 2) + rounding(inverse @ written) + rounding(w) @ state2
+        after = rounding(u) + rounding(inverse @ written) + rounding(w) @ state2
         after += (rounding(inverse) * earlier) @ sides2
         before, after, copy = before * tokens.repeats, after * tokens.repeats, rounding(state)
 
@@ -187,13 +203,14 @@ class _Chunk:
             + (products(q, scores) * seen) @ u2
             + rounding(readers, 3) @ state2
             + rounding(read)
-            + rounding(scores @ u)
+            + rounding(within)
             + since_error * square(read)
         )
         # Errors that enter the state along the columns of a matrix, and those of single elements.
         self.sources = [
             (writers @ inverse, before),
             (writers, after + between_error[:, -1:].mT * u2),
+            (k.mT, rounding(between[:, -1:].mT * u) * tokens.repeats),
             (erases, copy),
         ]
         self.elementwise = (

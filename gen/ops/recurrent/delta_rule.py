@@ -179,7 +179,7 @@ def expect(
         raise Unbounded("the recurrence is not finite; keep g at most 0, and beta · |k|² at most 2")
     # The elements of a row share the errors of its scores, so none counts as independent.
     specified = np.broadcast_to(sequence[:, None, None] >= 0, v.shape)
-    rule = bounded("out", out, v.dtype, drift=radius, span=v[:1].size,
+    rule = bounded("out", out, v.dtype, drift=radius, span=v[:1].size, leans=v.dtype != F32,
                    specified=None if specified.all() else specified.copy())  # fmt: skip
     if arithmetic.operands != F32 and repeats == 1 and specified.any():
         rule = _with_gain_limit(rule, radius / SIGMAS, sequence, arithmetic)

@@ -57,9 +57,9 @@ template <class T, int N, int COUNT> struct alignas(sizeof(T) * N) PerChannel {
 };
 
 // For channels that fill whole vectors of 8 bytes.
-template <class T, int W, int AHEAD = 4>
+template <class T, int W>
 __global__ void __launch_bounds__(128) convolve_vectors(Convolution<T> c) {
-  constexpr int N = 8 / sizeof(T);
+  constexpr int N = 8 / sizeof(T), AHEAD = 4;
   using Row = Vector<T, N>;
   int channel, first;
   let_next_kernel_start();

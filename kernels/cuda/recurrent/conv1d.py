@@ -13,7 +13,7 @@ from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
 _VECTOR_BYTES = 8
-_LONGEST_RUN = 16  # each run reads W - 1 rows that are not its own
+_LONGEST_RUN = 32  # each run reads W - 1 rows that are not its own
 _THREADS_WANTED = 1024  # on each multiprocessor, before runs grow
 
 
