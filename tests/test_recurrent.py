@@ -86,6 +86,36 @@ def test_every_variant_passes_at_any_shape(data, sequences, length, key_dim, l2n
             assert all(one.passed for one in findings(case.rules[profile], outputs)), variant.name
 
 
+def test_the_error_of_a_large_state_outlasts_its_erasure():
+    # Equal keys erase the state within a chunk, but what a kernel rounds next is its own error.
+    n, rng = 200, np.random.default_rng(0)
+    case = {
+        "q": np.ones((n, 1, 1)),
+        "k": np.full((n, 1, 1), 0.99),
+        "v": rng.random((n, 1, 8)) / 1e4,
+    }
+    case = {name: cast(x, BF16) for name, x in case.items()} | ragged([n], [0])
+    case |= {"g": np.full((n, 1), -1e-4, F32), "beta": np.full((n, 1), 0.3, F32), "scale": 0.3}
+    case["state"] = cast(100 * rng.standard_normal((1, 1, 1, 8)), F32)
+    rules = call(delta_rule.expect, case, "chunked").rules
+    for variant in delta_rule.OPERATION.variants:
+        got = call(variant.compute, case, "chunked")
+        assert all(one.passed for one in findings(rules, got | {"out": cast(got["out"], BF16)}))
+
+
+@pytest.mark.gpu
+def test_the_cuda_kernel_meets_f32_a_token_at_a_time():
+    import cupy
+
+    from kernelgate.kernels.cuda.recurrent.delta_rule import gated_delta_rule
+
+    for case in cases("gated_delta_rule/*f16*/*/5x200x*", "gated_delta_rule/*/long-*"):
+        given = {name: cupy.asarray(array) for name, array in case.inputs.items()}
+        out = cupy.empty_like(given["v"])
+        gated_delta_rule(**given, **case.params, out=out, scratch=None)
+        case.check(profile="f32", out=out.get(), state=given["state"].get())
+
+
 def test_the_cases_keep_the_contract():
     for case in cases(
         "gated_delta_rule/*/reflections/5x5x*", "gated_delta_rule/*/strong-decay/5x5x*"

@@ -31,7 +31,8 @@ class Batch:
     def indices(self, draw: Draws) -> Arrays:
         """Slots are shuffled. The last one is used, and so is slot 0 if there are two sequences."""
         inner = 1 + draw.permutation("slots", max(self.pool - 2, 0))
-        used = [self.pool - 1, 0, *inner][: self.pool - self.spare]
+        count = self.pool - self.spare
+        used = [self.pool - 1, *inner[: count - 2], 0][:count]
         slots = np.full(len(self.lengths), -1, I32)
         slots[np.isin(np.arange(len(slots)), self.padding, invert=True)] = used
         return {"offsets": np.cumsum([0, *self.lengths]).astype(I32), "slots": slots}

@@ -37,7 +37,7 @@ class Arithmetic:
         """The variance of so many roundings, and of as many float32 dot products."""
         floor = max(float(ulp(0, self.operands)) / 2, FLUSHED)
         relative = self.unit**2 + (self.depth + 16) * U32**2
-        return times / 3 * (relative * np.square(values) + floor**2)
+        return times / 3 * (relative * np.square(values) + floor**2 * (values != 0))
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class _Chunk:
             square(scores @ inverse) @ before
             + square(scores) @ after
             + square(self.reads) @ copy
-            + (products(q, scores) * seen) @ u2
+            + products(q, scores) @ u2
             + rounding(readers, 3) @ state2
             + rounding(read)
             + rounding(within)

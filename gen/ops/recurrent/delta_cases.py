@@ -185,8 +185,8 @@ def drafts() -> Iterator[Draft]:
         yield _draft("ordinary", _ORDINARY, dtype, batch, Heads(), l2norm, scale=0.37)
         turns = cycle((False, True))
         for name, kind in KINDS.items():
-            # Short sequences and float32 take turns with the option.
-            if (dtype != F32 and batch is not DRAFTS) or next(turns) == l2norm or name == "norms":
+            # In float32 the kinds take turns with the option.
+            if dtype != F32 or next(turns) == l2norm or name == "norms":
                 yield _draft(name, kind, dtype, batch, one_key, l2norm)
 
     turn, hazard = cycle(paths[1::2] + paths[::2] + paths[:1]), "Heads of other sizes and counts."

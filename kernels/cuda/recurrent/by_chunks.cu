@@ -188,9 +188,11 @@ __global__ void __launch_bounds__(128, 3) prepare_chunks(DeltaRule<T> d, Workspa
               float first = decay(s), second = decay(s + 1), beta = betas[h][t];
               const float *score = qk[eighth] + 2 * below, *overlap = kk[eighth] + 2 * below;
               words[half] = pack<T>(first * score[0], second * score[1]);
-              store_vector<2>(lowers[h][t] + s, {beta * first * overlap[0], beta * second * overlap[1]});
+              store_vector<2>(lowers[h][t] + s,
+                              {beta * first * overlap[0], beta * second * overlap[1]});
             }
-            gates[h].scores.tiles[Triangle::place(2 * warp + below, quarter)][lane] = {words[0], words[1]};
+            int place = Triangle::place(2 * warp + below, quarter);
+            gates[h].scores.tiles[place][lane] = {words[0], words[1]};
           }
     __syncthreads();
     // The long rows of neighbouring blocks go to other schedulers.
@@ -239,7 +241,8 @@ INLINE void scale_tokens(ByToken& matrix, const float* factors) {
 
 // sums = since · (Sᵀ @ rowsᵀ)
 template <class T, int D>
-INLINE void read_state(ByToken& sums, const Handover<D>& held, const uint4* rows, const Gates& gates) {
+INLINE void read_state(ByToken& sums, const Handover<D>& held, const uint4* rows,
+                       const Gates& gates) {
 #pragma unroll
   for (int step = 0; step < D / 16; ++step) {
     Vector<u32, 4> a = held.state[step][threadIdx.x % 32];
@@ -254,7 +257,8 @@ INLINE void read_state(ByToken& sums, const Handover<D>& held, const uint4* rows
 }
 
 // sums += left @ triangleᵀ, where left(quarter) gives 16 of its tokens.
-template <class T, class Left> INLINE void add_product(ByToken& sums, const Triangle& right, Left left) {
+template <class T, class Left>
+INLINE void add_product(ByToken& sums, const Triangle& right, Left left) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     Vector<u32, 4> a = left(quarter);
@@ -290,7 +294,8 @@ __global__ void __launch_bounds__(256) scan_chunks(DeltaRule<T> d, Workspace w, 
   int first_column = blockIdx.x % slabs * 16 * pairs, left = first_column + 16 * pair;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  int start = d.offsets[sequence], length = d.offsets[sequence + 1] - start, slot = d.slots[sequence];
+  int start = d.offsets[sequence], length = d.offsets[sequence + 1] - start;
+  int slot = d.slots[sequence];
   if (length <= d.few || slot < 0) return;
   int chunks = (length - 1) / CHUNK + 1, g = lane / 4, c = lane % 4 * 2;
 
@@ -298,6 +303,7 @@ __global__ void __launch_bounds__(256) scan_chunks(DeltaRule<T> d, Workspace w, 
     i64 pitch = i64(d.heads) * d.value_dim, origin = start * pitch + i64(head) * d.value_dim;
     int loaders = 32 * pairs, own = threadIdx.x - loaders, ahead = max(stages - 1, 1);
     int first = w.first_of[sequence], key_head = d.key_head_of(head);
+    auto keys = static_cast<const Keys<D>*>(w.keys);
     auto copy = [&](auto& to, const auto& from) {
 #pragma unroll 8
       for (int i = own; i < sizeof to / 16; i += loaders)
@@ -306,7 +312,7 @@ __global__ void __launch_bounds__(256) scan_chunks(DeltaRule<T> d, Workspace w, 
     auto load = [&](int chunk) {
       if (chunk < chunks) {
         Stage<D>& stage = ring[chunk % stages];
-        copy(stage.keys, static_cast<Keys<D>*>(w.keys)[i64(first + chunk) * d.key_heads + key_head]);
+        copy(stage.keys, keys[i64(first + chunk) * d.key_heads + key_head]);
         copy(stage.gates, w.gates[i64(first + chunk) * d.heads + head]);
         // Past the edges, real values stand in: their beta is 0, or their column is not stored.
         const T* column = d.v + origin + min(left + lane % 2 * 8, d.value_dim - 8);
@@ -344,7 +350,8 @@ __global__ void __launch_bounds__(256) scan_chunks(DeltaRule<T> d, Workspace w, 
   auto for_each_element = [&](auto use) {
 #pragma unroll
     for (int i = 0; i < D / 2; ++i)
-      if (int row = i / 4 * 8, column = i / 2 % 2 * 8; row < d.key_dim && left + column < d.value_dim)
+      if (int row = i / 4 * 8, column = i / 2 % 2 * 8;
+          row < d.key_dim && left + column < d.value_dim)
         use(s[i / 4][i % 4], own[(row + i % 2) * d.value_dim + column]);
   };
   for_each_element([](float& kept, float& stored) { kept = stored; });
@@ -368,7 +375,8 @@ __global__ void __launch_bounds__(256) scan_chunks(DeltaRule<T> d, Workspace w, 
       return as_operand<T>(x + 2 * quarter);
     });
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) held.u[quarter][lane] = as_operand<T>(u + 2 * quarter);
+    for (int quarter = 0; quarter < 4; ++quarter)
+      held.u[quarter][lane] = as_operand<T>(u + 2 * quarter);
     meet();
     scale_tokens(u, stage.gates.until);
     float decay = stage.gates.since[CHUNK - 1];

@@ -1,6 +1,6 @@
 // The delta rule a token at a time, in float32. The state's columns are independent, so a warp
 // keeps 4 · N of them in registers, and needs no other warp. Lane l has ROWS rows from
-// ROWS · (l / 4) on, and N columns. Both products read the old state, so one reduction serves a token:
+// ROWS · (l / 4) on, and N columns. Both products read the old state, so a token has one reduction:
 //
 //   u = beta (v - decay kᵀS)      out = decay qᵀS + (q·k) u      S = decay S + k u
 //

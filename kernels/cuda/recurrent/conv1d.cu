@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(128) convolve_vectors(Convolution<T> c) {
       if (a < to - from) next[a] = x_at(from + a);
     float past[W - 1][N];
     if (from == start) {
-      auto own = reinterpret_cast<PerChannel<T, N, W - 1>*>(c.state) + (i64(slot) * c.channels + channel) / N;
+      auto own = reinterpret_cast<PerChannel<T, N, W - 1>*>(c.state) +
+                 (i64(slot) * c.channels + channel) / N;
       auto held = *own;
 #pragma unroll
       for (int j = 0; j < W - 1; ++j) {
@@ -141,13 +142,14 @@ template <class T> __global__ void __launch_bounds__(128) convolve_any(Convoluti
   c.for_each_part(first, [&](int from, int to, int start, int end, int slot) {
     int past = c.width - 1;
     T* own = c.state + (i64(slot) * c.channels + channel) * past;
+    const T* taps = c.weight + i64(channel) * c.width;
     auto input = [&](int token) {
       return token < start ? own[token - start + past] : c.x[i64(token) * c.channels + channel];
     };
     for (int token = from; token < to; ++token) {
       float sum = c.bias ? to_float(c.bias[channel]) : 0;
       for (int j = 0; j <= past; ++j)
-        sum = fmaf(to_float(c.weight[i64(channel) * c.width + j]), to_float(input(token - past + j)), sum);
+        sum = fmaf(to_float(taps[j]), to_float(input(token - past + j)), sum);
       c.y[i64(token) * c.channels + channel] = from_float<T>(c.activated(sum));
     }
     if (from == start)

@@ -41,7 +41,8 @@ template <class T, int N> struct Row {
       Vector<T, N> loaded[AHEAD];
 #pragma unroll
       for (int a = 0; a < AHEAD; ++a)
-        if (first + a * stride < vocabulary) loaded[a] = load_vector<N>(logits + first + a * stride);
+        if (first + a * stride < vocabulary)
+          loaded[a] = load_vector<N>(logits + first + a * stride);
 #pragma unroll
       for (int a = 0; a < AHEAD; ++a)
         if (first + a * stride < vocabulary) {
@@ -95,7 +96,9 @@ template <class T, int N> struct Row {
 #pragma unroll 1
     for (int shift = FIRST_SHIFT;; shift = max(shift - 9, 0)) {
       Bin bin = team.reaching(target, [&](u32* bins) {
-        for_each_key(low, limit, [&](u32 key) { atomicAdd(bins + (key - low >> shift), units(key)); });
+        for_each_key(low, limit, [&](u32 key) {
+          atomicAdd(bins + (key - low >> shift), units(key));
+        });
       });
       if (bin.number == BINS) return limit;
       low += bin.number << shift, target -= bin.before;
