@@ -180,6 +180,8 @@ def _both() -> Iterator[Rows]:
         yield Rows(name, ("Every row has the same filters.", leaders[1]), dtype, n, settings)
         if "top" in name and n != 4096:
             yield Rows(f"{name}-ties", KINDS["ties"], dtype, n, settings)
+    fine = "Close logits at each cut show a rounded setting.", lambda v: (v.row - v.column) / 8192
+    yield Rows("fine-steps", fine, F32, 4096, (S(1, 0, 1, 0.7), S(1, 0, 0.7), S(0.7, 0, 1, 0.9)))
     hazard = "Vocabularies that fill no whole vector, warp or block."
     for n, dtype in product((2, 3, 7, 31, 33, 128, 255, 257, 1023, 1025, 2050, 8193), TYPES):
         yield Rows("tails", (hazard, leaders[1]), dtype, n, _mixed(n, n))
