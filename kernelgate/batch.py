@@ -127,4 +127,5 @@ class Batch:
         shared = [name for name in self.tensors if name not in self.axes]
         read = sum(self.tensors[name].nbytes * shares.get(name, 1) for name in shared)
         own = sum(self.tensors[name].nbytes for name in self.divided) / self.size
-        return self.member_rows * (read + own)
+        # A recurrence passes over its rows once, and holds its state meanwhile.
+        return (1 if self.written_pools else self.member_rows) * (read + own)

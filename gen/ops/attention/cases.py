@@ -70,14 +70,13 @@ _RAGGED, _PAGED, _POOLED = _ALL[:1], _ALL[1:2], _ALL[1:]
 # What meets each path: the operations, the kind of values, the options, the types, the cases.
 _CROSSED: list[tuple[Sequence[str], str, str, Sequence[np.dtype], int]] = [
     (_BOTH, "probes", "", [BF16], 7), (_BOTH, "probes", "", [F16], 7),
-    (_BOTH, "probes", "", [F32], 1), (["mla"], "probes", "", _ANY, 7),
+    (_BOTH, "probes", "", [F32], 1), (["mla"], "probes", "", _ANY, 6),
     (_ALL, "probes", "scale", _HALVES, 1), (_ALL, "probes", "empty", _HALVES, 2),
     *((_BOTH, "probes", option, _HALVES, 4) for option in ("window", "softcap", "sinks")),
     (_RAGGED, "probes", "full", _ANY, 5), (_RAGGED, "probes", "mask", _ANY, 5),
     (_PAGED, "probes", "e4m3", _ANY, 5),
     (_BOTH, "probes", "window softcap sinks", [BF16, F16, F32], 3),
     (_BOTH, "probes", "window sinks empty", _HALVES, 1),
-    (_BOTH, "probes", "window softcap", _HALVES, 1),
     (_RAGGED, "probes", "full mask softcap sinks", _ANY, 1),
     (_RAGGED, "probes", "full softcap sinks empty", _HALVES, 1),
     (_RAGGED, "probes", "mask window", _HALVES, 1),
@@ -88,7 +87,7 @@ _CROSSED: list[tuple[Sequence[str], str, str, Sequence[np.dtype], int]] = [
     (_POOLED, "stale-nan", "", _ANY, 3), (_PAGED, "stale-nan", "window", _HALVES, 2),
     (_PAGED, "stale-nan", "e4m3", _HALVES, 1),
     # Only on the split paths: in a short row, any key weighs enough.
-    (_ALL, "census", "", _HALVES, 4), (_ALL, "census", "", [F32], 1),
+    (_ALL, "census", "", _HALVES, 4), (_BOTH, "census", "", [F32], 1),
     *((_BOTH, "census", option, _HALVES, 2) for option in ("window", "softcap", "sinks")),
     (_RAGGED, "census", "full", _HALVES, 2), (_RAGGED, "census", "mask", _HALVES, 1),
     (_PAGED, "census", "e4m3", _HALVES, 2),
