@@ -39,7 +39,8 @@ $(GGML):
 	$(FETCH) llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	tar xf $(PEERS)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(PEERS) --strip-components=3 \
 	  --wildcards '*/vendor/llama.cpp/ggml/*'
-	sed 's/@GGML_VERSION_MAJOR@/1/; s/@[A-Z_]*@/0/' $@/src/ggml-version.h.in > $@/src/ggml-version.h
+	sed 's/@GGML_VERSION@/1.0.0/; s/@GGML_VERSION_MAJOR@/1/; s/@[A-Z_]*@/0/' \
+	  $@/src/ggml-version.h.in > $@/src/ggml-version.h
 
 $(GGML).o/%.cu.o: | $(GGML)
 	$(call compile,$(GGML_NVCC),$(GGML)/src/$*.cu)

@@ -2,7 +2,8 @@
 
 gate bench vectors --impl cuda --impl peers/torch_speed.py
 
-They take only the options of the timed cases. The other torch_*.py files cover the rest.
+They take only the options of the timed cases.
+`--impl torch` and `--impl transformers` cover the rest.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """Each example passes, and fails with a useful message once it has a one-line fault."""
 
+import re
 import shutil
 from importlib.util import find_spec
 
@@ -10,6 +11,7 @@ GPU = pytest.mark.gpu
 EPS = "looks like: eps is left out"
 RMSNORM = "rmsnorm/f32/basic/*", "rmsnorm/f32/tiny/*", "rmsnorm/f32/eps*", "rmsnorm/f32/tails/*x33"
 SOFTMAX = "softmax/*/basic/*", "softmax/f32/high/*"
+PAGED = ("paged_attention/bf16/basic/*", "paged_attention/f16/probes/*decode/*x128-*")
 
 EXAMPLES = [
     pytest.param("rmsnorm.c", "rmsnorm.c", "n) + eps)", "n) + 0 * eps)", EPS, id="c"),
@@ -21,6 +23,15 @@ EXAMPLES = [
         "wrote 4 bytes past the end of y",
         marks=GPU,
         id="triton",
+    ),
+    pytest.param(
+        "paged_decode_triton.py",
+        "paged_decode_triton.py",
+        "seen = j < length",
+        "seen = j < length - (length > 1)",
+        "FAIL  paged_attention/",
+        marks=GPU,
+        id="triton-paged-decode",
     ),
     pytest.param(
         "softmax_jax.py",
@@ -58,7 +69,9 @@ def test_example(gate, vectors, tmp_path, has_fault, example, file, right, wrong
         impl = ["--impl", source]
     else:
         impl = ["--promise", "batch_invariant", "--", compiled(source)]
-    path = vectors(*(SOFTMAX if "softmax" in example else RMSNORM))
+    path = vectors(
+        *{"softmax": SOFTMAX, "paged": PAGED, "rmsnorm": RMSNORM}[re.split("[._]", example)[0]]
+    )
     ran = gate("run", path, *impl)
     assert ran.status == has_fault, ran.out + ran.err
     assert (message in ran.out) == has_fault, ran.out

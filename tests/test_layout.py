@@ -40,7 +40,9 @@ def test_no_side_imports_another(folder):
 def test_kernels_and_peers_use_only_the_public_api():
     for folder in "kernels", "peers", "examples":
         for path in sources(folder):
-            assert set(imported(path)) <= PUBLIC | {"gen" if folder == "examples" else folder}, path
+            assert set(imported(path)) <= PUBLIC | {"gen" if folder == "examples" else "kernels"}, (
+                path
+            )
 
 
 def test_the_runner_names_no_operation():

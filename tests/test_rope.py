@@ -1,5 +1,4 @@
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +21,6 @@ from kernelgate.gen.ops.rope.cases import (
 )
 from kernelgate.kernels.cpu.rope import rope as cpu_rope
 
-PEER = Path(__file__).parent.parent / "peers" / "torch_rope.py"
 POSITIONS = st.integers(0, LAST_POSITION)
 ANY_SCALING = st.sampled_from([None, *(scaling for _, _, scaling in SCALINGS.values())])
 
@@ -126,6 +124,6 @@ def test_the_gate_fails_rope_in_the_wrong_mode(gate, vectors, impl):
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
 @pytest.mark.parametrize("ids", ["rope*-s[78]-*", pytest.param("rope*", marks=pytest.mark.slow)])
 def test_transformers_passes_in_both_profiles(gate, vectors, ids):
-    ran = gate("run", vectors(ids), "--impl", PEER, "--strict")
+    ran = gate("run", vectors(ids), "--impl", "transformers", "--strict")
     assert ran.status == 0, ran.out + ran.err
     assert {case["profile"] for case in ran.cases} == {"f32", "half"}

@@ -1,6 +1,5 @@
 import itertools
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ from kernelgate.gen.ops.router import router
 from kernelgate.gen.ops.router.cases import REQUIRED_KINDS, RouterGeometry, at_shape
 from kernelgate.kernels.cpu.router import router as cpu_router
 
-PEER = Path(__file__).parent.parent / "peers" / "torch_router.py"
 SCORINGS = st.sampled_from(["softmax", "sigmoid"])
 BIASES = st.floats(-2, 2, width=32, allow_subnormal=False) | st.just(-np.inf)
 
@@ -231,10 +229,12 @@ def test_a_router_whose_ties_go_to_the_largest_index(gate, vectors, impl, profil
     assert ("the smallest index wins" in ran.out) == (verdict == "fail")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
 def test_pytorch_passes_apart_from_the_clamp(gate, family):
-    known = PEER.with_suffix(".known-failures")
-    ran = gate("run", family("router"), "--impl", PEER, "--known-failures", known)
-    assert ran.status == 0, ran.out + ran.err
+    assert gate("run", family("router"), "--impl", "torch").status == 0
+    ran = gate("run", family("router"), "--impl", "transformers")
+    assert ran.status == 1, ran.out + ran.err
+    assert "known finding: Qwen3MoeTopKRouter divides" in ran.out
     assert ran.verdicts.count("fail") == 2
-    assert ran.verdicts.count("pass") >= 200
+    assert ran.verdicts.count("pass") >= 100

@@ -3,7 +3,6 @@
 import math
 from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from kernelgate.gen.ops.rmsnorm import rmsnorm
 from kernelgate.gen.ops.softmax import softmax
 from kernelgate.gen.registry import operations
 
-PEER = Path(__file__).parent.parent / "peers" / "torch_rows.py"
 needs_torch = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("transformers")), reason="needs torch and transformers"
 )
@@ -175,8 +173,10 @@ def test_scaling_in_the_tensors_type_passes_only_as_half():
 @needs_torch
 @pytest.mark.parametrize("pattern", ["*x[237]?", pytest.param("*", marks=pytest.mark.slow)])
 def test_pytorch_and_transformers_pass(gate, vectors, pattern):
-    ran = gate("run", vectors(f"rmsnorm/{pattern}", f"softmax/{pattern}"), "--impl", PEER)
+    path = vectors(f"rmsnorm/{pattern}", f"softmax/{pattern}")
+    ran = gate("run", path, "--impl", "torch", "--strict")
     assert ran.status == 0, ran.out + ran.err
-    assert ran.out.count(f"{PEER.name}:") >= 5
-    passed = {case["id"] for case in ran.cases if case["verdict"] == "pass"}
-    assert passed == {case["id"] for case in ran.cases}
+    ran = gate("run", path, "--impl", "transformers")
+    assert ran.status == 0, ran.out + ran.err
+    passed = {case["kernel"] for case in ran.cases if case["verdict"] == "pass"}
+    assert passed == {"llama", "gemma", "eager_softmax"}

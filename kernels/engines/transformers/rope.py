@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.models.glm import modeling_glm
-from transformers.models.gpt_neox import modeling_gpt_neox
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import kernelgate
 
-_MODELS = {"half": modeling_gpt_neox, "interleaved": modeling_glm}
+from . import TRANSFORMERS
+from ._models import of_model
+
+_MODELS = {"half": "gpt_neox", "interleaved": "glm"}
 
 
 @kernelgate.kernel("rope_apply", arrays="torch", profile="half")
@@ -21,7 +20,8 @@ def rope_apply(
 ) -> dict[str, Tensor]:
     """Each step rounds to the tables' type. Tables of [B, S, rotary_dim] work too."""
     heads_first = (torch.einsum(f"{layout}->BNSD", x) for x in (q, k))
-    turned = _MODELS[mode].apply_rotary_pos_emb(*heads_first, cos, sin, unsqueeze_dim=-3)
+    apply = of_model(_MODELS[mode], "apply_rotary_pos_emb")
+    turned = TRANSFORMERS.call(apply, *heads_first, cos, sin, unsqueeze_dim=-3)
     q_out, k_out = (torch.einsum(f"BNSD->{layout}", x).to(q.dtype) for x in turned)
     return {"q_out": q_out, "k_out": k_out}
 
@@ -34,12 +34,12 @@ def rope_apply_in_float32(
 
 
 @cache
-def _embedding(device: torch.device, rotary_dim: int, **parameters: Any) -> LlamaRotaryEmbedding:
+def _embedding(device: torch.device, rotary_dim: int, **parameters: Any) -> Any:
     context = parameters.get("factor", 1) * parameters.get("original_max_position_embeddings", 1)
-    config = LlamaConfig(
+    config = TRANSFORMERS.find(":LlamaConfig")(
         head_dim=rotary_dim, max_position_embeddings=int(context), rope_parameters=parameters
     )
-    return LlamaRotaryEmbedding(config).to(device)
+    return of_model("llama", "LlamaRotaryEmbedding")(config).to(device)
 
 
 @kernelgate.kernel("rope", arrays="torch", profile="half")

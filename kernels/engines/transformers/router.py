@@ -1,4 +1,4 @@
-"""The router in plain PyTorch, and in the router modules of transformers' models."""
+"""The router modules of Qwen3-MoE, DeepSeek-V3 and ERNIE 4.5."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,23 +6,14 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
-from transformers.models.ernie4_5_moe.modeling_ernie4_5_moe import Ernie4_5_MoeTopKRouter
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 import kernelgate
 
-
-@kernelgate.kernel("router", arrays="torch", profile="ordered")
-def stable_sort(logits: Tensor, *, k: int) -> dict[str, Tensor]:
-    """torch.topk promises nothing about ties; a stable sort does."""
-    scores, ids = logits.float().softmax(1).sort(dim=1, descending=True, stable=True)
-    chosen = scores[:, :k]
-    return {"ids": ids[:, :k].int(), "weights": chosen / chosen.sum(1, True).clamp(min=2**-14)}
+from ._models import of_model
 
 
 @kernelgate.kernel("router", arrays="torch", profile="unordered")
-def transformers_module(
+def router_module(
     logits: Tensor,
     *,
     k: int,
@@ -41,11 +32,11 @@ def transformers_module(
     )  # fmt: skip
     with logits.device:
         if scoring == "sigmoid":
-            module = owner = DeepseekV3TopkRouter(config)
+            module = owner = of_model("deepseek_v3", "DeepseekV3TopkRouter")(config)
         elif groups == 1 and bias is None:
-            module = owner = Qwen3MoeTopKRouter(config)
+            module = owner = of_model("qwen3_moe", "Qwen3MoeTopKRouter")(config)
         elif groups == 1 and renormalize:
-            module = Ernie4_5_MoeTopKRouter(config)
+            module = of_model("ernie4_5_moe", "Ernie4_5_MoeTopKRouter")(config)
             owner = module.moe_statics
         else:
             raise kernelgate.Unsupported("no model routes by softmax with these options")

@@ -1,0 +1,30 @@
+"""FlashInfer, which compiles each kernel on first use: gate run vectors --impl flashinfer"""
+
+from collections.abc import Callable
+from typing import Any
+
+import kernelgate
+
+from .._engine import Engine
+
+FLASHINFER = Engine("flashinfer", "flashinfer-python==0.7.*")
+notes = FLASHINFER.notes
+FLASHINFER.find()
+
+_REFUSED_PLAN = "mla._batch_mla._backends._capabilities:_BackendPlanUnsupportedError"
+
+
+def call(entry: str | Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    try:
+        return FLASHINFER.call(entry, *arguments, **named)
+    except FLASHINFER.find("jit.core:MissingJITCacheError") as error:
+        raise kernelgate.Unsupported("not compiled, and FLASHINFER_DISABLE_JIT is set") from error
+    except FLASHINFER.find(_REFUSED_PLAN) as error:
+        raise kernelgate.Unsupported("its planner refuses these lengths") from error
+    except RuntimeError as error:
+        if "Buffer overflow when allocating memory" in str(error):
+            raise kernelgate.Unsupported("the plan does not fit its workspace") from error
+        raise
+
+
+from . import attention, cache, sampling  # noqa: E402, F401

@@ -1,0 +1,33 @@
+"""A back end of the user's llama.cpp build: gate run vectors --impl ggml, or ggml:cuda and so on.
+
+The libraries are looked for in $GGML_LIB_DIR, or else in ggml/lib inside the Python environment.
+"""
+
+import importlib
+
+from . import library
+
+FINDINGS: list[tuple[str, str, str, str]] = []
+_FINDINGS_BY_BACKEND = {
+    "cpu": [
+        ("quantize", "*/q8_K/degenerate/*", "", "a block of zeros leaves its bsums unwritten"),
+        ("matvec", "*/q[45]_1/same-sign/*", "", "block_q8_1 keeps a sum in f16, which overflows"),
+        ("glu", "*-gelu_tanh", "", "it looks GELU up in a table of f16"),
+    ],
+    "cuda": [
+        ("flash_attn_ext", "*x576v512", "", "at 576 channels it reads V from K"),
+        ("flash_attn_ext", "*", "got nan, want 0", "a row without keys is 0 / 0"),
+        ("flash_attn_ext", "*softcap*", "SIGABRT", "a softcap needs a D of 128, 256 or 512"),
+    ],
+}
+
+
+def load(part: str | None) -> None:
+    backend = library.choose(part or "cpu")
+    FINDINGS[:] = _FINDINGS_BY_BACKEND.get(backend.name, [])
+    for module in "attention", "products", *["quant"] * (backend.name == "cpu"):
+        importlib.import_module(f"{__name__}.{module}")
+
+
+def notes() -> list[str]:
+    return [f"engine: {library.backend().description}"]

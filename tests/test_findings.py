@@ -1,0 +1,181 @@
+"""Each finding of docs/findings.md, on a small input and without the gate.
+
+A test fails when its engine has been mended: then the finding leaves the page.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from kernelgate import GateError
+from kernelgate.kernels.engines.ggml import library
+
+pytestmark = pytest.mark.slow
+GPU = pytest.mark.gpu
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def ggml_on(name):
+    try:
+        library.choose(name)
+    except GateError as error:
+        pytest.skip(str(error))
+
+
+def flash_attn_ext(k, v, mask, softcap=0.0):
+    """One query of ones, in 16 heads."""
+    q = np.ones((16, 1, k.shape[1]), np.float32)
+    with library.new_graph() as graph:
+        tensors = map(graph.tensor, (q, *(x.astype(np.float16) for x in (k, v, mask))))
+        out = graph.op("flash_attn_ext", *tensors, 1.0, 0.0, softcap)
+        graph.sum_in_float32(out, "ggml_flash_attn_ext_set_prec")
+        return graph.compute(out, (16, v.shape[1]))
+
+
+def test_pytorch_gives_nan_for_no_keys_when_the_queries_sum_overflows(torch):
+    if torch.__version__ < "2.13":
+        pytest.skip("2.11 gives zeros")
+    q, none = torch.ones(1, 1, 512, 128).half(), torch.empty(1, 1, 0, 128).half()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    assert not attend(q[:, :, :511], none, none).any()
+    assert attend(q, none, none).isnan().all()
+
+
+@GPU
+def test_cudnn_attends_to_hidden_keys_when_a_row_has_no_other(torch):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    x = torch.ones(1, 1, 8, 64, dtype=torch.half, device="cuda")
+    hidden = torch.zeros(8, 8, dtype=torch.bool, device="cuda")
+    for backend, value in ("MATH", 0), ("EFFICIENT_ATTENTION", 0), ("CUDNN_ATTENTION", 1):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            assert (
+                torch.nn.functional.scaled_dot_product_attention(x, x, x, hidden) == value
+            ).all()
+
+
+@GPU
+def test_pytorchs_ragged_decode_raises_for_an_empty_sequence(torch):
+    q, k = (torch.ones(1, heads, 64, dtype=torch.half, device="cuda") for heads in (2, 1))
+    offsets = torch.tensor([0, 1, 1], dtype=torch.int32, device="cuda")
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        torch.ops.aten._flash_attention_forward(q, k, k, offsets, offsets, 1, 1, 0, False, False)
+
+
+@pytest.mark.parametrize(("name", "want"), [("cpu", 0), pytest.param("cuda", np.nan, marks=GPU)])
+def test_ggml_on_cuda_gives_nan_for_a_row_without_keys(name, want):
+    ggml_on(name)
+    ones = np.ones((256, 128))
+    np.testing.assert_equal(flash_attn_ext(ones, ones, np.full((1, 256), -np.inf)), want)
+
+
+@pytest.mark.parametrize(("name", "want"), [("cpu", 1), pytest.param("cuda", 0, marks=GPU)])
+def test_ggml_on_cuda_reads_k_for_v_at_576_channels(name, want):
+    ggml_on(name)
+    out = flash_attn_ext(np.zeros((256, 576)), np.ones((256, 512)), np.zeros((1, 256)))
+    np.testing.assert_equal(out, want)
+
+
+@GPU
+def test_ggml_on_cuda_aborts_for_a_softcap_at_64_channels():
+    ggml_on("cuda")
+    code = (
+        f"from runpy import run_path; globals().update(run_path({__file__!r})); ggml_on('cuda');"
+        "flash_attn_ext(np.ones((256, 64)), np.ones((256, 64)), np.zeros((1, 256)), 30.0)"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ran.returncode < 0
+    assert "CUDA error" in ran.stderr
+
+
+def test_ggml_looks_gelu_up_by_the_gate_in_f16():
+    ggml_on("cpu")
+    gate = np.array([[1, 1 + 2**-12]], np.float32)
+    with library.new_graph() as graph:
+        y = graph.op("geglu_split", graph.tensor(gate), graph.tensor(np.ones_like(gate)))
+        assert graph.compute(y, (2,)).tolist() == [np.float16(0.841192)] * 2
+
+
+@pytest.fixture
+def cuda(torch):
+    """Makes tensors on the GPU, for vLLM."""
+    pytest.importorskip("vllm")
+    with torch.device("cuda"):
+        yield torch
+
+
+def mla_decode(torch, q, cache, length):
+    from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+    heads, table = q.shape[1], torch.zeros(1, 8, dtype=torch.int32)
+    out, lse, parts = q.new_ones(1, heads, 512), torch.ones(1, heads), torch.ones(1, heads, 1, 513)
+    lengths, values = table.new_tensor([length]), cache[..., :512]
+    decode_attention_fwd(q, cache, values, out, lse, table, lengths, parts, 1, 1.0, 16, is_mla=True)
+    return out, lse
+
+
+@GPU
+def test_vllms_mla_gives_nan_for_padding(cuda):
+    out, _ = mla_decode(cuda, cuda.ones(1, 16, 576).half(), cuda.ones(1, 16, 1, 576).half(), 0)
+    assert out.isnan().all()
+
+
+@GPU
+@pytest.mark.parametrize(("heads", "score"), [(16, 2049), (1, 2048)])
+def test_vllms_mla_rounds_the_scores_of_one_head(cuda, heads, score):
+    cache = cuda.zeros(1, 16, 1, 576).half()
+    cache[..., 0], cache[..., 1] = 2048, 1
+    _, lse = mla_decode(cuda, cuda.ones(1, heads, 576).half(), cache, 1)
+    assert (lse == score).all()
+
+
+@GPU
+def test_vllms_split_attention_leaves_padding_unwritten(cuda):
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    q, cache, out = (cuda.ones(*shape, 1, 64).half() for shape in ([1], [1, 16], [1]))
+    table = cuda.zeros(1, 8, dtype=cuda.int32)
+    batch = table.new_tensor([0, 1]), 1, table.new_tensor([0]), 0, 1.0, True, (-1, -1), table, 0
+    split = 128, 16, cuda.ones(1, 1, 16, 64), cuda.ones(1, 1, 16), cuda.ones(1, 1, 16)
+    unified_attention(q, cache, cache, out, *batch, None, None, None, *split)
+    assert (out == 1).all()
+    unified_attention(q, cache, cache, out, *batch, None, None, None)
+    assert (out == 0).all()
+
+
+@GPU
+def test_flash_attention_3_reads_a_nan_past_the_length(cuda):
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    q, cache = cuda.ones(2, 128, 576).half(), cuda.ones(1, 64, 1, 576).half()
+    cache[0, 63] = cuda.nan
+    table = cuda.zeros(1, 2, dtype=cuda.int32)
+    out = flash_attn_varlen_func(
+        q[..., 512:], cache[..., 512:], cache[..., :512], 2, table.new_tensor([0, 2]), 8,
+        seqused_k=table.new_tensor([8]), q_v=q[..., :512], block_table=table, causal=True,
+        fa_version=3,
+    )  # fmt: skip
+    assert out.isnan().any()
+
+
+@GPU
+def test_marlin_loses_a_subnormal_scale_beside_a_large_one(cuda):
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4
+
+    scales = cuda.tensor([[448, 2**-7, 2**-6, 448]], dtype=cuda.bfloat16)
+    stored, _ = marlin_utils_fp4.nvfp4_marlin_process_scales(scales)
+    assert stored.view(cuda.uint8).count_nonzero() == 3
+
+
+@GPU
+def test_vllms_scale_of_a_row_has_a_floor(cuda):
+    from vllm._custom_ops import scaled_fp8_quant
+
+    _, scale = scaled_fp8_quant(cuda.full((1, 128), 2.0**-12), use_per_token_if_dynamic=True)
+    assert scale.item() == pytest.approx(8 * 2**-12 / 448)
