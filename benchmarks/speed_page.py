@@ -14,6 +14,8 @@ from typing import Any
 
 PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
 BEGIN, END = "<!-- benchmarks/speed_page.py writes from here -->", "<!-- to here -->"
+BEGIN_ATTENTION = "<!-- benchmarks/speed_page.py writes attention from here -->"
+ATTENTION = ("attention", "paged_attention", "mla", "merge_attention", "kv_append")
 OURS = "cuda"
 Record = dict[str, Any]  # of the JSON
 
@@ -180,6 +182,18 @@ def device_table(runs: Sequence[Record]) -> list[str]:
     return table(["Device and library", "Copy rate, GB/s", "Empty launch, µs"], rows)
 
 
+def devices(runs: Sequence[Record]) -> Iterator[str]:
+    yield from device_table(runs)
+    if not any(run["complete"] for run in runs):
+        yield from ["The run was cut short, so cases may be missing.", ""]
+
+
+def failures(runs: Sequence[Record], level: str) -> Iterator[str]:
+    if failed := [r for run in runs for r in run["cases"] if r["verdict"] not in ("pass", "skip")]:
+        rows = ([f"`{r['id']}`", f"{r['impl']}:{r['kernel']}", r["lines"][0]] for r in failed)
+        yield from [f"{level} Failed, so not timed", "", *table(["Case", "Kernel", "Why"], rows)]
+
+
 def small_cells(cells: Iterable[Cell]) -> list[Cell]:
     return [cell for cell in cells if cell.op in SMALL_OPERATIONS and not cell.model]
 
@@ -187,10 +201,7 @@ def small_cells(cells: Iterable[Cell]) -> list[Cell]:
 def section(runs: Sequence[Record]) -> Iterator[str]:
     cells = cells_of(runs)
     shown = small_cells(cells)
-    failed = [r for run in runs for r in run["cases"] if r["verdict"] not in ("pass", "skip")]
-    yield from device_table(runs)
-    if not any(run["complete"] for run in runs):
-        yield from ["The run was cut short, so cases may be missing.", ""]
+    yield from devices(runs)
     yield from ["![Each peer's time over ours](speed.svg)", ""]
     for op, grid in GRIDS.items():
         if timed := in_grid(cells, op):
@@ -207,9 +218,30 @@ def section(runs: Sequence[Record]) -> Iterator[str]:
 
     lost = [cell for cell in cells if cell.peers and cell.ratio < 1]
     yield from ["## Where a peer wins", "", *(case_table(lost) if lost else ["In no case.", ""])]
-    if failed:
-        rows = ([f"`{r['id']}`", f"{r['impl']}:{r['kernel']}", r["lines"][0]] for r in failed)
-        yield from ["## Failed, so not timed", "", *table(["Case", "Kernel", "Why"], rows)]
+    yield from failures(runs, "##")
+
+
+def attention_row(cell: Cell) -> list[str]:
+    ours, peer = cell.ours, cell.peers and cell.peer
+    name = re.sub(r"/[^/]+/model/", " ", ours["id"]).removesuffix("/bf16-cache")
+    return [
+        f"`{name}`" + " (in cache)" * ours["in_cache"],
+        time_text(ours),
+        f"{time_text(peer)} {peer['impl']} `{peer['kernel']}`" if peer else "",
+        ratio_text(cell) if peer else "",
+        f"{ours['copy_share']:.0%}",
+        f"{ours['tflop_per_s']:.0f}" if ours.get("tflop_per_s") else "",
+    ]
+
+
+def attention_section(runs: Sequence[Record]) -> Iterator[str]:
+    cells = sorted(cells_of(runs), key=lambda cell: ATTENTION.index(cell.op))
+    yield from devices(runs)
+    if compared := [cell for cell in cells if cell.peers]:
+        yield from [mean_text(compared), ""]
+    titles = ["Case", "Ours", "Fastest peer", "Ratio", "Of the copy rate", "TFLOP/s"]
+    yield from table(titles, map(attention_row, cells))
+    yield from failures(runs, "###")
 
 
 def plot(cells: Sequence[Cell], path: Path) -> None:
@@ -240,14 +272,31 @@ def plot(cells: Sequence[Cell], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
+def part_of(runs: Sequence[Record], *, attention: bool) -> list[Record]:
+    """The runs that have attention's cases, or the others, with those alone."""
+    parts = (
+        run | {"cases": [r for r in run["cases"] if (r["op"] in ATTENTION) == attention]}
+        for run in runs
+    )
+    return [part for part in parts if part["cases"]]
+
+
+def rewritten(text: str, runs: Sequence[Record]) -> str:
+    """A part of the page keeps its figures if the runs have none for it."""
+    for begin, write in (BEGIN, section), (BEGIN_ATTENTION, attention_section):
+        if cells_of(part := part_of(runs, attention=write is attention_section)):
+            start = text.index(begin) + len(begin)
+            text = "\n".join([text[:start], "", *write(part), text[text.index(END, start) :]])
+    return text
+
+
 def main(paths: Sequence[str]) -> None:
     runs = [json.loads(Path(path).read_text("utf-8")) for path in paths]
-    if not (cells := cells_of(runs)):
+    if not cells_of(runs):
         sys.exit(f"no timing of --impl {OURS}; give the JSON files of `gate bench`")
-    text = PAGE.read_text("utf-8")
-    before, after = text[: text.index(BEGIN)], text[text.index(END) :]
-    PAGE.write_text("\n".join([before + BEGIN, "", *section(runs), after]), "utf-8")
-    plot(cells, PAGE.with_suffix(".svg"))
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8"), runs), "utf-8")
+    if cells := cells_of(part_of(runs, attention=False)):
+        plot(cells, PAGE.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

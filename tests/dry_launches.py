@@ -41,6 +41,13 @@ class Tensor:
     def __getitem__(self, part):
         return Tensor((len(range(self.size)[part]),), self.dtype)
 
+    def view(self, dtype):
+        return Tensor((self.nbytes // dtype.itemsize,), dtype)
+
+    def reshape(self, shape):
+        assert math.prod(shape) == self.size
+        return Tensor(shape, self.dtype)
+
 
 def record(file, name, grid, threads, *arguments, shared_bytes=0, cluster=None, overlap=False):
     x, y = (grid, 1) if isinstance(grid, int) else grid
@@ -296,6 +303,64 @@ def causal_conv1d(kernel):
     for (tokens, channels, width), dtype in product(shapes, (np.float32, np.float16, BF16)):
         x, other = Tensor((tokens, channels), dtype), Tensor((1,))
         kernel(x, Tensor((channels, width), dtype), *[other] * 3, x, silu=True)
+
+
+def attention_calls(widths):
+    """The arguments that every attention kernel has, and the last two axes of k and of v."""
+    batches = [(1, 1), (64, 64), (1, 4096), (3, 700), (HUGE // 2048, HUGE // 2048)]
+    for (sequences, tokens), (dim, value_dim), dtype, (heads, kv_heads) in product(
+        batches, widths, (np.float32, np.float16, BF16), [(32, 8), (5, 1), (128, 1)]
+    ):
+        q, out = Tensor((tokens, heads, dim), dtype), Tensor((tokens, heads, value_dim), dtype)
+        common = {
+            "q": q,
+            "out": out,
+            "q_offsets": Tensor((sequences + 1,)),
+            "scratch": Tensor((1 << 50,), np.uint8),
+        }
+        yield common | {"scale": 0.1}, (kv_heads, dim), (kv_heads, value_dim)
+
+
+HEAD_WIDTHS = [(64, 64), (80, 80), (128, 128), (192, 128), (256, 256), (576, 512), (1001, 1001)]
+
+
+def attention(kernel):
+    for (given, key, value), keys in product(attention_calls(HEAD_WIDTHS), (0, 131072)):
+        k, v = (Tensor((keys, *shape), given["q"].dtype) for shape in (key, value))
+        for mask in None, k:
+            kernel(**given, k=k, v=v, kv_offsets=given["q_offsets"], mask=mask, causal=True)
+
+
+def paging(given):
+    sequences = len(given["q_offsets"]) - 1
+    return {"kv_lens": Tensor((sequences,)), "page_table": Tensor((sequences, 8192))}
+
+
+def paged_attention(kernel):
+    for (given, key, value), scale in product(attention_calls(HEAD_WIDTHS), (None, Tensor((1,)))):
+        dtype = np.uint8 if scale else given["q"].dtype
+        k, v = (Tensor((HUGE // 1024, 16, *shape), dtype) for shape in (key, value))
+        kernel(**given, **paging(given), k_cache=k, v_cache=v, k_scale=scale, v_scale=scale)
+
+
+def mla(kernel):
+    for given, (_, dim), (_, value_dim) in attention_calls([(576, 512), (320, 256), (96, 64)]):
+        cache = Tensor((HUGE // 1024, 64, dim), given["q"].dtype)
+        kernel(**given, **paging(given), cache=cache, value_dim=value_dim)
+
+
+def merge_attention(kernel):
+    for count, width, dtype in product((2, 300), (7, 128), (np.float32, np.float16, BF16)):
+        for tokens in 1, HUGE // width:
+            parts = Tensor((count, tokens, 1, width), dtype)
+            kernel(parts, None, Tensor(parts.shape[1:], dtype))
+
+
+def kv_append(kernel):
+    for width, dtype in product((7, 128), (np.float32, np.float16, BF16)):
+        k = Tensor((HUGE // width, 1, width), dtype)
+        for scale in None, k:
+            kernel(k, k, None, None, None, scale, scale)
 
 
 if __name__ == "__main__":

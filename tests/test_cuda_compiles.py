@@ -52,6 +52,7 @@ def compiled(text, names, arch):
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
     log = fetched(program, "ProgramLog").decode()
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
+    assert "wgmma.mma_async instructions are serialized" not in log, log
     assert b"__cuda_syscall" not in fetched(program, "CUBIN"), "it calls into the driver"
     ptx, resources = fetched(program, "PTX").decode(), {}
     for name in names:

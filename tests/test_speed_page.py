@@ -78,3 +78,14 @@ def test_a_failed_kernel_is_named():
     del failed["median_us"]
     parts = page(timed("softmax/a", "cuda", 1), failed)
     assert "| `softmax/b` | cuda:k | off |" in parts["Failed, so not timed"]
+
+
+def test_a_run_of_attention_rewrites_its_part_of_the_page_alone():
+    case_id = "mla/bf16/model/1x1x8-16on1x576v512-p64/bf16-cache"
+    cases = [timed(case_id, impl, us) for impl, us in (("cuda", 10), ("slow", 30), ("fast", 8))]
+    devices = {"GPU": {"copy_gb_per_s": 4000, "empty_launch_us": 2}}
+    before = SCRIPT["PAGE"].read_text("utf-8")
+    after = SCRIPT["rewritten"](before, [{"cases": cases, "devices": devices, "complete": True}])
+    (head, old), (new_head, new) = (t.split(SCRIPT["BEGIN_ATTENTION"]) for t in (before, after))
+    assert new_head == head and new.split(SCRIPT["END"])[1:] == old.split(SCRIPT["END"])[1:]
+    assert "| `mla 1x1x8-16on1x576v512-p64` | 10.0 | 8.00 fast `k` | **0.80** | 50% |" in new

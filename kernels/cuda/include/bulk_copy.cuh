@@ -96,7 +96,8 @@ template <int STAGES> struct Ring {
   Barrier full[STAGES], empty[STAGES];
 
   INLINE void init(int fillers, int readers) {
-    for (int stage = 0; stage < STAGES; ++stage) full[stage].init(fillers), empty[stage].init(readers);
+    for (int stage = 0; stage < STAGES; ++stage)
+      full[stage].init(fillers), empty[stage].init(readers);
   }
   INLINE Barrier& filled(u32 turn) { return full[turn % STAGES]; }
   INLINE void wait_until_full(u32 turn) { filled(turn).wait(turn / STAGES & 1); }

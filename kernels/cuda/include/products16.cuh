@@ -50,5 +50,19 @@ template <class T> INLINE u32 widen_e4m3_pair(u16 bytes) {
 }
 
 template <class T> INLINE uint2 widen_e4m3(u32 bytes) {
-  return {widen_e4m3_pair<T>(bytes), widen_e4m3_pair<T>(bytes >> 16)};
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));  // a shift would cost more
+  return {widen_e4m3_pair<T>(low), widen_e4m3_pair<T>(high)};
+}
+
+// The same, with bytes 0 and 2 in x, and 1 and 3 in y.
+template <class T> INLINE uint2 widen_crosswise(u32 bytes) {
+  if constexpr (IS_HALF<T>) return widen_e4m3<T>(__byte_perm(bytes, 0, 0x3120));
+  uint2 halves = widen_e4m3<Half>(bytes);
+  auto pair = [&](int shift) {
+    float first = to_float(Half{u16(halves.x >> shift)});
+    float second = to_float(Half{u16(halves.y >> shift)});
+    return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+  };
+  return {pair(0), pair(16)};
 }

@@ -1,0 +1,211 @@
+"""Launches `attention`, `paged_attention` and `mla`: one problem, with three ways to find a key."""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import cupy
+import numpy as np
+
+import kernelgate
+
+from ..runtime.gpu import ceil_div
+from ..runtime.launch import gpu, launch
+from ..runtime.tensor_map import swizzled_rows_map
+from ..runtime.type_names import TYPE_NAMES
+from .merge import merge_attention
+from .plan import PLAIN_COLUMNS, PLAIN_WARPS, Plan, Shape, choose, widened
+
+_NO_WINDOW = 1 << 30
+_WIDEN_WARPS = 4
+Layout = tuple[tuple[int, ...], np.dtype]  # of a tensor in the scratch
+
+
+@dataclass(frozen=True)
+class Call:
+    """k and v are [tokens, heads, width], or with a page table [pages, page, heads, width]. MLA's
+    cache is both, and has no axis of heads."""
+
+    q: cupy.ndarray
+    k: cupy.ndarray
+    v: cupy.ndarray
+    q_offsets: cupy.ndarray
+    out: cupy.ndarray
+    scale: float
+    lse: cupy.ndarray | None = None
+    kv_offsets: cupy.ndarray | None = None
+    kv_lens: cupy.ndarray | None = None
+    page_table: cupy.ndarray | None = None
+    sinks: cupy.ndarray | None = None
+    mask: cupy.ndarray | None = None
+    k_scale: cupy.ndarray | None = None
+    v_scale: cupy.ndarray | None = None
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+    is_latent: bool = False
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.q.shape[:2])
+
+    @property
+    def pages(self) -> tuple[int, int]:
+        """The keys in a page, and the pages in a row of the table."""
+        return (0, 0) if self.page_table is None else (self.k.shape[1], self.page_table.shape[1])
+
+    @cached_property
+    def shape(self) -> Shape:
+        (tokens, heads, dim), sequences = self.q.shape, len(self.q_offsets) - 1
+        kv_heads = 1 if self.is_latent else self.k.shape[-2]
+        if self.page_table is None:
+            keys = ceil_div(len(self.k), sequences)
+        else:
+            keys = math.prod(self.pages)
+        if max(self.rows, self.k.size // dim) >= 2**31 or keys >= _NO_WINDOW:
+            raise kernelgate.Unsupported("2^31 heads in one tensor, or 2^30 keys in one sequence")
+        return Shape(
+            dtype=TYPE_NAMES[self.q.dtype.name],
+            is_e4m3=self.k.itemsize == 1,
+            is_latent=self.is_latent,
+            has_mask=self.mask is not None,
+            tokens=tokens,
+            sequences=sequences,
+            kv_heads=kv_heads,
+            group=heads // kv_heads,
+            dim=dim,
+            value_dim=self.out.shape[-1],
+            keys=keys,
+            page=self.pages[0],
+            window=_NO_WINDOW if self.window is None else min(self.window, _NO_WINDOW),
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return self.out.size == 0 or len(self.q_offsets) < 2
+
+    def scratch_bytes(self) -> int:
+        if self.is_empty:
+            return 0
+        shape, copies = self.shape, []
+        if wide := widened(shape, gpu()):
+            shape, copies = wide, self._copies(wide)
+        return sum(map(_bytes, copies + self._parts(choose(shape, gpu()))))
+
+    def run(self, scratch: cupy.ndarray) -> None:
+        if self.is_empty:
+            return
+        if wide := widened(self.shape, gpu()):
+            (k, v, table), rest = _carved(scratch, self._copies(wide))
+            problem = self._problem(choose(self.shape, gpu()), self.out, self.lse)
+            grid, name = (wide.page // _WIDEN_WARPS, wide.sequences), f"widen<{wide.dtype}>"
+            copy = problem, k, v, table, wide.page
+            launch("attention/widen.cu", name, grid, 32 * _WIDEN_WARPS, *copy, overlap=True)
+            replace(self, k=k, v=v, page_table=table).run(rest)
+        elif (plan := choose(self.shape, gpu())).splits == 1:
+            self._attend(plan, self.out, self.lse)
+        else:
+            (parts, part_lse), _ = _carved(scratch, self._parts(plan))
+            self._attend(plan, parts, part_lse)
+            merge_attention(parts, part_lse, self.out, self.lse)
+
+    def _copies(self, wide: Shape) -> list[Layout]:
+        pool = wide.sequences, wide.page, wide.kv_heads
+        caches = [((*pool, width), self.out.dtype) for width in (wide.dim, wide.value_dim)]
+        return [*caches, ((wide.sequences, 1), np.dtype(np.int32))]
+
+    def _parts(self, plan: Plan) -> list[Layout]:
+        parts = (plan.splits, *self.out.shape), self.out.dtype
+        return [parts, ((plan.splits, self.rows), np.dtype(np.float32))] if plan.splits > 1 else []
+
+    def _problem(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> np.void:
+        """work.cuh's Problem."""
+        shape = self.shape
+        indices = self.q_offsets, self.kv_offsets, self.kv_lens, self.page_table
+        inputs = self.q, self.k, self.v, self.mask, *indices, self.sinks, self.k_scale, self.v_scale
+        divisors = *_divisor(shape.group), *_divisor(shape.page or 1)
+        sizes = self.rows, *divisors, shape.sequences, shape.kv_heads, shape.dim, shape.value_dim
+        layout = self.v.shape[-1], len(self.k) * shape.has_mask, self.pages[1]
+        integers = *sizes, *layout, shape.is_e4m3, bool(self.causal), shape.window, *plan[:-1]
+        fields = *map(_address, (*inputs, out, lse)), *integers, self.scale, self.softcap or 0
+        return np.void(struct.pack("13P24I2f", *fields))
+
+    def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> np.void:
+        if not box_keys:
+            return np.void(bytes(128))
+        pitch = self.shape.kv_heads * tensor.shape[-1] * tensor.itemsize
+        return swizzled_rows_map(tensor.data.ptr, tensor.nbytes // pitch, pitch, pitch, box_keys)
+
+    def _attend(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> None:
+        kernel, pieces = plan.kernel, plan.tiles * self.shape.kv_heads * plan.splits
+        arguments = [self._problem(plan, out, lse)]
+        grid: int | tuple[int, int] = pieces
+        if kernel.file == "attention/hopper.cu":
+            grid = min(pieces, gpu().multiprocessors)
+            arguments += [self._tensor_map(x, plan.box_keys) for x in (self.k, self.v)]
+        elif kernel.file == "attention/plain.cu":
+            grid = ceil_div(pieces, PLAIN_WARPS), ceil_div(self.shape.value_dim, PLAIN_COLUMNS)
+        block = kernel.file, kernel.name, grid, kernel.threads
+        launch(*block, *arguments, shared_bytes=kernel.shared_bytes, overlap=True)
+
+
+def _address(tensor: cupy.ndarray | None) -> int:
+    return 0 if tensor is None else tensor.data.ptr
+
+
+def _bytes(layout: Layout) -> int:
+    shape, dtype = layout
+    return 256 * ceil_div(math.prod(shape) * dtype.itemsize, 256)
+
+
+def _carved(
+    scratch: cupy.ndarray, layouts: list[Layout]
+) -> tuple[list[cupy.ndarray], cupy.ndarray]:
+    """The tensors, and the rest of the scratch."""
+    tensors = []
+    for shape, dtype in layouts:
+        tensors.append(scratch[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape))
+        scratch = scratch[_bytes((shape, dtype)) :]
+    return tensors, scratch
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """work.cuh's Divisor."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
+
+
+def _paged_call(k_cache: cupy.ndarray, v_cache: cupy.ndarray, **others: Any) -> Call:
+    return Call(k=k_cache, v=v_cache, **others)
+
+
+def _latent_call(cache: cupy.ndarray, value_dim: int, **others: Any) -> Call:
+    return Call(k=cache, v=cache, is_latent=True, **others)  # out carries value_dim
+
+
+def _scratch_for(call: Callable[..., Call]) -> Callable[..., int]:
+    return lambda scratch=None, **named: call(**named).scratch_bytes()
+
+
+@kernelgate.kernel("attention", arrays="cupy", scratch=_scratch_for(Call))
+def attention(
+    out: cupy.ndarray, scratch: cupy.ndarray, lse: cupy.ndarray | None = None, **inputs: Any
+) -> None:
+    Call(out=out, lse=lse, **inputs).run(scratch)
+
+
+@kernelgate.kernel("paged_attention", arrays="cupy", scratch=_scratch_for(_paged_call))
+def paged_attention(
+    out: cupy.ndarray, scratch: cupy.ndarray, lse: cupy.ndarray | None = None, **inputs: Any
+) -> None:
+    _paged_call(out=out, lse=lse, **inputs).run(scratch)
+
+
+@kernelgate.kernel("mla", arrays="cupy", scratch=_scratch_for(_latent_call))
+def mla(
+    out: cupy.ndarray, scratch: cupy.ndarray, lse: cupy.ndarray | None = None, **inputs: Any
+) -> None:
+    _latent_call(out=out, lse=lse, **inputs).run(scratch)

@@ -1,0 +1,355 @@
+// Attention on Hopper's wgmma, for tiles of many rows. A block takes piece after piece of work.
+//
+//   warpgroup 2 finds the work, and fetches q, k and v into rings of stages
+//   warpgroups 0 and 1 have 64 rows each. One runs its softmax while the other has the tensor
+//     cores, and each starts q·k of a step before it sums the values of the step before
+//
+// With LATENT a key holds its value, which is too wide for one warpgroup's registers. Both then
+// have the same 64 rows and half the columns, and warpgroup 0 posts its weights to warpgroup 1.
+//
+// compile-check: attend_on_hopper<BFloat16, 128, 128, 128, 3, 0>
+// compile-check: attend_on_hopper<Half, 576, 512, 64, 2, 1>
+#include "../include/bulk_copy.cuh"
+#include "../include/tensor_map.cuh"
+#include "../include/wgmma16.cuh"
+#include "softmax.cuh"
+#include "tile.cuh"
+
+constexpr int WARPGROUP = 128;
+
+// Arrives when this thread's earlier cp.async have landed.
+INLINE void arrive_after_copies(Barrier& barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+// The warpgroups take turns to start their products. Constant numbers take no registers.
+INLINE void wait_for_turn(int warpgroup) {
+  warpgroup ? sync_threads(2, 2 * WARPGROUP) : sync_threads(1, 2 * WARPGROUP);
+}
+INLINE void pass_turn(int warpgroup) {
+  warpgroup ? arrive_threads(1, 2 * WARPGROUP) : arrive_threads(2, 2 * WARPGROUP);
+}
+
+// A block's piece in each round. Rounds go back and forth, which evens out the falling sizes.
+INLINE u32 number_in(u32 round) {
+  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipeline {
+  static constexpr int ROWS = LATENT ? 64 : 128, COLUMNS = LATENT ? DV / 2 : DV;
+  static constexpr bool HOLDS_Q = D <= 128;
+  using Queries = Tile<ROWS, 2 * D, 4>;
+  using KeyTile = Tile<KEYS, 2 * D, 4>;
+  using ValueTile = Tile<KEYS, 2 * DV, 4>;
+  using Weights = u32[KEYS / 16][4];
+  using Sums = float[COLUMNS / 2];
+
+  char queries[Queries::BYTES];
+  char stages[STAGES][KeyTile::BYTES + (LATENT ? 0 : ValueTile::BYTES)];
+  uint4 posted_weights[KEYS / 16][LATENT ? WARPGROUP : 1];
+  Factors posted_factors[WARPGROUP / 4];
+  Work work;  // travels with the queries; it has no rows after the last
+  Ring<1> query_ring, post_ring;
+  Ring<STAGES> key_ring, value_ring;
+
+  INLINE void init() {
+    query_ring.init(WARPGROUP + 1, 2 * WARPGROUP);
+    key_ring.init(WARPGROUP, 8);
+    value_ring.init(WARPGROUP, 8);
+    post_ring.init(WARPGROUP, WARPGROUP);
+  }
+
+  INLINE u32 keys_at(u32 turn) { return shared_address(stages) + turn % STAGES * sizeof stages[0]; }
+  INLINE u32 values_at(u32 turn) { return keys_at(turn) + (LATENT ? 0 : KeyTile::BYTES); }
+
+  // A tile with no key to clear goes through the copy engine, in boxes; any other is gathered.
+  static INLINE bool is_boxed(const Problem& p, const Work& w, int step) {
+    const int key = w.start + step * KEYS;
+    return p.box_keys && key >= w.keys.first && key + KEYS <= w.keys.end;
+  }
+
+  // An e4m3 tile lands with 8 bytes in each chunk, and the thread that copied them widens them.
+  template <class Shape> static INLINE void widen(u32 tile, Barrier& done) {
+#pragma unroll 2
+    for (int quad = 0; quad < Shape::OF_A_WARP / 4; ++quad) {
+#pragma unroll
+      for (int panel = 0; panel < Shape::PANELS; ++panel) {
+        void* chunk =
+            __cvta_shared_to_generic(tile + Shape::own_chunk(quad) + panel * Shape::PANEL_BYTES);
+        uint2 bytes = *static_cast<uint2*>(chunk);
+        uint2 low = widen_e4m3<T>(bytes.x), high = widen_e4m3<T>(bytes.y);
+        *static_cast<uint4*>(chunk) = {low.x, low.y, high.x, high.y};
+      }
+    }
+    done.arrive();
+  }
+
+  // `place` is that of own_row(), and `pitch` and `width` count elements.
+  template <class Shape>
+  static INLINE void fetch(const Problem& p, const Work& w, Place place, int box,
+                           Ring<STAGES>& ring, u32 turn, u32 tile, const void* tensor, int pitch,
+                           int width, const TensorMap& map) {
+    Barrier& done = ring.filled(turn);
+    ring.wait_until_empty(turn);
+    if (!box) {
+      Shape::gather(tile, tensor, 2 * pitch, 2 * width, Shape::spread(w.kv_row(p, place)));
+      arrive_after_copies(done);
+    } else if (lane_index() < Shape::OF_A_WARP && (Shape::own_row() & box - 1) == 0) {
+      done.arrive_expecting(box * Shape::PANELS * 128);
+#pragma unroll
+      for (int panel = 0; panel < Shape::PANELS; ++panel) {
+        u32 to = tile + panel * Shape::PANEL_BYTES + Shape::own_row() * 128;
+        map.copy(__cvta_shared_to_generic(to), 2 * w.head * pitch + 128 * panel, place.token(p),
+                 done);
+      }
+    } else {
+      done.arrive();
+    }
+  }
+
+  // Each tile is widened while the next is on its way.
+  INLINE void fetch_e4m3(const Problem& p, u32 turn, int source, int step, int steps) {
+    if (step < steps) {
+      key_ring.wait_until_empty(turn);
+      KeyTile::template gather<8>(keys_at(turn), p.k, p.dim, p.dim, KeyTile::spread(source));
+    }
+    commit_copies(), wait_for_copies<1>();
+    if (step > 0) widen<ValueTile>(values_at(turn - 1), value_ring.filled(turn - 1));
+    if (step == steps) return;
+    value_ring.wait_until_empty(turn);
+    ValueTile::template gather<8>(values_at(turn), p.v, p.v_pitch, p.value_dim,
+                                  KeyTile::spread(source));
+    commit_copies(), wait_for_copies<1>();
+    widen<KeyTile>(keys_at(turn), key_ring.filled(turn));
+  }
+
+  INLINE void produce(const Problem& p, const TensorMap& k_map, const TensorMap& v_map) {
+    keep_registers<40>();
+    const u32 items = p.tiles * p.kv_heads * p.splits;
+    u32 piece = 0, turn = 0;
+    for (u32 round = 0;; ++round) {
+      const bool is_over = number_in(round) >= items;
+      Work w{};
+      if (!is_over) w = find_work<ROWS, KEYS, WARPGROUP>(p, number_in(round), round == 0);
+      if (w.rows <= 0 && !is_over) continue;
+      Place place = w.look_up(p, w.start + KeyTile::own_row());
+      query_ring.wait_until_empty(piece);
+      if (threadIdx.x % WARPGROUP == 0) work = w, query_ring.filled(piece).arrive();
+      if (w.steps)
+        Queries::gather(shared_address(queries), p.q, 2 * p.dim, 2 * p.dim,
+                        Queries::spread(w.q_row(p, Queries::own_row())));
+      arrive_after_copies(query_ring.filled(piece++));
+      if (is_over) break;
+
+      const bool is_e4m3 = !LATENT && p.is_e4m3;
+      for (int step = 0; step < w.steps + is_e4m3; ++step) {
+        const Place next = w.look_up(p, w.start + (step + 1) * KEYS + KeyTile::own_row());
+        const u32 now = turn + step;
+        if (is_e4m3) {
+          fetch_e4m3(p, now, w.kv_row(p, place), step, w.steps);
+        } else {
+          const int box = is_boxed(p, w, step) ? p.box_keys : 0;
+          fetch<KeyTile>(p, w, place, box, key_ring, now, keys_at(now), p.k, p.dim, p.dim, k_map);
+          if constexpr (!LATENT)
+            fetch<ValueTile>(p, w, place, box, value_ring, now, values_at(now), p.v, p.v_pitch,
+                             p.value_dim, v_map);
+        }
+        place = next;
+      }
+      turn += w.steps;
+    }
+    commit_copies(), wait_for_copies<0>();
+  }
+
+  // For a warp whose products with this stage have ended.
+  static INLINE void release(Ring<STAGES>& ring, u32 turn) {
+    if (lane_index() == 0) ring.release(turn);
+  }
+
+  template <int N> static INLINE void await(Ring<N>& ring, u32 turn, bool is_fenced) {
+    ring.wait_until_full(turn);
+    if (!is_fenced) publish_to_copy_engine();  // wgmma reads through the same proxy
+  }
+
+  INLINE void start_scores(float (&s)[KEYS / 2], const u32 (&q)[D / 16][4], int first_row,
+                           u32 turn) {
+    const u64 a = swizzled_rows(shared_address(queries) + first_row * 128, 0);
+    const u64 b = swizzled_rows(keys_at(turn), 0);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < D / 16; ++k) {
+      u64 keys = b + (k / 4 * KeyTile::PANEL_BYTES + k % 4 * 32) / 16;
+      auto multiply = [&](const auto& left) {
+        if (k == 0) wgmma<T, false, false>(s, left, keys);
+        else wgmma<T>(s, left, keys);
+      };
+      if constexpr (HOLDS_Q) multiply(q[k]);
+      else multiply(a + (k / 4 * Queries::PANEL_BYTES + k % 4 * 32) / 16);
+    }
+    wgmma_commit();
+  }
+
+  INLINE void start_sums(Sums& sums, const Weights& weights, int first_column, u32 turn) {
+    const u32 values = values_at(turn) + first_column / 64 * ValueTile::PANEL_BYTES;
+    const u64 b = swizzled_columns(values, ValueTile::PANEL_BYTES);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < KEYS / 16; ++k) wgmma<T, true>(sums, weights[k], b + k * 128);
+    wgmma_commit();
+  }
+
+  INLINE void post(u32 turn, const Weights& weights, Factors factors) {
+    post_ring.wait_until_empty(turn);
+#pragma unroll
+    for (int k = 0; k < KEYS / 16; ++k)
+      posted_weights[k][threadIdx.x] = {weights[k][0], weights[k][1], weights[k][2], weights[k][3]};
+    if (threadIdx.x % 4 == 0) posted_factors[threadIdx.x / 4] = factors;
+    post_ring.filled(turn).arrive();
+  }
+
+  INLINE Factors collect(u32 turn, Weights& weights) {
+    post_ring.wait_until_full(turn);
+#pragma unroll
+    for (int k = 0; k < KEYS / 16; ++k) {
+      uint4 four = posted_weights[k][threadIdx.x % WARPGROUP];
+      weights[k][0] = four.x, weights[k][1] = four.y, weights[k][2] = four.z,
+      weights[k][3] = four.w;
+    }
+    Factors factors = posted_factors[threadIdx.x % WARPGROUP / 4];
+    post_ring.release(turn);
+    return factors;
+  }
+
+  // A piece's steps when each warpgroup has rows of its own.
+  INLINE Factors in_turns(const Problem& p, const Work& w, int warpgroup, u32 piece, u32 turn,
+                          Softmax<T, false>& softmax, Sums& sums) {
+    u32 q[D / 16][4];
+    if constexpr (HOLDS_Q) {
+#pragma unroll
+      for (int k = 0; k < D / 16; ++k) {
+        u32 at =
+            Queries::offset(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * k + lane_index() / 16);
+        load_matrices(q[k], shared_address(queries) + at);
+      }
+    }
+    if (HOLDS_Q || w.steps == 0) query_ring.release(piece);
+    if (w.steps == 0) return softmax.finish(p, w.split, true);
+
+    float s[KEYS / 2];
+    Weights weights;
+    auto weigh = [&](int step) {
+      pin(s);
+      release(key_ring, turn);
+      if (!HOLDS_Q && step == w.steps - 1) query_ring.release(piece);
+      return softmax.weigh(p, s, w.start + step * KEYS);
+    };
+    await(key_ring, turn, is_boxed(p, w, 0));
+    start_scores(s, q, 64 * warpgroup, turn);
+    wgmma_wait<0>();
+    weigh(0);
+    await(value_ring, turn, is_boxed(p, w, 0));
+    round_weights<T>(weights, s);
+
+    for (int step = 1; step < w.steps; ++step) {
+      await(key_ring, ++turn, is_boxed(p, w, step));
+      wait_for_turn(warpgroup);
+      pin(sums);
+      start_scores(s, q, 64 * warpgroup, turn);
+      start_sums(sums, weights, 0, turn - 1);
+      pass_turn(warpgroup);
+      wgmma_wait<1>();
+      Factors shrink = weigh(step);
+      pin(s);
+      await(value_ring, turn, is_boxed(p, w, step));
+      wgmma_wait<0>();
+      pin(sums), pin(s);
+      release(value_ring, turn - 1);
+      round_weights<T>(weights, s);
+      rescale(sums, shrink);
+    }
+    pin(sums);
+    start_sums(sums, weights, 0, turn);
+    Factors factors = softmax.finish(p, w.split, true);
+    wgmma_wait<0>();
+    pin(sums);
+    release(value_ring, turn);
+    return factors;
+  }
+
+  // A piece's steps when the warpgroups share their rows. There is room for only two stages, so
+  // steps do not overlap: one is loaded while the other is used.
+  INLINE Factors side_by_side(const Problem& p, const Work& w, int warpgroup, u32 piece, u32 turn,
+                              Softmax<T, false>& softmax, Sums& sums) {
+    if (warpgroup || w.steps == 0) query_ring.release(piece);
+    Weights weights = {};
+    for (int step = 0; step < w.steps; ++step, ++turn) {
+      await(key_ring, turn, is_boxed(p, w, step));
+      Factors shrink;
+      if (warpgroup == 0) {
+        float s[KEYS / 2] = {};
+        start_scores(s, {}, 0, turn);
+        wgmma_wait<0>();
+        pin(s);
+        if (step == w.steps - 1) query_ring.release(piece);
+        shrink = softmax.weigh(p, s, w.start + step * KEYS);
+        round_weights<T>(weights, s);
+        post(turn + piece, weights, shrink);
+      } else {
+        shrink = collect(turn + piece, weights);
+      }
+      rescale(sums, shrink);
+      pin(sums);
+      start_sums(sums, weights, warpgroup * COLUMNS, turn);
+      wgmma_wait<0>();
+      pin(sums);
+      release(key_ring, turn);
+    }
+    if (warpgroup) return collect(turn + piece, weights);
+    Factors factors = softmax.finish(p, w.split, true);
+    post(turn + piece, weights, factors);
+    return factors;
+  }
+
+  INLINE void consume(const Problem& p, int warpgroup) {
+    const float scale = product_scale(p);
+    if (!LATENT && warpgroup == 1) pass_turn(1);  // warpgroup 0 goes first
+    for (u32 piece = 0, turn = 0;; ++piece) {
+      await(query_ring, piece, HOLDS_Q);
+      Work w = work;
+      if (uniform(w.rows) == 0) break;
+      w.steps = uniform(w.steps);
+      Softmax<T, false> softmax(p, w, threadIdx.x / 32 * 16 % ROWS, scale);
+      Sums sums = {};
+      Factors factors;
+      if constexpr (LATENT) factors = side_by_side(p, w, warpgroup, piece, turn, softmax, sums);
+      else factors = in_turns(p, w, warpgroup, piece, turn, softmax, sums);
+      if (w.steps || w.split == 0)
+        store_rows<T>(p, w.split, softmax.q_row, LATENT * warpgroup * COLUMNS, sums, factors);
+      turn += w.steps;
+    }
+  }
+};
+
+template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT>
+__global__ void __launch_bounds__(3 * WARPGROUP, 1)
+    attend_on_hopper(const __grid_constant__ Problem p, const __grid_constant__ TensorMap k_map,
+                     const __grid_constant__ TensorMap v_map) {
+  extern __shared__ __align__(1024) char shared[];
+  auto& pipeline = *reinterpret_cast<Pipeline<T, D, DV, KEYS, STAGES, LATENT>*>(shared);
+  static_assert(sizeof pipeline <= 227 << 10);
+  if (threadIdx.x == 0) pipeline.init();
+  if (threadIdx.x == 32 && p.box_keys) k_map.prefetch(), v_map.prefetch();
+  __syncthreads();
+
+  const int warpgroup = uniform(threadIdx.x / WARPGROUP);
+  if (warpgroup == 2) {
+    pipeline.produce(p, k_map, v_map);
+  } else {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    take_registers<232>();
+    pipeline.consume(p, warpgroup);
+  }
+}

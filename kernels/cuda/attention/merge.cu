@@ -1,0 +1,89 @@
+// Joins parts [count, rows, width] by their lse: `merge_attention`, and the splits of the others.
+// A thread has N columns of a row. When there are few rows, 2^sharing threads divide the parts
+// among them, so that all loads are in flight at once. At most four of those are in one warp, which
+// so still reads whole lines.
+//
+// compile-check: merge<BFloat16, 8, 8>
+// compile-check: merge<Half, 8, 2>
+// compile-check: merge<float, 1, 2>
+#include "scores.cuh"
+
+constexpr int WARPS = 4;
+
+template <class T, int N, int AT_ONCE>
+__global__ void __launch_bounds__(32 * WARPS)
+    merge(const T* parts, const float* part_lse, T* out, float* lse, int count, i64 rows, int width,
+          int sharing) {
+  const int in_warp = min(sharing, 2), across = 32 >> in_warp, warps = 1 << sharing - in_warp;
+  const int own = threadIdx.x >> 5 - in_warp & (1 << sharing) - 1, vectors = width / N;
+  const i64 team = i64(blockIdx.x) * WARPS + threadIdx.x / 32 >> sharing - in_warp;
+  const u64 vector = team * across + (threadIdx.x & across - 1);
+  const i64 row = vector >> 32 ? vector / vectors : u32(vector) / vectors;
+  if (row >= rows) count = 0;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  float peak = minus_infinity(), sum = 0, sums[N] = {};
+  auto raise_peak = [&](float top) {
+    float shrink = __expf(peak - baseline(top));
+    peak = top, sum *= shrink;
+#pragma unroll
+    for (float& value : sums) value *= shrink;
+  };
+  for (int first = own; first < count; first += AT_ONCE << sharing) {
+    float levels[AT_ONCE], top = peak;
+    Vector<T, N> values[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      int part = first + (i << sharing);
+      levels[i] = minus_infinity();
+      if (part >= count) continue;
+      levels[i] = part_lse[part * rows + row];
+      values[i] = load_vector<N>(parts + part * rows * width + vector * N);
+    }
+#pragma unroll
+    for (float level : levels) top = fmaxf(top, level);
+    raise_peak(top);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (levels[i] == minus_infinity()) continue;
+      float weight = __expf(levels[i] - peak);
+      sum += weight;
+#pragma unroll
+      for (int j = 0; j < N; ++j) sums[j] += weight * to_float(values[i].at[j]);
+    }
+  }
+  if (sharing) {
+    float top = peak;
+    for (int step = across; step < 32; step *= 2)
+      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, step));
+    raise_peak(top);
+    for (int step = across; step < 32; step *= 2) {
+      sum += __shfl_xor_sync(ALL_LANES, sum, step);
+#pragma unroll
+      for (float& value : sums) value += __shfl_xor_sync(ALL_LANES, value, step);
+    }
+  }
+  if (warps > 1) {
+    __shared__ float of_threads[N + 2][32 * WARPS];
+    of_threads[N][threadIdx.x] = peak, of_threads[N + 1][threadIdx.x] = sum;
+#pragma unroll
+    for (int j = 0; j < N; ++j) of_threads[j][threadIdx.x] = sums[j];
+    __syncthreads();
+    for (int other = threadIdx.x + 32; !own && other < threadIdx.x + 32 * warps; other += 32) {
+      raise_peak(fmaxf(peak, of_threads[N][other]));
+      float weight = __expf(of_threads[N][other] - baseline(peak));
+      sum += weight * of_threads[N + 1][other];
+#pragma unroll
+      for (int j = 0; j < N; ++j) sums[j] += weight * of_threads[j][other];
+    }
+  }
+  if (own || row >= rows) return;
+
+  Vector<T, N> result;
+  float factor = sum == 0 ? 0 : __fdividef(1, sum);
+#pragma unroll
+  for (int j = 0; j < N; ++j) result.at[j] = from_float<T>(sums[j] * factor);
+  store_vector(out + vector * N, result);
+  if (lse && vector == row * vectors) lse[row] = peak + __logf(sum);
+}

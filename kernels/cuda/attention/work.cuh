@@ -1,0 +1,212 @@
+// What the attention kernels are asked, and how a block finds its share of it.
+//
+// A sequence's queries for one KV head form rows, token by token: row r is token r / group and head
+// r % group of the group. A piece of work is a tile of these rows and one split of their keys.
+// Offsets and lengths are read here and never by the host, so a graph can be replayed with others.
+#pragma once
+#include "../include/addresses.cuh"
+
+// A number with its reciprocal, which divides what is under 2^31 in two instructions.
+struct Divisor {
+  int value;
+  u32 reciprocal, shift;
+
+  INLINE operator int() const { return value; }
+  friend INLINE int operator/(int n, const Divisor& d) {
+    return u64(u32(n)) * d.reciprocal >> d.shift;
+  }
+};
+
+// attention.py packs this. Whatever a call lacks is null.
+struct Problem {
+  const void *q, *k, *v, *mask;
+  const int *q_offsets, *kv_offsets, *kv_lens, *page_table;
+  const float *sinks, *k_scale, *v_scale;
+  void* out;   // [splits, rows, value_dim]
+  float* lse;  // [splits, rows]
+  int rows;    // of q and out: tokens times heads
+  Divisor group, page;
+  int sequences, kv_heads, dim, value_dim;
+  int v_pitch, mask_pitch;  // elements from row to row
+  int table_width;
+  int is_e4m3, causal, window;
+  int tiles, slack;          // see first_tile()
+  int splits, usual_splits;  // the others serve only sequences that are unusually long
+  int heads_together;        // KV heads whose work is interleaved; few enough to share the L2 cache
+  int early_steps;           // whose keys a block asks for while the previous kernel still runs
+  int box_keys;              // of one copy by the copy engine, or 0 if it is not used
+  float scale, softcap;
+};
+
+constexpr int LONG_SPLIT = 4096;  // keys; plan.py has it too
+
+struct Keys {
+  int first, end;
+};
+
+// Where a key lies. Without pages, all are in page 0. A key that must not be read has slot -1.
+struct Place {
+  int page, slot;
+
+  INLINE int token(const Problem& p) const { return page * p.page + slot; }
+};
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+
+// Past the L1 cache, which must not keep what a block read before the previous kernel had finished.
+INLINE int load_index(const int* from) {
+  int index;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(index) : "l"(from));
+  return index;
+}
+
+// Numbers the tiles of all sequences without a prefix sum. `slack` is the most rows that a
+// sequence's last tile can leave unused, so some numbers may stand for no tile.
+template <int ROWS> INLINE int first_tile(const Problem& p, int sequence, int q_offset) {
+  return (u64(q_offset) * p.group + u64(sequence) * p.slack) / ROWS;
+}
+
+struct Work {
+  int head, split;
+  int q_offset;
+  int first_row, rows;  // within the sequence; there may be none
+  int origin;           // the sequence's first row of k, or its row of the page table
+  int kv_len, shift;    // token i stands at i + shift
+  Keys keys;            // those that any of the rows sees; no others are read
+  int start, steps;     // this split's first key, and its tiles of keys
+
+  INLINE Keys seen_by(const Problem& p, int row) const {
+    int after = (first_row + min(row, rows - 1)) / p.group + shift + 1;
+    if (!p.causal) return {0, kv_len};
+    after = max(after, 0);
+    return {max(after - p.window, 0), after};
+  }
+
+  // Its row of q and out, or -1.
+  INLINE int q_row(const Problem& p, int row) const {
+    int token = (first_row + row) / p.group, member = first_row + row - token * p.group;
+    return row < rows ? ((q_offset + token) * p.kv_heads + head) * p.group + member : -1;
+  }
+
+  // This only starts the load from the page table, so do other work before kv_row().
+  INLINE Place look_up(const Problem& p, int key) const {
+    if (key < keys.first || key >= keys.end) return {0, -1};
+    if (!p.page_table) return {0, origin + key};
+    int entry = key / p.page;
+    return {load_index(p.page_table + i64(origin) * p.table_width + entry), key - entry * p.page};
+  }
+
+  // Its row of k and v, or -1.
+  INLINE int kv_row(const Problem& p, Place place) const {
+    return place.slot < 0 ? -1 : place.token(p) * p.kv_heads + head;
+  }
+};
+
+// What the number of a piece of work tells.
+struct Item {
+  int head, split, tile;
+
+  // The last tiles come first, because under a causal mask they take longest.
+  INLINE Item(const Problem& p, u32 number) {
+    u32 rest = number / p.heads_together, of_section = p.splits * p.tiles;
+    head = rest / of_section * p.heads_together + number % p.heads_together;
+    rest %= of_section;
+    split = rest / p.tiles;
+    tile = p.tiles - 1 - rest % p.tiles;
+  }
+};
+
+struct Extent {
+  int q_offset, q_end, kv_offset, kv_end;
+};
+
+INLINE Extent extent_of(const Problem& p, int sequence) {
+  const int* kv_end = p.kv_offsets ? p.kv_offsets + sequence + 1 : p.kv_lens + sequence;
+  return {load_index(p.q_offsets + sequence), load_index(p.q_offsets + sequence + 1),
+          p.kv_offsets ? load_index(p.kv_offsets + sequence) : 0, load_index(kv_end)};
+}
+
+// The last sequence that starts at or before this tile. A warp searches, 32 sequences at a time.
+template <int ROWS> INLINE int find_sequence(const Problem& p, int tile, Extent& extent) {
+  auto last_not_past = [&](bool is_candidate, int sequence, int q_offset) {
+    bool is_not_past = is_candidate && first_tile<ROWS>(p, sequence, q_offset) <= tile;
+    return max(__popc(__ballot_sync(ALL_LANES, is_not_past)) - 1, 0);
+  };
+  int lane = lane_index(), low = 0, count = p.sequences;
+  while (count > 32) {
+    int stride = (count + 31) / 32, probe = low + min(lane * stride, count - 1);
+    int passed =
+        stride * last_not_past(lane * stride < count, probe, load_index(p.q_offsets + probe));
+    low += passed;
+    count = min(stride, count - passed);
+  }
+  const int probe = low + min(lane, count - 1);
+  const Extent own = extent_of(p, probe);
+  const int found = last_not_past(lane < count, probe, own.q_offset);
+  auto of_found = [&](int value) { return __shfl_sync(ALL_LANES, value, found); };
+  extent = {of_found(own.q_offset), of_found(own.q_end), of_found(own.kv_offset),
+            of_found(own.kv_end)};
+  return low + found;
+}
+
+template <int ROWS, int KEYS>
+INLINE Work work_in(const Problem& p, Item item, int sequence, Extent extent) {
+  Work w{item.head, item.split, extent.q_offset};
+  const int q_len = extent.q_end - extent.q_offset;
+  w.first_row = (item.tile - first_tile<ROWS>(p, sequence, w.q_offset)) * ROWS;
+  w.rows = w.first_row < 0 ? 0 : min(q_len * p.group - w.first_row, ROWS);
+  w.origin = p.kv_offsets ? extent.kv_offset : sequence;
+  w.kv_len = extent.kv_end - extent.kv_offset;
+  w.shift = w.kv_len - q_len;
+  w.keys = {w.seen_by(p, 0).first, w.seen_by(p, ROWS).end};
+
+  u32 skipped = w.keys.first / KEYS, steps = (w.keys.end + KEYS - 1) / KEYS - skipped;
+  u32 used = min(max(int(steps / (LONG_SPLIT / KEYS)), p.usual_splits), p.splits);
+  if (w.rows <= 0 || w.keys.end <= w.keys.first || w.split >= used) steps = 0;
+  u32 each = steps / used, longer = steps % used;
+  w.start = (skipped + each * w.split + min(u32(w.split), longer)) * KEYS;
+  w.steps = each + (w.split < longer);
+  return w;
+}
+
+// Brings the queries, and the first keys and values, into L2. THREADS consecutive threads call it.
+// The work may rest on stale lengths, so its keys are kept within the page table.
+template <int ROWS, int KEYS, int THREADS> INLINE void prefetch(const Problem& p, Work w) {
+  w.keys.first = max(w.keys.first, 0);
+  if (p.page_table) w.keys.end = min(w.keys.end, p.table_width * p.page);
+  const int size = p.is_e4m3 ? 1 : 2, first = threadIdx.x % THREADS / 2;
+  auto ask = [](const void* tensor, int row, int bytes) {
+#pragma unroll 1
+    for (int at = threadIdx.x % 2 * 128; at < bytes && row >= 0; at += 256)
+      prefetch_line(static_cast<const char*>(tensor) + i64(row) * bytes + at);
+  };
+#pragma unroll 1
+  for (int row = first; row < ROWS; row += THREADS / 2) ask(p.q, w.q_row(p, row), 2 * p.dim);
+#pragma unroll 1
+  for (int i = first; i < KEYS * min(u32(w.steps), u32(p.early_steps)); i += THREADS / 2) {
+    int row = w.kv_row(p, w.look_up(p, w.start + i));
+    ask(p.k, row, size * p.dim);
+    if (p.v != p.k) ask(p.v, row, size * p.v_pitch);
+  }
+}
+
+// The work of this number. With `waits` it also waits for the previous kernel. With early steps it
+// searches first, while that kernel may still write the offsets, and checks them afterwards.
+template <int ROWS, int KEYS, int THREADS>
+INLINE Work find_work(const Problem& p, u32 number, bool waits) {
+  const Item item(p, number);
+  if (waits && !p.early_steps) wait_for_previous_kernel();
+#pragma unroll 1
+  for (bool is_early = waits && p.early_steps;; is_early = false) {
+    Extent guess;
+    const int sequence = find_sequence<ROWS>(p, item.tile, guess);
+    const Work w = work_in<ROWS, KEYS>(p, item, sequence, guess);
+    if (!is_early) return w;
+    prefetch<ROWS, KEYS, THREADS>(p, w);
+    wait_for_previous_kernel();
+    const Extent now = extent_of(p, sequence);
+    bool holds = now.q_offset == guess.q_offset & now.q_end == guess.q_end &
+                 now.kv_offset == guess.kv_offset & now.kv_end == guess.kv_end;
+    if (__all_sync(ALL_LANES, holds && w.rows > 0)) return w;
+  }
+}
