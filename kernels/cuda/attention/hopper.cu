@@ -262,7 +262,7 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
       wgmma_wait<1>();
       Factors shrink = weigh(step);
       pin(s);
-      await(value_ring, turn, is_boxed(p, w, step));
+      await(value_ring, turn, is_boxed(p, w, step));  // for the next step
       wgmma_wait<0>();
       pin(sums), pin(s);
       release(value_ring, turn - 1);

@@ -21,7 +21,8 @@
 #define DEFINE_WGMMA_16(N, B, ADD, FLIP, A0, A1, A2, A3)                                          \
   DEFINE_WGMMA_16_FROM(N, B, u64 a, "%" #A0 ", %" #B ", %" #ADD ", 1, 1, 0, %" #FLIP, "l"(a))     \
   DEFINE_WGMMA_16_FROM(N, B, const u32 (&a)[4],                                                   \
-                       "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADD ", 1, 1, %" #FLIP, \
+                       "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", %" #ADD                     \
+                       ", 1, 1, %" #FLIP,                                                         \
                        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 DEFINE_WGMMA_16(8, 4, 5, 6, 7, 8, 9, 10)
 DEFINE_WGMMA_16(16, 8, 9, 10, 11, 12, 13, 14)
