@@ -17,6 +17,20 @@
 
 constexpr int WARPGROUP = 128;
 
+// The barriers of STAGES buffers that are filled and emptied in turn. `turn` counts from 0.
+template <int STAGES> struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  INLINE void init(int fillers, int readers) {
+    for (int stage = 0; stage < STAGES; ++stage)
+      full[stage].init(fillers), empty[stage].init(readers);
+  }
+  INLINE Barrier& filled(u32 turn) { return full[turn % STAGES]; }
+  INLINE void wait_until_full(u32 turn) { filled(turn).wait(turn / STAGES & 1); }
+  INLINE void wait_until_empty(u32 turn) { empty[turn % STAGES].wait(~(turn / STAGES) & 1); }
+  INLINE void release(u32 turn) { empty[turn % STAGES].arrive(); }
+};
+
 // Arrives when this thread's earlier cp.async have landed.
 INLINE void arrive_after_copies(Barrier& barrier) {
   asm volatile(

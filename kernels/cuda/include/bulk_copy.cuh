@@ -91,20 +91,6 @@ INLINE void publish_to_copy_engine() {
 INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// The barriers of STAGES buffers that are filled and emptied in turn. `turn` counts from 0.
-template <int STAGES> struct Ring {
-  Barrier full[STAGES], empty[STAGES];
-
-  INLINE void init(int fillers, int readers) {
-    for (int stage = 0; stage < STAGES; ++stage)
-      full[stage].init(fillers), empty[stage].init(readers);
-  }
-  INLINE Barrier& filled(u32 turn) { return full[turn % STAGES]; }
-  INLINE void wait_until_full(u32 turn) { filled(turn).wait(turn / STAGES & 1); }
-  INLINE void wait_until_empty(u32 turn) { empty[turn % STAGES].wait(~(turn / STAGES) & 1); }
-  INLINE void release(u32 turn) { empty[turn % STAGES].arrive(); }
-};
-
 // A warpgroup gives up all but N registers a thread, or grows to N. These need sm_90a.
 template <int N> INLINE void keep_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
