@@ -26,6 +26,7 @@ from .source import labelled
 
 _MOST_CHOICES = 8  # an integer with more values than this is a size
 _LIKELY_TILE = 1 << 17  # the most that a draft is taken to store, where it does not say
+_SEQUENCE, _TRACED_SEQUENCE = 1500, 10_000  # the time that one takes, in stored values
 _EVERY_TYPE = ("dtype", "qtype")  # left out, these stand for each type in turn
 
 
@@ -81,11 +82,18 @@ def _offers(operation: Operation, values: Values) -> Iterator[Offer]:
             stored = 2 * _count(draft.tiles) or min(elements, _LIKELY_TILE)
             yield Offer(
                 kind + f" no. {seen[kind]}" * (seen[kind] > 1),
-                max(stored, getattr(geometry, "work", 0)),
+                max(stored, getattr(geometry, "work", 0), _looping(operation, draft)),
                 elements,
                 flops := max(flops, draft.flops or 0),
                 partial(_build, operation, draft, [values, seen[kind]]),
             )
+
+
+def _looping(operation: Operation, draft: Draft) -> int:
+    """A reference takes a ragged batch one sequence at a time."""
+    ragged = (n for n in draft.repeated if operation.tensors[n].role == "offsets")
+    sequences = max((draft.repeated[name][0] for name in ragged), default=0)
+    return sequences * (_TRACED_SEQUENCE if operation.finds_cases else _SEQUENCE)
 
 
 def _count(shapes: Mapping[str, Sequence[int | None]]) -> int:
