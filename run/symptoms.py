@@ -86,23 +86,27 @@ def symptom_of(failure: Finished) -> Symptom:
     dtype, used = entry.outputs[result.error_map["output"]].dtype, result.used or math.inf
     step = max(float(ulp(1, dtype)), _SLIGHT) if type_of(dtype).is_float else math.inf
     lengths = tuple(zip(result.error_map["axes"], result.error_map["shape"], strict=False))
+    is_ragged = any(role.kind == "offsets" for role in entry.roles.values())
+    places = _confinements(text, lengths, is_ragged) if used > _CLEARLY else iter(())
     return Symptom(
         (result.verdict, *map(without_numbers, said)),
         is_finite=math.isfinite(got),
         ratio=got / want if want and math.isfinite(got / want) else None,
         gain=0.0 if "all zeros" in text else gain,
         error=used * step if math.isfinite(used * step) else None,
-        confined=next(_confinements(text, lengths), None) if used > _CLEARLY else None,
+        confined=next(places, None),
         everywhere="out of bounds: everywhere" in text,
         lengths=lengths,
     )
 
 
-def _confinements(text: str, axes: Sequence[tuple[str, int]]) -> Iterator[tuple[str, str]]:
-    """The kinds of values vary along the first axis, so a period or a short end says nothing."""
+def _confinements(
+    text: str, axes: Sequence[tuple[str, int]], is_ragged: bool
+) -> Iterator[tuple[str, str]]:
+    """Values and sequences vary along the first axis, so there only a long one's end counts."""
     for place, (axis, length) in reversed(list(enumerate(axes))):
         noun = f"(?:{re.escape(axis)}|{re.escape(plural(axis))})"
-        if (place or length >= _TINY) and re.search(f"the last {noun},", text):
+        if (place or (length >= _TINY and not is_ragged)) and re.search(f"the last {noun},", text):
             yield axis, "end"
         if place and (period := re.search(rf"{noun} [\d, to]+ of every (\d+)", text)):
             yield axis, period[1]

@@ -114,7 +114,7 @@ def test_the_edges_of_a_range_are_exact(low, more, data):
     ],
 )
 def test_alignments_are_told_from_ranges(fails, start, words):
-    assert edges("n", start, fails)[0].words == words
+    assert edges("n", start, fails)[0].words.partition(", from ")[0] == words
 
 
 def test_a_size_that_does_not_matter_gets_no_condition():

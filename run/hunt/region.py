@@ -93,7 +93,8 @@ def edges(name: str, size: int, probe: Fails) -> tuple[Condition | None, int]:
     passing = [n for n in samples if samples[n] is False and rule.holds(n)]
     lowest = max(low for low, _ in runs if low <= size)
     if len(runs) > _MOST_RUNS:
-        return Condition(f"only some sizes of {name}", lambda _: True), size
+        words = f"only some sizes of {name}, from {runs[0][0]:,} to {runs[-1][1]:,}"
+        return Condition(words, lambda _: True), size
     least = runs[0][0] if any(n < runs[0][0] for n in passing) else 0
     most = runs[-1][1] if any(n > runs[-1][1] for n in passing) else math.inf
     ends = [least, *[end for run in runs for end in run][1:-1], most]
@@ -135,6 +136,8 @@ def _bisect(low: int, high: int, rule: Condition, fails: Fails) -> None:
 
 def _condition(name: str, runs: list[tuple[float, float]], rule: Condition) -> Condition | None:
     def span(low: float, high: float) -> str:
+        if high == 1:
+            return "1"
         if not low or high == math.inf:
             return f"at least {low:,}" if low else f"at most {high:,}"
         return f"{low:,}" if low == high else f"{low:,} to {high:,}"
@@ -145,5 +148,5 @@ def _condition(name: str, runs: list[tuple[float, float]], rule: Condition) -> C
     if runs == [(0, math.inf)]:
         return Condition(f"{name} {rule.words}", holds) if rule.words else None
     spans = " or ".join(span(*run) for run in runs)
-    words = f"{spans} {name}" if name.endswith("s") else f"{name} {spans}"
+    words = f"{spans} {name}" if name.endswith("s") and spans != "1" else f"{name} {spans}"
     return Condition(words + f" ({rule.words})" * bool(rule.words), holds, runs[-1][1] < math.inf)

@@ -36,6 +36,7 @@ def _one_element(y):
 
 
 EFFECTS = {"last column": _last_column, "last row": _last_row, "gain": _gain, "one": _one_element}
+PREPARED = {}
 FAULT = json.loads(os.environ["FAULT"])
 
 
@@ -48,6 +49,17 @@ def is_on_path(given):
     )
 
 
+def noting(prepare):
+    """The kernel itself may not get the parameters that this does."""
+
+    @functools.wraps(prepare)
+    def noted(**given):
+        PREPARED.update(given)
+        return prepare(**given)
+
+    return noted
+
+
 def spoiled(function):
     @functools.wraps(function)
     def kernel(**given):
@@ -55,7 +67,11 @@ def spoiled(function):
         named = inspect.signature(function).bind(**given)
         named.apply_defaults()
         returned = result if isinstance(result, dict) else {FAULT["output"]: result}
-        arrays = {**named.arguments, **{n: v for n, v in returned.items() if v is not None}}
+        arrays = {
+            **PREPARED,
+            **named.arguments,
+            **{n: v for n, v in returned.items() if v is not None},
+        }
         if is_on_path(arrays) and arrays[FAULT["output"]].size:
             with np.errstate(all="ignore"):
                 EFFECTS[FAULT["effect"]](arrays[FAULT["output"]])
@@ -69,6 +85,5 @@ for module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
 # Without its promises, whose guards would try other batch sizes and so make the search easier.
 right = next(kernel for kernel in DECLARED if kernel.op == FAULT["op"])
 promises = Promises(right.promises.profile, only_in_place=right.promises.only_in_place)
-DECLARED.append(
-    replace(right, function=spoiled(right.function), module=__name__, promises=promises)
-)
+changes = {"function": spoiled(right.function), "prepare": right.prepare and noting(right.prepare)}
+DECLARED.append(replace(right, module=__name__, promises=promises, **changes))
