@@ -119,3 +119,7 @@ def test_alignments_are_told_from_ranges(fails, start, words):
 
 def test_a_size_that_does_not_matter_gets_no_condition():
     assert edges("n", 4, lambda n: n < 99999 or None)[0] is None
+
+
+def test_an_edge_that_moves_with_the_inputs_is_not_stated():
+    assert edges("n", 4, lambda n: n < 1000, is_fickle=lambda n: n < 2000) == (None, 4)

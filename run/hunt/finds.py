@@ -23,7 +23,7 @@ from .quarry import Quarry
 from .region import Region
 from .shrink import Lead
 
-_MOST_LEADS = 24  # for one kernel; but a new kind of failure is always followed
+_MOST_LEADS = 10  # for one kernel. After these, only a failure that looks new is followed
 _MOST_PLACES = 3  # for one cause
 _MOST_EVIDENCE = 48
 _MARGINAL = 4  # times its limit. Such a failure comes and goes by chance, and so do its edges
@@ -40,7 +40,12 @@ class _Place:
 @dataclass
 class _Cause:
     places: list[_Place]  # the first few have files
-    cases: int = 1
+    cases: int = 0
+    elsewhere: int = 0  # of those, the ones outside the regions that are shown
+
+    def count(self, point: Point) -> None:
+        self.cases += 1
+        self.elsewhere += not any(place.region.holds(point) for place in _shown(self))
 
 
 @dataclass
@@ -71,12 +76,12 @@ class Finds:
     ) -> None:
         symptom = symptom_of(failure)
         if cause := self._cause_at(point, symptom):
-            cause.cases += 1
+            cause.count(point)
             return
         places = (place for cause in self._causes for place in cause.places)
-        if (self._leads >= _MOST_LEADS or is_over()) and any(
-            symptom.is_of_a_kind(place.symptom) for place in places
-        ):
+        is_spent = self._leads >= 2 * _MOST_LEADS or is_over()
+        is_seen = symptom.is_of_a_kind if is_spent else symptom.is_like
+        if (is_spent or self._leads >= _MOST_LEADS) and any(is_seen(p.symptom) for p in places):
             self._unsorted += 1
             return
         lead, name = Lead(self.quarry, point, failure, cost), None
@@ -86,7 +91,7 @@ class Finds:
             lead.follow(pool, lambda *seen: self._cause_at(*seen) is not None, is_over)
             name = None if self._cause_at(lead.point, lead.symptom) else self._name(lead)
         finally:  # an interrupted hunt keeps it, as small as it is by now
-            self._file(lead, name, symptom)
+            self._file(lead, name, symptom).count(point)
 
     def _cause_at(self, point: Point, symptom: Symptom) -> _Cause | None:
         for cause in self._causes:
@@ -95,23 +100,22 @@ class Finds:
                     return cause
         return None
 
-    def _file(self, lead: Lead, name: str | None, first: Symptom) -> None:
+    def _file(self, lead: Lead, name: str | None, first: Symptom) -> _Cause:
         if cause := self._cause_at(lead.point, lead.symptom):
-            cause.cases += 1
-            return
+            return cause
         self._leads += 1
         result = lead.failure.result
         region = f"fails for: {lead.region}" if lead.repeats else "it passed when it ran again"
         result = replace(result, lines=[*result.lines, region], looks_like=name)
         place = _Place(lead.point, lead.region, symptom_of(lead.failure), result)
         if cause := next((one for one in self._causes if _is_one(one.places[0], place)), None):
-            cause.cases += 1
             cause.places.append(place)
         else:
             self._causes.append(cause := _Cause([place]))
         if _shown(cause)[-1] is place:
             cause.places[-1] = replace(place, result=replace(result, file=str(self._save(lead))))
         cause.places += [replace(cause.places[-1], symptom=one) for one in (first, lead.symptom)]
+        return cause
 
     def _name(self, lead: Lead) -> str | None:
         """The probes that failed alike are the evidence for what the kernel does."""
@@ -148,7 +152,8 @@ class Finds:
 
 
 def _remarks(cause: _Cause) -> list[str]:
-    return [f"{count(cause.cases, 'case')} of the hunt failed like this"]
+    some = f", {cause.elsewhere:,} of them elsewhere" * bool(cause.elsewhere)
+    return [f"{count(cause.cases, 'case')} of the hunt failed like this{some}"]
 
 
 def _shown(cause: _Cause) -> list[_Place]:

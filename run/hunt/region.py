@@ -64,8 +64,13 @@ def near(size: int, target: float) -> int:
     return (int(target / unit) | (unit < _ALIGNMENTS[-1])) * unit
 
 
-def edges(name: str, size: int, probe: Fails) -> tuple[Condition | None, int]:
-    """For a size at which it fails. Also gives the lower edge of the run that holds it."""
+def edges(
+    name: str, size: int, probe: Fails, is_fickle: Fails = lambda _: False
+) -> tuple[Condition | None, int]:
+    """For a size at which it fails. Also gives the lower edge of the run that holds it.
+
+    is_fickle: whether a size that passed fails on other inputs. An edge there is mere chance.
+    """
     samples: dict[int, bool | None] = {size: True}
 
     def fails(other: int) -> bool | None:
@@ -92,6 +97,10 @@ def edges(name: str, size: int, probe: Fails) -> tuple[Condition | None, int]:
     runs = _runs(samples, rule)
     passing = [n for n in samples if samples[n] is False and rule.holds(n)]
     lowest = max(low for low, _ in runs if low <= size)
+    ordered = sorted(n for n in samples if samples[n] is not None)
+    steps = [(a, b) for a, b in pairwise(ordered) if samples[a] != samples[b]]
+    if any(is_fickle(b if samples[a] else a) for a, b in steps[:2] + steps[2:][-2:]):
+        return None, size
     if len(runs) > _MOST_RUNS:
         words = f"only some sizes of {name}, from {runs[0][0]:,} to {runs[-1][1]:,}"
         return Condition(words, lambda _: True), size

@@ -20,6 +20,7 @@ _DEAR_PROBE = 40
 _VERDICT_COST = {"crash": 40, "timeout": 1000}
 _MARK_COST = 30
 _CLEARLY = 4  # times its limit: such a case fails on any machine
+_OTHER_SEEDS = range(1, 6)
 _KEPT_ELEMENTS = 1 << 21  # of the probes that are kept as evidence
 
 
@@ -93,9 +94,14 @@ class Lead:
         def fails_with(name: str, value: Any) -> bool | None:
             return self._fails(self.point.moved(**{name: value}))
 
+        def is_fickle(name: str, size: int) -> bool:
+            others = (replace(self.point.moved(**{name: size}), seed=n) for n in _OTHER_SEEDS)
+            return bool(self.failure.wrong) and any(map(self._fails, others))
+
         for name in sorted(self._points.sizes, key=lambda name: -(self.point.values[name] or 0)):
             if size := self.point.values[name]:
-                condition, lowest = edges(name, size, partial(fails_with, name))
+                probes = partial(fails_with, name), partial(is_fickle, name)
+                condition, lowest = edges(name, size, *probes)
                 note(name, condition)
                 if size > lowest >= SMALL:
                     self._move([self.point.moved(**{name: lowest})])
@@ -128,7 +134,8 @@ class Lead:
         symptom = symptom_of(probe[0])
         if self.symptom.is_like(symptom):
             return True
-        return False if self._is_known(point, symptom) else None
+        is_another = self._is_known(point, symptom) and not self._is_known(point, self.symptom)
+        return False if is_another else None
 
     def _probe(self, point: Point) -> tuple[Finished, float] | None:
         if (key := repr(point)) in self._probes:
