@@ -21,6 +21,7 @@ from .verdict import Finished
 
 # Indices, values, and counts with their nouns: what differs between two reports of one fault.
 _NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan\b|inf\b)( \w+)?")
+_MADE_UP = re.compile(r"(?<!\w)/\S+|\b(?=[a-f]*\d)[\da-f]{8,}\b")  # paths, and digests
 _GOT_WANT = re.compile(r"got (\S+), want ([-+]?(?:\d\S*|nan|inf))( for|$)")
 _GAIN = re.compile(r"a constant gain: they are (\S+) times")
 _SLIGHT = 2.0**-21  # about the least share of its value that a bound is
@@ -71,7 +72,7 @@ class Symptom:
 
 
 def without_numbers(line: str) -> str:
-    return _NUMBERS.sub("", line)
+    return _NUMBERS.sub("", _MADE_UP.sub("", line))
 
 
 def symptom_of(failure: Finished) -> Symptom:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kernelgate.pattern import describe
 from kernelgate.run.only_when import Trait, only_when
+from kernelgate.run.symptoms import without_numbers
 from kernelgate.writer import write_vectors
 
 WANT = np.random.default_rng(0).normal(size=(48, 256)).astype(np.float32)
@@ -222,3 +223,13 @@ def test_ties_in_another_order_hide_no_wrong_weight(gate, impl, vectors):
     causes = ran.out.split("rerun: ")[:-1]
     assert ["ties with it" in one for one in causes].count(True) == 1, ran.out
     assert [" at weights[" in one for one in causes].count(True) == 1, ran.out
+
+
+def test_a_temporary_path_or_a_digest_makes_no_new_cause():
+    lines = (
+        "CompileException: /tmp/tmpju6wjb1m/acf7d53ea9.cu(1419): no Ring in f0e1d2c3b4",
+        "CompileException: /tmp/tmph52g42cx/1377a85534.cu(1420): no Ring in 1377a85534",
+        "CompileException: /tmp/tmph52g42cx/1377a85534.cu(1420): no Tile in 1377a85534",
+    )
+    first, same, other = map(without_numbers, lines)
+    assert first == same != other

@@ -80,8 +80,12 @@ class Finds:
             return
         places = (place for cause in self._causes for place in cause.places)
         is_spent = self._leads >= 2 * _MOST_LEADS or is_over()
-        is_seen = symptom.is_of_a_kind if is_spent else symptom.is_like
-        if (is_spent or self._leads >= _MOST_LEADS) and any(is_seen(p.symptom) for p in places):
+        if (is_spent or self._leads >= _MOST_LEADS) and any(
+            one.result.verdict == failure.result.verdict
+            if is_spent
+            else symptom.is_like(one.symptom)
+            for one in places
+        ):
             self._unsorted += 1
             return
         lead, name = Lead(self.quarry, point, failure, cost), None

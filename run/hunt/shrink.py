@@ -62,10 +62,10 @@ class Lead:
 
     def _begin(self) -> None:
         marks, self._marks = self._marks, ()
-        if not (repeats := self._move([self.point])) and marks:
+        if not self._move([self.point]) and marks:
             self._marks, self._probes = marks, {}
-            repeats = self._move([self.point])
-        self.repeats = repeats
+        again = self._probe(self.point)
+        self.repeats = not again or again[0].result.failed
 
     def _simplify(self) -> None:
         """To ordinary values and the usual options, where it fails with those too."""
