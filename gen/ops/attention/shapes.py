@@ -18,7 +18,7 @@ HeadDim = Annotated[int, click.IntRange(1, 4096), range(8, 577, 8)]
 ValueDim = Annotated[int | None, click.IntRange(1, 4096), (64, 128)]
 Page = Annotated[int, click.IntRange(1, 1 << 16), (1, 8, 16, 32, 48, 64, 128, 256)]
 Cache = Annotated[str | None, click.Choice(["e4m3"])]
-_MOST_KEYS, _MOST_QUERIES, _MOST_MASK = 1 << 24, 1 << 18, 1 << 24  # in a whole batch
+_MOST_KEYS, _MOST_QUERIES, _MOST_MASK = 1 << 24, 1 << 18, 1 << 27  # in a whole batch
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Latent(_Pages, _Lengths):
 def ragged_at(g: Ragged) -> Iterator[Draft]:
     require(g.causal or not g.window, "a window comes only with causal=true")
     require(not g.mask or g.sequences == 1, "a mask is for one sequence only")
-    require(not g.mask or g.queries * g.keys <= _MOST_MASK, f"a mask holds at most {_MOST_MASK:,}")
+    scores = g.queries * g.keys * g.heads
+    require(not g.mask or scores <= _MOST_MASK, f"with a mask, the scores are past {_MOST_MASK:,}")
     return _drafts(g, _with_heads("attention", g, causal=g.causal, mask=g.mask))
 
 
@@ -125,7 +126,9 @@ def _drafts(g: _Lengths, heads: Batch) -> Iterator[Draft]:
         yield draft(batch, KINDS["model"], "model", is_timed=True)
         names = ["probes", *["census"] * (g.keys > 2048 and g.queries <= 64 and not batch.mask)]
         names += ["far-below", "large-values", *["large-sinks"] * batch.sinks] * is_cheap
-        names += ["stale-nan"] * (is_cheap and bool(batch.page) and batch.pool_rows < 1 << 18)
+        names += ["stale-nan"] * (
+            is_cheap and bool(batch.page) and batch.pool_rows * g.heads < 1 << 20
+        )
         for name in names:
             yield draft(batch, replace(KINDS[name], most_rows=20000), name)
         if g.sequences > 1:
