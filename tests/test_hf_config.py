@@ -337,6 +337,7 @@ def test_transformers_agrees_on_any_config_that_it_can_run(torch, model_type, co
     runnable = 0
     for seed in range(20 * count):
         values = varied_config(model_type, Random(f"{model_type} {count} {seed}"))
+        values = LACKING.get(model_type, {}) | values
         try:
             model = model_of(text_config_of(values)[0], dtype=torch.float32)
             model(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)

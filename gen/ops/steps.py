@@ -46,8 +46,7 @@ def sigmoid_gate(x: Any, gate: Any) -> Any:
 
 @operation(x="rows n", gate="rows 1", y="rows n")
 def row_gate(x: Any, gate: Any) -> Any:
-    # A rounded gate just under 1 makes a whole row round one way, so its worst case must count.
-    return x * may_round(_sigmoid(gate), scaled=True)
+    return x * may_round(_sigmoid(gate))
 
 
 @operation(

@@ -34,7 +34,10 @@ _SHORT, _PREFILL = 300, 512  # keys
 def _rope_parameters(c: Config) -> dict[str, dict[str, Any]]:
     """By kind of layer, merged as transformers merges the old spelling and the new."""
     old, new = (json_map(key, c.get(key, None)) for key in ("rope_scaling", "rope_parameters"))
-    given = old or new or dict(c.architecture.defaults.get("rope_parameters", {}))
+    is_absent = c.values.get("rope_parameters") is None  # a null takes the default, and {} does not
+    given = (
+        old or new or dict(c.architecture.defaults.get("rope_parameters", {}) if is_absent else {})
+    )
     has_local_theta = c.has("rope_local_base_freq")
     found = {layer: json_map(layer, given[layer]) for layer in LAYERS if layer in given}
     if has_local_theta:  # in Gemma 3 the old spelling amends the new
@@ -173,7 +176,8 @@ def _attention(c: Config) -> Iterator[Part]:
         decoding = common | (paged or own) | {"queries": 1}
         yield Part(op, label, decoding | {"sequences": 5, "keys": keys}, [chunk])
         if context > keys:
-            yield Part(op, f"{label}-long", decoding | {"sequences": 1, "keys": context})
+            long = decoding | {"sequences": 1, "keys": context}
+            yield Part(op, f"{label}-long", long, kinds=["model", "probes", "census"])
         yield by_tokens("kv_append", label, "tokens", dtype=dtype, **cached)
         width = paged["value_dim"] if paged else head_dim
         splits = {"parts": 4, "queries": 3, "heads": heads, "channels": width, "dtype": dtype}
