@@ -104,6 +104,16 @@ def test_the_lse_of_a_row_without_keys_is_an_infinity_of_either_sign(make):
     assert verdicts == [True, True, False, False]
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_equal_channels_of_q_round_alike(dtype):
+    k = np.linspace(0, 1, 16)[:, None, None] * np.ones(128)
+    lengths = {"q_offsets": [0, 1], "kv_offsets": [0, 16]}
+    q = np.ones((1, 1, 128))
+    case = case_of("attention", dtype, q=q, k=k, v=k, **lengths, scale=128**-0.5, causal=True)
+    for variant in in_profile(operations()["attention"].variants, "flash"):
+        assert case.judge(**outputs_of(variant, case, "flash")), variant.name
+
+
 def test_half_does_not_judge_a_product_that_overflows_its_type():
     assert "half" not in ragged([1, 3], q=500, k=-490).profiles
     assert "half" in ragged([1, 3], q=500, k=-490, dtype=BF16).profiles

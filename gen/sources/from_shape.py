@@ -50,7 +50,7 @@ def _misfit(kind: Any, sizes: Sequence[str], options: Mapping[str, str]) -> str 
     axes = [field.name for field in fields(kind) if not field.kw_only]
     keys = {field.name: field.default for field in fields(kind) if field.kw_only}
     causes = [f"it must start with {len(axes)} sizes"] * (len(sizes) != len(axes))
-    causes += [f"{key} is given twice" for key in options if key in axes]
+    causes += [f"{key} is among its sizes" for key in options if key in axes]
     causes += [f"there is no key {key!r}" for key in options if key not in keys]
     causes += [f"it lacks {key}" for key in keys if keys[key] is MISSING and key not in options]
     return next(iter(causes), None)
@@ -96,7 +96,8 @@ def read(names: Sequence[str], specs: Sequence[str], ops: Sequence[Path] = ()) -
         try:
             found, refusals = _at_spec(shaped, spec)
         except GateError as error:
-            usages = "; ".join(f"{name} takes {usage(kind)}" for kind, name in kinds.items())
+            named = {kind: name for kind, name in kinds.items() if f",op={name}," in f"{spec},"}
+            usages = "; ".join(f"{n} takes {usage(kind)}" for kind, n in (named or kinds).items())
             raise GateError(f"--shape {spec}: {error}; {usages}") from error
         drafts += labelled((draft for _, made in found for draft in made), f"shape{number}")
         spelled += [spec_of(geometry) for geometry, _ in found]

@@ -115,7 +115,7 @@ def _draft(name: str, g: Append) -> Draft:
     require(g.tokens <= room, f"{g.tokens} tokens are past the {room} slots of the cache")
     require(room <= _MOST_SLOTS, f"the cache is past {_MOST_SLOTS:,} slots")
     heads = min(g.kv_heads, 3 if room < 1000 else 1)
-    channels = 1024 if room * heads <= 100 else 13 if room < 1000 else 3
+    channels = 1024 if room * heads <= 32 and g.head_dim <= 128 else 13 if room < 1000 else 3
 
     def shapes(heads: int, channels: int) -> dict[str, tuple[int, ...]]:
         row = {"k": (heads, min(g.head_dim, channels)), "v": (heads, min(value_dim, channels))}
@@ -174,6 +174,8 @@ def _cases() -> Iterator[Draft]:
         yield _draft(
             "padded", Append(7, heads, dim, page=8, pages=5, cache=[None, "e4m3"][turn % 3 == 0])
         )
+    for cache, dtype, dim in product([None, "e4m3"], TYPES, (7, 36, 64, 100, 128, 256)):
+        yield _draft("padded", Append(11, 1, dim, dtype=label(dtype), pages=2, cache=cache))
     for cache in None, "e4m3":
         yield _draft("all-padding", Append(3, 2, 64, cache=cache))
         yield _draft("scattered", Append(4, 3, 36, dtype="f16", page=48, cache=cache))

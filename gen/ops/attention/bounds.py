@@ -201,7 +201,7 @@ class _Rows:
         self.slope: Any = _slope(self.scaled / s.softcap) if s.softcap else 1.0
         mean = (self.w * self.slope) @ self.k
         common, mixed = _total(q2 * mean**2), (q2 * mean) @ self.k.mT
-        self.common_norm = np.sqrt(common)
+        self.common_size = _total(self.q_sizes * np.abs(mean))
         own = self.slope * (self.slope * squares - 2 * mixed) + common
         self.own_norm = np.sqrt(np.maximum(own, 0))
         self.systematic = self._beyond_chance()
@@ -218,7 +218,7 @@ class _Rows:
         Channel d brings its error times q_d · Cov(k_d, v). Chance alone is counted key by key.
         """
         w, slopes = self.w, self.w * self.slope
-        sizes, squares = np.zeros((2, *self.out.shape))
+        sizes, squares, alike = np.zeros((3, *self.out.shape))
         for some in (slice(d, d + 16) for d in range(0, self.q.shape[-1], 16)):
             terms = slopes[:, :, None] * self.k.mT[:, None, some]
             sums = (terms.reshape(len(terms), -1, w.shape[-1]) @ self.v).reshape(
@@ -226,8 +226,9 @@ class _Rows:
             )
             each = self.q_sizes[..., some, None] * (sums - _total(terms) * self.out[:, :, None])
             sizes, squares = sizes + np.abs(each).sum(axis=2), squares + (each**2).sum(axis=2)
+            alike += (np.sign(self.q[..., some, None]) * each).sum(axis=2)  # equal q round alike
         by_chance = self._centred((w * self.own_norm) ** 2)
-        reach = np.minimum(sizes, SIGMAS * np.sqrt(squares / 3))
+        reach = np.minimum(sizes, SIGMAS * np.sqrt(squares / 3) + np.abs(alike))
         return np.maximum(reach - SIGMAS * np.sqrt(by_chance / 3), 0)
 
     def overflows(self, a: _Arithmetic) -> bool:
@@ -341,7 +342,7 @@ class _Rows:
 
         far = np.abs(self.peak) + np.abs(_or_zero(self.lse))
         lse = np.log1p(_total(growth)) + np.maximum(raised.max(axis=-1, keepdims=True) - _VAST, 0)
-        lse += 4 * unit * self.common_norm + gain + _total(lost) + in_series + 8 * U32 * far
+        lse += unit * self.common_size + gain + _total(lost) + in_series + 8 * U32 * far
         lse += 2 * unit * (far + 1) * a.rounds_scores
         return noise, drift, apart * ~is_vague, lse
 

@@ -82,6 +82,7 @@ _CROSSED: list[tuple[Sequence[str], str, str, Sequence[np.dtype], int]] = [
     (_RAGGED, "probes", "mask window", _HALVES, 1),
     (_PAGED, "probes", "e4m3 window sinks", _HALVES, 1),
     (_PAGED, "probes", "e4m3 softcap", _HALVES, 1),
+    (_BOTH, "far-below", "softcap", _HALVES, 2),
     (_ALL, "far-below", "", _ANY, 2), (_ALL, "large-values", "", _HALVES, 2),
     (_BOTH, "large-sinks", "sinks", _ANY, 1),
     (_POOLED, "stale-nan", "", _ANY, 3), (_PAGED, "stale-nan", "window", _HALVES, 2),
@@ -148,7 +149,7 @@ def _batch(op: str, path: str, dtype: np.dtype, turn: _Turn, options: Sequence[s
         scale=0.37 if "scale" in options else None,
         causal="full" not in options and (list(options) != ["mask"] or turn.one_in(2)),
         window=window,
-        softcap=turn.of([30.0, 2.5, 50.0]) if "softcap" in options else None,
+        softcap=turn.of([30.0, 1.2, 50.0]) if "softcap" in options else None,
         sinks="sinks" in options, mask="mask" in options, e4m3="e4m3" in options,
         stored_heads=stored,
     )  # fmt: skip
@@ -218,6 +219,25 @@ def _small(op: str) -> Iterator[Draft]:
         yield draft(batch, replace(KINDS["probes"], hazard=hazard, stored_values=1000), "heads")
 
 
+def _usual(op: str) -> Iterator[Draft]:
+    """Kernels have most code of their own for the usual sizes, so there nothing is sampled."""
+    paths = {"decode": [(1, 150), (1, 33)], "split-decode": [(1, 2100)], "few": [(4, 140)]}
+    paths = paths if op == "paged_attention" else {"prefill": [(33, 33)]}
+    options: list[Any] = [{}, {"window": 20}, {"softcap": 30.0}, {"sinks": True}]
+    options += [
+        {"window": 20, "sinks": True},
+        {"e4m3": True} if op != "attention" else {"causal": False},
+    ]
+    kind = replace(KINDS["probes"], stored_values=0, most_keys=100, most_rows=300)
+    crossed = product(paths, options, _HALVES, (64, 128, 256), (4, 8))
+    for path, own, dtype, dim, group in crossed if op != "mla" else ():
+        batch = _one(op, dtype, paths[path], 2 * group, 2, dim, **own)
+        yield draft(batch, kind, _named(own) or "probes", f"usual-{path}")
+    for dtype, queries in zip(_HALVES, (1, 4) if op == "paged_attention" else (), strict=False):
+        batch = _one(op, dtype, [(queries, 300)] * 4, 8, 1, 64, spare_pages=80000)
+        yield draft(batch, replace(kind, hazard="Pages past 65,535.", most_keys=509), "many-pages")
+
+
 def _named(options: dict[str, Any]) -> str:
     return "-".join(options).replace("causal", "full")
 
@@ -282,5 +302,5 @@ def _timed(op: str) -> Iterator[Draft]:
 
 
 def defaults(op: str) -> Iterator[Draft]:
-    for group in _small, _crossed, _long, _timed:
+    for group in _small, _crossed, _usual, _long, _timed:
         yield from group(op)

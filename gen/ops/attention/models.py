@@ -222,6 +222,8 @@ _WRONG_IN_BOTH: dict[str, Changes] = {
         "scores": lambda value, softcap: value.clip(-softcap)},
     "tanh overflows as (e - 1) / (e + 1)": {"capped": lambda value, scaled, softcap:
         np.where(scaled / softcap > 44.4, np.nan, value)},
+    "tanh overflows as (e - 1 / e) / (e + 1 / e)": {"capped": lambda value, scaled, softcap:
+        np.where(np.abs(scaled / softcap) > 88.8, np.nan, value)},
     "log2 e goes inside the cap": {"capped": lambda scaled, softcap:
         softcap * np.tanh(scaled * np.float32(LOG2_E) / softcap) / np.float32(LOG2_E)},
     "the sink is scaled": {"sinks": lambda value, scale: value * np.float32(scale)},

@@ -37,6 +37,7 @@ class Batch:
     value_dim: int
     page: int = 0  # none, for keys that lie in one piece
     entries: int = 0  # of a row of the page table, if more than are needed
+    spare_pages: int = 1  # that no sequence uses
     shares_pages: bool = False
     scale: float | None = None
     causal: bool = True
@@ -57,7 +58,7 @@ class Batch:
 
     @property
     def pool_rows(self) -> int:
-        return (sum(self.pages) + 1) * self.page if self.page else self.keys
+        return (sum(self.pages) + self.spare_pages) * self.page if self.page else self.keys
 
     @property
     def params(self) -> dict[str, Any]:
@@ -156,7 +157,7 @@ class Kind:
     stale: float | None = None  # in unused slots, if not large values
     sinks: Sequence[float] = (0.5, 3, -2, 6, 1.5, -30, 8)
     most_rows: int = 4000  # of out that are stored, past which the heads repeat
-    most_keys: int = 4900  # that are stored, past which they repeat
+    most_keys: int = 2600  # that are stored, past which they repeat
     one: float = 1  # the height of a key's constant channel
     stored_channels: int = 3  # of v, at the least
     stored_values: int = 2500  # of out; its channels repeat to stay near that
@@ -318,7 +319,8 @@ def _layout(batch: Batch, draw: Draws) -> tuple[Arrays, np.ndarray]:
     inputs = {"q_offsets": _offsets(q_lens)}
     if not batch.page:
         return inputs | {"kv_offsets": _offsets(kv_lens)}, np.arange(batch.keys)
-    *order, spare = draw.permutation("pages", sum(batch.pages) + 1)
+    order = draw.permutation("pages", batch.pool_rows // batch.page)
+    order, spare = order[: sum(batch.pages)], order[-1]
     table = np.full((len(q_lens), max(*batch.pages, batch.entries, 1)), spare, np.int32)
     table[np.arange(table.shape[1]) < np.array(batch.pages)[:, None]] = order
     if batch.shares_pages:  # a common prefix, of each sequence's whole pages
