@@ -209,6 +209,7 @@ def test_a_windows_config_gives_the_same_vectors_and_they_pass(gate, tmp_path):
         (b'{"model_type": "bert"}', "nothing to test: model_type 'bert' is unknown"),
         (b'{"model_type": "llama", "hidden_size": 4.5}', "hidden_size: '4.5'"),
         (b'{"model_type": "llama", "hidden_size": {}}', "hidden_size: "),
+        (b'{"model_type": "phi", "partial_rotary_factor": 1e308}', "partial_rotary_factor: "),
         (b'{"model_type": "llama", "vocab_size": null}', "vocab_size is null"),
         (b'{"model_type": "llama", "rope_scaling": "yarn"}', "rope_scaling is no JSON object"),
     ],

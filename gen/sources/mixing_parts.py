@@ -74,9 +74,8 @@ def _rotations(c: Config) -> Iterator[Part]:
     if c.has("rope_interleave"):
         interleaved = c.get("rope_interleave", click.BOOL)
     for layer, parameters in _rope_parameters(c).items():
-        theta, share = (
-            converted(key, parameters.pop(key), click.FLOAT) for key in ("rope_theta", SHARE)
-        )
+        theta = converted("rope_theta", parameters.pop("rope_theta"), click.FLOAT)
+        share = converted(SHARE, parameters.pop(SHARE), click.FloatRange(0, 1))
         is_dynamic = rope.rope_type_of(parameters) == "dynamic"
         if c.architecture.stretches_theta and is_dynamic and (alpha := parameters.get("alpha")):
             width, parameters = max(heads_of(c)[1], 3), {}
