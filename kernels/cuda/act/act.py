@@ -73,10 +73,11 @@ def act(
 
     weights = decoded if plan.is_decoded else code
     pointers = (array.data.ptr for array in (weights, a, scale, rout, s_out, slots, y))
-    sizes = len(x), x.shape[1] // BLOCK, y.shape[1] // BLOCK, plan.tokens.bit_length() - 1
-    schedule = plan.whole_tiles, plan.split_tiles, plan.share
+    tiles = ceil_div(len(x), plan.tokens), y.shape[1] // BLOCK, x.shape[1] // BLOCK
+    schedule = *tiles, plan.whole_tiles, plan.split_tiles, plan.share
+    sizes = len(x), plan.tokens.bit_length() - 1
     shrink = 32 / (1 << (x.shape[1] - 1).bit_length())  # a product is under 448 * 4
-    layer = np.void(struct.pack("7P7if0P", *pointers, *sizes, *schedule, shrink))
+    layer = np.void(struct.pack("6i7P2if0P", *schedule, *pointers, *sizes, shrink))
     multiply = _multiply_on_hopper if gpu().arch == 90 else _multiply_portably
     multiply(layer, plan, trellis, *shared_memory(plan, gpu(), width))
     if plan.slots:

@@ -12,10 +12,9 @@ __global__ void __launch_bounds__(256, 4) finish(const __grid_constant__ Layer l
   const Place place(layer, layer.whole_tiles + split);
   const int token = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * ROWS;
   const int row = place.token_tile * tokens + token;
-  const int first = split * layer.chunks / layer.share;
-  const int parts = ((split + 1) * layer.chunks - 1) / layer.share - first + 1;
+  const auto [first, parts] = Parts(layer, split);
   const int pitch = tokens * 32;
-  const uint2* own = reinterpret_cast<const uint2*>(layer.slots) + (first + split) * pitch +
+  const uint2* own = reinterpret_cast<const uint2*>(layer.slots) + first * pitch +
                      token * 32 + threadIdx.x % 32;
   OutputBlock output(layer, place.block);
   output.load();

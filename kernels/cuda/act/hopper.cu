@@ -53,17 +53,6 @@ template <class Weights, int TOKENS> struct alignas(1024) Stage {
   Barrier has_weights, has_activations, is_free;
 };
 
-// A place in the ring of stages.
-template <class T> struct Turn {
-  u32 first, end, address = first, parity = 0;
-
-  INLINE T* operator->() const { return static_cast<T*>(__cvta_shared_to_generic(address)); }
-  INLINE void advance() {
-    address += sizeof(T);
-    if (address == end) address = first, parity ^= 1;
-  }
-};
-
 // Warp 8 fetches weights, and warp 9 activations.
 template <class Weights, int TOKENS>
 INLINE void fetch(const Layer& layer, Turn<Stage<Weights, TOKENS>> stage, bool is_weights) {

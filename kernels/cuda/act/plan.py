@@ -1,10 +1,11 @@
-"""Chooses how the trellis layer's product is tiled and dealt out. See schedule.cuh."""
+"""Chooses how the trellis layer's product is tiled and dealt out. See include/schedule.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
+from ..runtime.schedule import deals, excluding_more
 
 BLOCK = 128
 _FEWEST_STAGES = 2  # one is filled while another is read
@@ -38,15 +39,6 @@ class Plan:
         return self.workers + self.split_tiles if self.split_tiles and self.cluster == 1 else 0
 
 
-def excluding_more(gpu: Gpu, resident: int) -> int:
-    """Shared memory that keeps any block beyond `resident` off a multiprocessor.
-
-    A kernel that starts early would otherwise bunch up on the first ones to fall free.
-    """
-    reserved = 1024  # by the driver, for each block
-    return (gpu.shared_bytes + reserved) // (resident + 1) - reserved + 128
-
-
 def shared_memory(plan: Plan, gpu: Gpu, bits: float) -> tuple[int, int]:
     """The stages that the product has room for, and the bytes that it then takes."""
     code_bytes = 8 * (int(256 * bits) + 32)
@@ -69,13 +61,8 @@ def shared_memory(plan: Plan, gpu: Gpu, bits: float) -> tuple[int, int]:
 def _splits(gpu: Gpu, tokens: int, tiles: int, chunks: int) -> Iterator[Plan]:
     is_hopper = gpu.arch == 90
     for per_multiprocessor in (1, 2) if tokens <= 32 or not is_hopper else (1,):
-        most = gpu.multiprocessors * per_multiprocessor
-        yield Plan(tokens, min(most, tiles), tiles)
-        split = tiles % most
-        share = ceil_div(split * chunks, most)
-        if 0 < share < chunks:
-            workers = most if tiles > most else ceil_div(split * chunks, share)
-            yield Plan(tokens, workers, tiles - split, split, share)
+        for deal in deals(gpu.multiprocessors * per_multiprocessor, tiles, chunks):
+            yield Plan(tokens, *deal)
     for cluster in (2, 4, 8) if is_hopper else ():
         # A cluster must fit in one group of multiprocessors, so large ones cannot use them all.
         usable = gpu.multiprocessors * (1 if cluster == 2 else 0.75)

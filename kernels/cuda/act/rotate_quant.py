@@ -9,7 +9,8 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from .plan import BLOCK, excluding_more
+from ..runtime.schedule import excluding_more
+from .plan import BLOCK
 
 _EXCHANGE_BYTES = 4 * 37 * 16
 _RESIDENT_WARPS = 16  # to a multiprocessor; more gain nothing
