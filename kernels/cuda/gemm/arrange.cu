@@ -15,7 +15,8 @@ arrange(const Unit* from, Unit* to, const int* places, const int* columns, i64 r
   wait_for_previous_kernel();
   let_next_kernel_start();  // not sooner: an expert layer's product reads its tiles without waiting
   if (row >= rows) return;
-  const i64 place = places ? places[row] : i64(row), source = columns ? columns[column] : i64(column);
+  const i64 place = places ? places[row] : i64(row);
+  const i64 source = columns ? columns[column] : i64(column);
   const Unit value = source < 0 ? Unit{} : from[i64(row / copies) * from_pitch + source];
   if (place >= 0) to[place * to_pitch + column] = value;
 }

@@ -1,8 +1,8 @@
 // The product on Hopper: wgmma, fed by the copy engine. Packed weights are decoded into registers,
 // and plain ones are read by the tensor cores themselves.
 //
-// Large products are short of L2's bandwidth, so their workers go in *pairs*: a cluster of two takes
-// neighbouring blocks for the same tokens, and each fetches half of x for both.
+// Large products are short of L2's bandwidth, so their workers are *paired*: a cluster of two
+// takes neighbouring blocks for the same tokens, and each fetches half of x for both.
 // compile-check: product<Plain<BFloat16>, 256>
 // compile-check: product<Across<E4m3>, 128>
 // compile-check: product<Int4<BFloat16, 128>, 16>
@@ -18,6 +18,13 @@ template <int TOKENS> INLINE bool is_short(const Tile& tile) {
   return TOKENS == 256 && tile.rows <= 128;
 }
 
+// Partners must take the same chunks, so where tiles are split they are a tile's parts apart.
+INLINE int own_worker(const Schedule& schedule, bool is_paired) {
+  if (!is_paired || !schedule.share) return blockIdx.x;
+  const u32 parts = schedule.chunks / schedule.share, pair = blockIdx.x / 2;
+  return (pair / parts * 2 + blockIdx.x % 2) * parts + pair % parts;
+}
+
 template <class Format, int TOKENS>
 INLINE void fetch_x(Stage<Format, TOKENS>& stage, const TensorMap& x, const Tile& tile, int chunk,
                     bool is_paired) {
@@ -26,8 +33,9 @@ INLINE void fetch_x(Stage<Format, TOKENS>& stage, const TensorMap& x, const Tile
   stage.is_full.arrive_expecting(sizeof(stage.x) >> is_halved);
   for (int slab = 0; slab < stage.SLABS; ++slab) {
     const int byte = chunk * stage.X_BYTES + 128 * slab, row = tile.first_row + token;
-    if (!is_paired) x.copy(stage.x[slab], byte, row, stage.is_full);
-    else if (!(is_halved && token)) x.copy_to_both(stage.x[slab] + 128 * token, byte, row, stage.is_full);
+    u8* to = stage.x[slab] + 128 * token;
+    if (!is_paired) x.copy(to, byte, row, stage.is_full);
+    else if (!(is_halved && token)) x.copy_to_both(to, byte, row, stage.is_full);
   }
 }
 
@@ -38,7 +46,7 @@ INLINE void fetch(const Product& product, const Schedule& schedule, const Tensor
   using Chunk = typename Format::Chunk;
   constexpr bool HAS_SCALES = Stage<Format, TOKENS>::HAS_SCALES;
   if (!is_weights) x.prefetch(), wait_for_previous_kernel();
-  for (Segments work(schedule); work.next();) {
+  for (Segments work(schedule, own_worker(schedule, is_paired)); work.next();) {
     const Tile tile(product, schedule, work.tile, TOKENS);
     const Chunk* chunks = tile.chunks<Chunk>(product);
 #pragma unroll 1
@@ -125,12 +133,14 @@ template <class Format, int TOKENS> struct Multiplier {
     if constexpr (Format::IS_PACKED) {
       Format::decode(decoded, stage->weights, first);
 #pragma unroll
-      for (int i = 0; i < 4 * COUNT; ++i) asm volatile("" : "+r"(decoded[i / 4][i % 4]));  // before the fence
+      for (int i = 0; i < 4 * COUNT; ++i)  // keeps the decoding before the fence
+        asm volatile("" : "+r"(decoded[i / 4][i % 4]));
     }
     wgmma_begin();
 #pragma unroll
     for (int step = first; step < first + COUNT; ++step) {
-      const u32 x = stage.address + (step / 4 * TOKENS + token) * 128, w = stage.address + sizeof(Own::x);
+      const u32 x = stage.address + (step / 4 * TOKENS + token) * 128;
+      const u32 w = stage.address + sizeof(Own::x);
       const u64 a = swizzled_rows((IS_ACROSS<Format> ? x : w) + own_rows, step % 4 * 32);
       const u64 b = swizzled_rows(IS_ACROSS<Format> ? w : x, step % 4 * 32);
       const bool is_first = Format::GROUP_STEPS && step % max(Format::GROUP_STEPS, 1) == 0;
@@ -194,8 +204,9 @@ product(const __grid_constant__ Product product, const __grid_constant__ TensorM
   if constexpr (TOKENS >= 128) take_registers<232>();
 
   Multiplier<Format, TOKENS> multiplier{product, first, is_paired};
+  Segments work(schedule, own_worker(schedule, is_paired));
   wait_for_previous_kernel();
-  for (Segments work(schedule); uniform(work.next()); __syncwarp()) {
+  for (; uniform(work.next()); __syncwarp()) {
     const Tile tile(product, schedule, work.tile, TOKENS);
     const Output<false> output(product, tile, Format::UNIT);
     const int chunks = uniform(work.end - work.first);

@@ -85,7 +85,8 @@ template <bool IS_WIDE> struct Output {
         auto value = [&](int c) {
           return sums[r / 2 * 64 + i + r % 2 * 2 + c % 2 * 4 + c / 2] + widened(bias.at[c]);
         };
-        const Vector<Vector<Y, 2>, 2> four = {narrowed(value(0), value(1)), narrowed(value(2), value(3))};
+        const Vector<Vector<Y, 2>, 2> four = {narrowed(value(0), value(1)),
+                                              narrowed(value(2), value(3))};
         Y* to = static_cast<Y*>(product.y) + i64(tile.first_row + token) * product.y_pitch + column;
         if (token < tile.rows) store_vector(reinterpret_cast<Vector<Y, 2>*>(to), four);
       }

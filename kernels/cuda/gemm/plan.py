@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
-from ..runtime.schedule import deals
+from ..runtime.schedule import Deal, deals
 from .formats import BLOCK, Format
 
 _FEWEST_STAGES = 2  # one is filled while another is read
@@ -20,6 +20,7 @@ _DECODE_CHUNK = 0.2
 _WRITE_TOKEN = 0.006
 _FINISH = 1.5
 _FINISH_TOKEN = 0.0002  # in one slot
+_PAIRING = 0.5
 _OUT_OF_STEP = 1.6  # how much slower workers are that want the same chunks at different times
 
 
@@ -67,11 +68,17 @@ def heights(gpu: Gpu, form: Format) -> list[int]:
     return [tokens for tokens in offered if _stages(gpu, form, tokens) >= _FEWEST_STAGES]
 
 
-def _paired(plan: Plan, form: Format, blocks: int) -> Plan:
-    """Pairs pay where a worker has several tiles, which are not packed."""
+def _plans(gpu: Gpu, form: Format, tokens: int, blocks: int, chunks: int, deal: Deal) -> list[Plan]:
+    """That of a deal, and if it can be, the same in pairs."""
+    # Half of the shared memory lets the next kernel start its weights early. But then two blocks
+    # may land on one multiprocessor, and decoding would take twice as long.
+    is_alone = form.is_packed and deal[0] <= gpu.multiprocessors
+    stages = _stages(gpu, form, tokens, 1 if is_alone else _resident(gpu, form, tokens))
+    plan = Plan(tokens, stages, *deal)
     is_even = blocks % 2 == plan.workers % 2 == 0
-    is_large = plan.tokens >= 128 and plan.whole_tiles > plan.workers and not plan.split_tiles
-    return replace(plan, is_paired=is_even and is_large and not form.is_packed)
+    is_in_step = not plan.share or (not plan.whole_tiles and chunks % plan.share == 0)
+    can_pair = tokens >= 128 and not form.is_packed and is_even and is_in_step
+    return [plan, replace(plan, is_paired=True)] if can_pair else [plan]
 
 
 def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Iterator[Plan]:
@@ -79,16 +86,13 @@ def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> I
     for lower, tokens in zip([0, *offered], offered, strict=False):
         if rows <= lower:
             break
-        tiles, most_resident = ceil_div(rows, tokens) * blocks, _resident(gpu, form, tokens)
-        for resident in range(1, most_resident + 1):
+        tiles = ceil_div(rows, tokens) * blocks
+        for resident in range(1, _resident(gpu, form, tokens) + 1):
             most = gpu.multiprocessors * resident
             equal_parts = [n for n in range(2, most // tiles + 1) if chunks % n == 0]
             for workers in most, *(tiles * parts for parts in equal_parts[-1:]):
                 for deal in deals(workers, tiles, chunks):
-                    for room in {resident, most_resident}:
-                        yield _paired(
-                            Plan(tokens, _stages(gpu, form, tokens, room), *deal), form, blocks
-                        )
+                    yield from _plans(gpu, form, tokens, blocks, chunks, deal)
 
 
 def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
@@ -103,7 +107,7 @@ def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) 
     served = _SERVE_BYTE * tiles * chunks * (x_bytes / (1 + plan.is_paired) + form.layout.size)
     written = (rounds + bool(plan.share) + is_uneven) * _WRITE_TOKEN * plan.tokens
     finish = _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4) if plan.split_tiles else 0
-    return max(busy, streamed, served) + 0.05 * busy + written + finish
+    return max(busy, streamed, served) + 0.05 * busy + written + finish + _PAIRING * plan.is_paired
 
 
 @lru_cache(maxsize=1024)
@@ -114,6 +118,7 @@ def choose(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Plan:
 
 def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: int) -> Plan:
     """For at most so many token tiles. They are counted on the device, so none is split."""
-    resident, tiles = _resident(gpu, form, tokens), token_tiles * blocks
-    workers = min(tiles, gpu.multiprocessors * resident)
-    return _paired(Plan(tokens, _stages(gpu, form, tokens, resident), workers, tiles), form, blocks)
+    tiles = token_tiles * blocks
+    workers = min(tiles, gpu.multiprocessors * _resident(gpu, form, tokens))
+    plans = _plans(gpu, form, tokens, blocks, 0, (workers, tiles, 0, 0))
+    return plans[-1 if tiles > workers else 0]

@@ -8,7 +8,8 @@
 #include "output.cuh"
 #include "../include/packed.cuh"
 
-template <class X> constexpr bool HAS_MMA = sizeof(X) < 4 && (TARGET_ARCH >= 80 || !IS_SAME<X, BFloat16>);
+template <class X>
+constexpr bool HAS_MMA = sizeof(X) < 4 && (TARGET_ARCH >= 80 || !IS_SAME<X, BFloat16>);
 
 template <class Format, int TOKENS>
 INLINE void fetch(Stage<Format, TOKENS>& stage, const Product& product, const Tile& tile, int chunk,
@@ -29,7 +30,7 @@ INLINE void fetch(Stage<Format, TOKENS>& stage, const Product& product, const Ti
     stage.fetch_scales(product, tile, chunk, is_last, threadIdx.x, MULTIPLYING_THREADS);
 }
 
-// One step for eight tokens. e4m3 goes as f16, in which any order of K will do if both sides share it.
+// One step for eight tokens. e4m3 goes as f16, with K in an order that both sides share.
 template <class W, class Sum> INLINE void mma_step(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (IS_SAME<W, Int8>) {
     mma_int8(d, a, b0, b1);
@@ -57,7 +58,8 @@ INLINE void fma_step(float (&sums)[TOKENS / 2], const u32 (&a)[4],
   for (int i = 0; i < 16; ++i) {
     const u32 word = __shfl_sync(ALL_LANES, a[i / 4], i % 4, 4);
     const auto values = unpack(reinterpret_cast<const Packed<W, IN_WORD>&>(word));
-    for (int v = 0; v < IN_WORD; ++v) w[i / 4 % 2][(i / 8 * 4 + i % 4) * IN_WORD + v] = values.at[v];
+    for (int v = 0; v < IN_WORD; ++v)
+      w[i / 4 % 2][(i / 8 * 4 + i % 4) * IN_WORD + v] = values.at[v];
   }
 #pragma unroll
   for (int i = 0; i < TOKENS / 4; ++i) {
@@ -129,7 +131,8 @@ product(const __grid_constant__ Product product) {
     for (int ahead = work.first; ahead < work.end + STAGES - 1; ++ahead) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
-      if (ahead < work.end) fetch(stages[ahead % STAGES], product, tile, ahead, ahead == work.end - 1);
+      if (ahead < work.end)
+        fetch(stages[ahead % STAGES], product, tile, ahead, ahead == work.end - 1);
       commit_copies();
       const int chunk = ahead - (STAGES - 1);
       if (chunk >= work.first) multiply(product, sums, stages[chunk % STAGES]);

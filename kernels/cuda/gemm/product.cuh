@@ -86,7 +86,7 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
       copy_float_async(&block_scale, product.channel_scales + index);
   }
 
-  // Those of this thread's two rows, in the group that holds `step`, for the tokens from `token` on.
+  // Those of this thread's two rows, in the group of `step`, for the tokens from `token` on.
   INLINE float2 row_scales(int step, int token) const {
     const float* own = token_scales + token + threadIdx.x / 32 * 16 + own_pair() % 8;
     if constexpr (Format::IS_PACKED) return Format::scales(weights, step);
@@ -95,8 +95,8 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
 
   // sums += a group's sum, scaled.
   template <int SUMS>
-  INLINE void promote(const Product& product, float* sums, const typename Format::Sum (&group)[SUMS],
-                      float2 scales, int token) const {
+  INLINE void promote(const Product& product, float* sums,
+                      const typename Format::Sum (&group)[SUMS], float2 scales, int token) const {
     if constexpr (!HAS_SCALES || IS_ACROSS<Format>) {
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (i % 4 < 2 ? scales.x : scales.y);

@@ -3,22 +3,34 @@
 // compile-check: scaled_quant<float, 1>
 #include "../include/e4m3.cuh"
 #include "../include/packed.cuh"
+#include "../include/products16.cuh"
 
 enum Target { E4M3, INT8, NVFP4, MXFP4 };
 
-// To nearest even, saturating. Adding 2^22 times its binade leaves a value's steps in the last bits.
-INLINE u32 e2m1_code(float v) {
+// Shifts in v's e2m1 code: to nearest even, saturating. Adding 2^22 times its binade leaves a
+// value's steps in the last bits. Each binade adds two codes; the 1 cancels the exponent's bias.
+INLINE u32 push_e2m1(u32 word, float v) {
   const float magnitude = fminf(fabsf(v), 6);
-  const u32 binade = max(__float_as_uint(magnitude) & 0x7f800000, 0x3f800000);
-  const u32 steps = __float_as_uint(magnitude + __uint_as_float(binade + (22 << 23))) & 7;
-  return steps + (binade >> 22) - 254 | __float_as_uint(v) >> 28 & 8;
+  const u32 binade = __float_as_uint(fmaxf(magnitude, 1)) & 0x7f800000;
+  const u32 steps = __float_as_uint(fmaf(__uint_as_float(binade), 0x1p22f + 1, magnitude));
+  word = __funnelshift_l(__float_as_uint(v), word, 1);
+  return __funnelshift_l(steps + (binade >> 22) << 29, word, 3);
 }
 
 INLINE u32 up_to_power_of_two(float v) { return __float_as_uint(v) + 0x7fffff & 0x7f800000; }
 
 template <class T, int V> INLINE float peak_of(Packed<T, V> packed) {
   float peak = 0;
-  for (float v : unpack(packed).at) peak = fmaxf(peak, fabsf(v));
+  if constexpr (Packed<T, V>::PAIRED && TARGET_ARCH >= 86) {  // which compares two halves at once
+    u32 both = 0;
+    for (u32 pair : packed.units.at) {
+      if constexpr (IS_HALF<T>) asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(both) : "r"(pair));
+      else asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(both) : "r"(pair));
+    }
+    peak = fmaxf(fabsf(to_float(T{u16(both)})), fabsf(high_of_pair(T{}, both)));
+  } else {
+    for (float v : unpack(packed).at) peak = fmaxf(peak, fabsf(v));
+  }
   return peak;
 }
 
@@ -50,10 +62,12 @@ template <int V> INLINE void store_codes(u8* a, i64 at, const Vector<float, V>& 
   if (target == E4M3) {
     for (int i = 0; i < V; i += 4) words.at[i / 4] = pack_e4m3(v + i);
   } else if (target == INT8) {
-    for (int i = 0; i < V; ++i)  // this sum's last byte is the rounded value
-      words.at[i / 4] |= (__float_as_uint(fminf(fmaxf(v[i], -127), 127) + 0x1.8p23f) & 255) << i % 4 * 8;
+    for (int i = 0; i < V; ++i) {  // none passes 127, and this sum's last byte is the rounded value
+      const u32 sum = __float_as_uint(fmaf(x.at[i], factor, 0x1.8p23f));
+      words.at[i / 4] = __byte_perm(words.at[i / 4], sum, 0x3210 + (4 - i % 4 << i % 4 * 4));
+    }
   } else if constexpr (V > 1) {
-    for (int i = 0; i < V; ++i) words.at[i / 8] |= e2m1_code(v[i]) << i % 8 * 4;
+    for (int i = V - 1; i >= 0; --i) words.at[i / 8] = push_e2m1(words.at[i / 8], v[i]);
     return store_vector(a + at / 2, reinterpret_cast<Vector<u8, V / 2>&>(words));
   }
   store_vector(a + at, reinterpret_cast<Vector<u8, V>&>(words));

@@ -18,7 +18,8 @@ struct alignas(64) TensorMap {
   // The same into both blocks of a cluster of two, completing on the barrier of each.
   INLINE void copy_to_both(void* shared, int byte, int row, Barrier& done) const {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
-                 "l"(this), "r"(byte), "r"(row), "r"(shared_address(&done)), "h"(u16(3)) : "memory");
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(shared)), "l"(this), "r"(byte), "r"(row),
+                 "r"(shared_address(&done)), "h"(u16(3)) : "memory");
   }
 };

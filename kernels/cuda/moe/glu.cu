@@ -21,6 +21,7 @@ glu(const T* gate, const T* up, T* y, i64 size, Glu glu) {
     *reinterpret_cast<Own*>(y + first) = pack<T>(values);
   } else {
 #pragma unroll 1
-    for (i64 i = first; i < size; ++i) y[i] = from_float<T>(apply(to_float(gate[i]), to_float(up[i])));
+    for (i64 i = first; i < size; ++i)
+      y[i] = from_float<T>(apply(to_float(gate[i]), to_float(up[i])));
   }
 }

@@ -59,7 +59,7 @@ sort_pairs(const int* ids, int* places, int* tile_count, ExpertTile* tiles, int 
   });
 }
 
-// y[t] = the sum over j, in order, of weights[t, j] * outputs[places[t, j]]. A thread takes V values.
+// y[t] = the sum over j, in order, of weights[t, j] * outputs[places[t, j]]; V values a thread.
 template <class T, int V>
 __global__ void __launch_bounds__(256)
 combine(const T* outputs, const int* places, const float* weights, T* y, i64 size, int width,

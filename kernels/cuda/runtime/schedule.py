@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from .gpu import Gpu, ceil_div
 
+Deal = tuple[int, int, int, int]  # workers, whole tiles, split tiles and share
 
-def deals(most_workers: int, tiles: int, chunks: int) -> Iterator[tuple[int, int, int, int]]:
-    """Workers, whole tiles, split tiles and share: without a split, and with one if it helps."""
+
+def deals(most_workers: int, tiles: int, chunks: int) -> Iterator[Deal]:
+    """One without a split, and one with if that helps."""
     yield min(most_workers, tiles), tiles, 0, 0
     split = tiles % most_workers
     share = ceil_div(split * chunks, most_workers)
