@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
-from ..runtime.schedule import deals, excluding_more
+from ..runtime.schedule import deals, excluding_more, usable_in_clusters
 
 BLOCK = 128
 _FEWEST_STAGES = 2  # one is filled while another is read
@@ -64,9 +64,7 @@ def _splits(gpu: Gpu, tokens: int, tiles: int, chunks: int) -> Iterator[Plan]:
         for deal in deals(gpu.multiprocessors * per_multiprocessor, tiles, chunks):
             yield Plan(tokens, *deal)
     for cluster in (2, 4, 8) if is_hopper else ():
-        # A cluster must fit in one group of multiprocessors, so large ones cannot use them all.
-        usable = gpu.multiprocessors * (1 if cluster == 2 else 0.75)
-        if chunks % cluster == 0 and tiles * cluster <= usable:
+        if chunks % cluster == 0 and tiles * cluster <= usable_in_clusters(gpu, cluster):
             yield Plan(tokens, tiles * cluster, 0, tiles, chunks // cluster, cluster)
 
 

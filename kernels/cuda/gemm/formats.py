@@ -36,6 +36,7 @@ def int4_layout(scale_type: str, group: int) -> Layout:
 class Format:
     layout: Layout
     x_type: str
+    has_block_scales: bool = False  # of 8-bit activations
 
     @property
     def name(self) -> str:

@@ -19,22 +19,24 @@ _X_TYPES = TYPE_NAMES | {"uint8": "E4m3", "int8": "Int8"}
 
 
 def _plan(
-    x: cupy.ndarray, w: Weights, y: cupy.ndarray, scratch: int
+    x: cupy.ndarray, w: Weights, y: cupy.ndarray, scratch: int, granularity: str = "tensor"
 ) -> tuple[Plan, Format, Matrix | None]:
     """The plan and format, and if x must be copied, the copy. It follows the slots."""
     is_fp4 = w.layout in FP4.values() and x.itemsize == 1
     dtype, width = (y.dtype, 2 * x.shape[1]) if is_fp4 else (x.dtype, x.shape[1])
-    form = Format(w.layout, _X_TYPES[dtype.name])
+    form = Format(w.layout, _X_TYPES[dtype.name], granularity == "block")
     plan = choose(gpu(), form, len(x), w.blocks, w.chunks)
     width = width if w.columns is None else len(w.columns)
     copy = Matrix.padded(scratch + plan.slot_bytes, len(x), width, dtype)
     return plan, form, copy if is_fp4 or w.columns is not None or copy.pitch != width else None
 
 
-def _scratch_bytes(x: cupy.ndarray, packed: Weights, y: cupy.ndarray) -> int:
+def _scratch_bytes(
+    x: cupy.ndarray, packed: Weights, y: cupy.ndarray, granularity: str = "tensor"
+) -> int:
     if not y.size:
         return 0
-    plan, _, copy = _plan(x, packed, y, 0)
+    plan, _, copy = _plan(x, packed, y, 0, granularity)
     return copy.end if copy else plan.slot_bytes
 
 
@@ -48,7 +50,7 @@ def _run(
 ) -> None:
     if not y.size:
         return
-    plan, form, copy = _plan(x, w, y, address(scratch))
+    plan, form, copy = _plan(x, w, y, address(scratch), epilogue.granularity)
     if copy and x_scale is not None:
         name, words = f"widen_fp4<{w.layout.group}>", x.size // 4
         arguments = x, x_scale, np.uint64(copy.address), np.int64(words)
@@ -75,7 +77,7 @@ def gemm(
     "scaled_gemm",
     arrays="cupy",
     prepare=lambda b: {"packed": repack(b)},
-    scratch=lambda a, packed, y: _scratch_bytes(a, packed, y),
+    scratch=lambda a, packed, y, granularity: _scratch_bytes(a, packed, y, granularity),
 )
 def scaled_gemm(
     a: cupy.ndarray,

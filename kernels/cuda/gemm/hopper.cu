@@ -1,8 +1,9 @@
 // The product on Hopper: wgmma, fed by the copy engine. Packed weights are decoded into registers,
 // and plain ones are read by the tensor cores themselves.
 //
-// Large products are short of L2's bandwidth, so their workers are *paired*: a cluster of two
-// takes neighbouring blocks for the same tokens, and each fetches half of x for both.
+// Clusters have two uses. Large products are short of L2's bandwidth, so workers are *paired*:
+// two take neighbouring blocks for the same tokens, and each fetches half of x for both. Products
+// with few tiles are *gathered*: a cluster splits one tile, and adds it up in shared memory.
 // compile-check: product<Plain<BFloat16>, 256>
 // compile-check: product<Across<E4m3>, 128>
 // compile-check: product<Int4<BFloat16, 128>, 16>
@@ -16,13 +17,6 @@
 // A tile of 256 tokens that is at most half full takes half the time.
 template <int TOKENS> INLINE bool is_short(const Tile& tile) {
   return TOKENS == 256 && tile.rows <= 128;
-}
-
-// Partners must take the same chunks, so where tiles are split they are a tile's parts apart.
-INLINE int own_worker(const Schedule& schedule, bool is_paired) {
-  if (!is_paired || !schedule.share) return blockIdx.x;
-  const u32 parts = schedule.chunks / schedule.share, pair = blockIdx.x / 2;
-  return (pair / parts * 2 + blockIdx.x % 2) * parts + pair % parts;
 }
 
 template <class Format, int TOKENS>
@@ -46,17 +40,18 @@ INLINE void fetch(const Product& product, const Schedule& schedule, const Tensor
   using Chunk = typename Format::Chunk;
   constexpr bool HAS_SCALES = Stage<Format, TOKENS>::HAS_SCALES;
   if (!is_weights) x.prefetch(), wait_for_previous_kernel();
-  for (Segments work(schedule, own_worker(schedule, is_paired)); work.next();) {
+  for (Segments work(schedule); work.next();) {
     const Tile tile(product, schedule, work.tile, TOKENS);
     const Chunk* chunks = tile.chunks<Chunk>(product);
+    const int end = min(work.end, product.schedule.chunks);
 #pragma unroll 1
-    for (int chunk = work.first; chunk < work.end; ++chunk, stage.advance(), __syncwarp()) {
+    for (int chunk = work.first; chunk < end; ++chunk, stage.advance(), __syncwarp()) {
       stage->is_free.wait(stage.parity ^ 1);
       Barrier& done = stage->is_full;
       if (!is_weights) {
         if (is_elected_lane()) fetch_x(*stage, x, tile, chunk, is_paired);
         if constexpr (HAS_SCALES) {
-          stage->fetch_scales(product, tile, chunk, chunk == work.end - 1, threadIdx.x % 32, 32);
+          stage->fetch_scales(product, tile, chunk, chunk == end - 1, threadIdx.x % 32, 32);
           asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
               shared_address(&done)) : "memory");
         }
@@ -110,11 +105,11 @@ template <class Format, int TOKENS> struct Multiplier {
         if (token && is_short) break;
 #pragma unroll
         for (int first = 0; first < Format::STEPS; first += Format::GROUP_STEPS) {
+          const float2 scales = stage->row_scales(first, token);
           pin(group);
 #pragma unroll
           for (int step = 0; step < Format::GROUP_STEPS; step += COUNT)
             start_steps<COUNT>(group, first + step, token);
-          const float2 scales = stage->row_scales(first, token);
           wgmma_wait<0>();
           pin(group);
           stage->promote(product, sums + token / 2, group, scales, token);
@@ -166,6 +161,26 @@ template <class Format, int TOKENS> struct Multiplier {
           address_in(threadIdx.x % 2, &is_free)) : "memory");
   }
 };
+
+// Each block leaves its sums where its stages were, and then adds up some of the tokens.
+template <int SUMS>
+INLINE void gather(const Output<false>& output, const float (&sums)[SUMS], float4* slot, int parts) {
+  sync_threads(1, MULTIPLYING_THREADS);
+  output.leave(sums, slot);
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  arrive_in_cluster(), wait_for_cluster();
+#pragma unroll 1
+  for (int eight = blockIdx.x % parts; eight < SUMS / 4; eight += parts) {
+    output.add_up(8 * eight, parts, [&](int rank) {
+      float4 part;
+      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
+                   : "r"(address_in(rank, slot + eight * MULTIPLYING_THREADS + threadIdx.x)));
+      return part;
+    });
+  }
+  __syncwarp();
+}
 #endif
 
 // Two warpgroups multiply, and two more warps fetch. From 128 tokens on, two idle warps complete
@@ -180,44 +195,43 @@ product(const __grid_constant__ Product product, const __grid_constant__ TensorM
   extern __shared__ __align__(1024) u8 memory[];
   auto* ring = reinterpret_cast<Own*>(memory);
   const int warp = uniform(threadIdx.x / 32);
-  const bool is_paired = TOKENS >= 128 && !Format::IS_PACKED && cluster == 2;
-  auto meet_partner = [&] {
-    if (is_paired) arrive_in_cluster(), wait_for_cluster();
-  };
+  const bool is_gathered = cluster > 1 && product.schedule.share;
+  const bool is_paired = TOKENS >= 128 && !Format::IS_PACKED && cluster > 1 && !is_gathered;
   let_next_kernel_start();
-  const Schedule schedule = product.live_schedule();
+  Schedule schedule = product.live_schedule();
+  if (is_gathered) schedule.chunks = cluster * schedule.share;  // the last share may be short
   if (threadIdx.x < stages) {
     ring[threadIdx.x].is_full.init(2 + 32 * Own::HAS_SCALES);
     ring[threadIdx.x].is_free.init(is_paired ? 2 * MULTIPLYING_THREADS / 32 : MULTIPLYING_THREADS);
     publish_barriers();
   }
   __syncthreads();
-  meet_partner();
+  if (is_paired) arrive_in_cluster(), wait_for_cluster();
 
   const u32 start = uniform(shared_address(ring));
   const Turn<Own> first = {start, start + stages * u32(sizeof(Own))};
   if (warp >= 8) {
     if constexpr (TOKENS >= 128) keep_registers<40>();
     if (warp < 10) fetch(product, schedule, x, first, warp == 8, is_paired);
-    return meet_partner();
+    return;
   }
   if constexpr (TOKENS >= 128) take_registers<232>();
 
   Multiplier<Format, TOKENS> multiplier{product, first, is_paired};
-  Segments work(schedule, own_worker(schedule, is_paired));
   wait_for_previous_kernel();
-  for (; uniform(work.next()); __syncwarp()) {
+  for (Segments work(schedule); uniform(work.next()); __syncwarp()) {
     const Tile tile(product, schedule, work.tile, TOKENS);
     const Output<false> output(product, tile, Format::UNIT);
-    const int chunks = uniform(work.end - work.first);
+    const int chunks = uniform(min(work.end, product.schedule.chunks) - work.first);
     const bool is_half_full = TOKENS == 256 && uniform(is_short<TOKENS>(tile));
     float sums[TOKENS / 2] = {};
     if constexpr (Format::GROUP_STEPS) multiplier.add_groups(sums, chunks, is_half_full);
     else if (is_half_full) multiplier.add(reinterpret_cast<float(&)[TOKENS / 4]>(sums), chunks);
     else multiplier.add(sums, chunks);
     if constexpr (IS_ACROSS<Format>) output.write_across(sums, tile);
+    else if (is_gathered) gather(output, sums, reinterpret_cast<float4*>(memory), cluster);
     else output.deliver<!Own::HAS_SCALES>(sums, work.slot);
   }
-  meet_partner();  // which may still arrive at this block's barriers
+  if (cluster > 1) arrive_in_cluster(), wait_for_cluster();  // others may still use this block
 #endif
 }

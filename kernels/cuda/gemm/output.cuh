@@ -63,12 +63,34 @@ template <bool IS_WIDE> struct Output {
   // Into y, or if the tile is split into its slot.
   template <bool MAY_GATE, int SUMS>
   INLINE void deliver(const float (&sums)[SUMS], int slot) const {
-    if (slot < 0) return write<MAY_GATE>(sums, 0);
-    float4* to = product.slots + i64(slot) * (SUMS / 4 * MULTIPLYING_THREADS) + threadIdx.x;
+    if (slot < 0) write<MAY_GATE>(sums, 0);
+    else leave(sums, product.slots + i64(slot) * (SUMS / 4 * MULTIPLYING_THREADS));
+  }
+
+  template <int SUMS> INLINE void leave(const float (&sums)[SUMS], float4* slot) const {
+    float4* to = slot + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4)
-      if (has_tokens(2 * i))
+      if (2 * i < rows)
         to[i / 4 * MULTIPLYING_THREADS] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  }
+
+  // Writes the eight tokens from `first` on: the sum, in order, of what `load` gives for each part.
+  template <class Load> INLINE void add_up(int first, int parts, Load load) const {
+    constexpr int AT_ONCE = 8;
+    if (first >= rows) return;
+    float sums[4] = {};
+#pragma unroll 1
+    for (int done = 0; done < parts; done += AT_ONCE) {
+      float4 loaded[AT_ONCE] = {};
+#pragma unroll
+      for (int p = 0; p < AT_ONCE; ++p)
+        if (done + p < parts) loaded[p] = load(done + p);
+#pragma unroll
+      for (const float4& part : loaded)
+        sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    }
+    write<false>(sums, first);
   }
 
   // The sums of an Across format. Of every 16 channels a thread has four, so 4 must divide N.
@@ -92,9 +114,6 @@ template <bool IS_WIDE> struct Output {
       }
     }
   }
-
-  // Whether this thread has any of the eight from `first` on.
-  INLINE bool has_tokens(int first) const { return first < rows; }
 
  private:
   const Product& product;

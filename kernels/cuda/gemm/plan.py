@@ -1,11 +1,11 @@
 """Chooses how a product is tiled and dealt out. See include/schedule.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
-from ..runtime.schedule import Deal, deals
+from ..runtime.schedule import Deal, deals, usable_in_clusters
 from .formats import BLOCK, Format
 
 _FEWEST_STAGES = 2  # one is filled while another is read
@@ -17,10 +17,11 @@ _SERVE_BYTE = 1 / 7.7e6  # from L2, for the whole GPU
 _FETCH_BYTE = 1 / 95e3  # for one multiprocessor
 _MULTIPLY_BYTE = 0.68 / (256 * 128)  # of x, by one block of weights
 _DECODE_CHUNK = 0.2
+_SCALE_TOKEN = 0.0023  # where a thread has many tokens, each with its own scale
 _WRITE_TOKEN = 0.006
 _FINISH = 1.5
-_FINISH_TOKEN = 0.0002  # in one slot
-_PAIRING = 0.5
+_FINISH_TOKEN = 0.0003  # in one slot
+_GATHER = 0.5
 _OUT_OF_STEP = 1.6  # how much slower workers are that want the same chunks at different times
 
 
@@ -32,11 +33,15 @@ class Plan:
     whole_tiles: int
     split_tiles: int = 0
     share: int = 0  # chunks of split tiles to a worker
-    is_paired: bool = False  # whether each two workers share their fetches of x
+    cluster: int = 1  # workers that gather a split tile, or else are paired: see hopper.cu
+
+    @property
+    def is_paired(self) -> bool:
+        return self.cluster > 1 and not self.split_tiles
 
     @property
     def slot_bytes(self) -> int:
-        slots = self.workers + self.split_tiles if self.split_tiles else 0
+        slots = self.workers + self.split_tiles if self.split_tiles and self.cluster == 1 else 0
         return slots * self.tokens * BLOCK * 4
 
 
@@ -68,46 +73,57 @@ def heights(gpu: Gpu, form: Format) -> list[int]:
     return [tokens for tokens in offered if _stages(gpu, form, tokens) >= _FEWEST_STAGES]
 
 
-def _plans(gpu: Gpu, form: Format, tokens: int, blocks: int, chunks: int, deal: Deal) -> list[Plan]:
-    """That of a deal, and if it can be, the same in pairs."""
+def _plan(gpu: Gpu, form: Format, tokens: int, blocks: int, deal: Deal, cluster: int = 1) -> Plan:
     # Half of the shared memory lets the next kernel start its weights early. But then two blocks
-    # may land on one multiprocessor, and decoding would take twice as long.
-    is_alone = form.is_packed and deal[0] <= gpu.multiprocessors
+    # may land on one multiprocessor, which is slow unless they only wait for memory.
+    workers, whole_tiles, split_tiles, _ = deal
+    is_busy = form.is_packed or (tokens > 16 and form.has_block_scales)
+    is_alone = workers <= gpu.multiprocessors and (is_busy or split_tiles > blocks)
     stages = _stages(gpu, form, tokens, 1 if is_alone else _resident(gpu, form, tokens))
-    plan = Plan(tokens, stages, *deal)
-    is_even = blocks % 2 == plan.workers % 2 == 0
-    is_in_step = not plan.share or (not plan.whole_tiles and chunks % plan.share == 0)
-    can_pair = tokens >= 128 and not form.is_packed and is_even and is_in_step
-    return [plan, replace(plan, is_paired=True)] if can_pair else [plan]
+    can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
+    is_paired = can_pair and whole_tiles > workers and not split_tiles
+    return Plan(tokens, stages, *deal, 2 if is_paired else cluster)
+
+
+def _splits(
+    gpu: Gpu, form: Format, tokens: int, tiles: int, chunks: int
+) -> Iterator[tuple[Deal, int]]:
+    """Deals, each with the size of the clusters that gather its tiles."""
+    for resident in range(1, _resident(gpu, form, tokens) + 1):
+        most = gpu.multiprocessors * resident
+        equal_parts = [n for n in range(2, most // tiles + 1) if chunks % n == 0]
+        for workers in most, *(tiles * parts for parts in equal_parts[-1:]):
+            yield from ((deal, 1) for deal in deals(workers, tiles, chunks))
+    for parts in range(2, 9) if uses_wgmma(gpu, form) else ():
+        share = ceil_div(chunks, parts)
+        if tiles * parts <= usable_in_clusters(gpu, parts) and (parts - 1) * share < chunks:
+            yield (tiles * parts, 0, tiles, share), parts
 
 
 def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Iterator[Plan]:
     offered = heights(gpu, form)
     for lower, tokens in zip([0, *offered], offered, strict=False):
-        if rows <= lower:
-            break
-        tiles = ceil_div(rows, tokens) * blocks
-        for resident in range(1, _resident(gpu, form, tokens) + 1):
-            most = gpu.multiprocessors * resident
-            equal_parts = [n for n in range(2, most // tiles + 1) if chunks % n == 0]
-            for workers in most, *(tiles * parts for parts in equal_parts[-1:]):
-                for deal in deals(workers, tiles, chunks):
-                    yield from _plans(gpu, form, tokens, blocks, chunks, deal)
+        if rows > lower:
+            for split in _splits(gpu, form, tokens, ceil_div(rows, tokens) * blocks, chunks):
+                yield _plan(gpu, form, tokens, blocks, *split)
 
 
 def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
     x_bytes, tiles = plan.tokens * form.x_bytes, plan.whole_tiles + plan.split_tiles
     chunk = max(_FETCH_BYTE * (x_bytes + form.layout.size), _MULTIPLY_BYTE * x_bytes)
+    if form.has_block_scales and (plan.tokens < 128 or plan.split_tiles):
+        chunk += _SCALE_TOKEN * plan.tokens
     chunk += _DECODE_CHUNK * form.is_packed
     rounds = ceil_div(plan.whole_tiles, plan.workers)
-    is_uneven = plan.share and chunks % plan.share != 0
+    is_uneven = plan.slot_bytes > 0 and chunks % plan.share != 0
     share = plan.share * (_OUT_OF_STEP if is_uneven and tiles > blocks else 1)
     busy = (rounds * chunks + share) * chunk * ceil_div(plan.workers, gpu.multiprocessors)
     streamed = _STREAM_BYTE * blocks * chunks * form.layout.size
     served = _SERVE_BYTE * tiles * chunks * (x_bytes / (1 + plan.is_paired) + form.layout.size)
     written = (rounds + bool(plan.share) + is_uneven) * _WRITE_TOKEN * plan.tokens
-    finish = _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4) if plan.split_tiles else 0
-    return max(busy, streamed, served) + 0.05 * busy + written + finish + _PAIRING * plan.is_paired
+    finish = _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4)
+    finish = finish if plan.slot_bytes else _GATHER * bool(plan.split_tiles)
+    return max(busy, streamed, served) + 0.05 * busy + written + finish
 
 
 @lru_cache(maxsize=1024)
@@ -120,5 +136,4 @@ def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: i
     """For at most so many token tiles. They are counted on the device, so none is split."""
     tiles = token_tiles * blocks
     workers = min(tiles, gpu.multiprocessors * _resident(gpu, form, tokens))
-    plans = _plans(gpu, form, tokens, blocks, 0, (workers, tiles, 0, 0))
-    return plans[-1 if tiles > workers else 0]
+    return _plan(gpu, form, tokens, blocks, (workers, tiles, 0, 0))

@@ -82,21 +82,20 @@ def multiply(
         *expert_tiles,
         *(token_tiles, w.blocks, w.chunks, plan.whole_tiles, plan.split_tiles, plan.share),
         *(x.rows, x_bytes, x_pitch, y.width, y.pitch, *scale_strides),
-        *(epilogue.granularity == "block", y.dtype == np.float16, w.is_gated, is_read_once),
+        *(form.has_block_scales, y.dtype == np.float16, w.is_gated, is_read_once),
         *epilogue.glu,
     )
     product, shared = np.void(fields), plan.stages * stage_bytes(form, plan.tokens)
-    cluster = 1 + plan.is_paired
     if uses_wgmma(gpu(), form):
         is_large = plan.tokens >= 128 and not plan.split_tiles and y.width % 4 == 0
-        is_across = is_large and epilogue.granularity == "block"
+        is_across = is_large and form.has_block_scales
         decoder = f"Across<{form.x_type}>" if is_across else form.name
         file, name = "gemm/hopper.cu", f"product<{decoder}, {plan.tokens}>"
         threads = 384 if plan.tokens >= 128 else 320
         more = [
-            swizzled_rows_map(x.address, x.rows, x_bytes, x_pitch, plan.tokens // cluster),
+            swizzled_rows_map(x.address, x.rows, x_bytes, x_pitch, plan.tokens >> plan.is_paired),
             plan.stages,
-            cluster,
+            plan.cluster,
         ]
     else:
         file, name = "gemm/portable.cu", f"product<{form.name}, {plan.tokens}, {plan.stages}>"
@@ -109,10 +108,10 @@ def multiply(
         product,
         *more,
         shared_bytes=shared,
-        cluster=(cluster, 1, 1) if plan.is_paired else None,
+        cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
         overlap=True,
     )
-    if plan.split_tiles:
+    if plan.slot_bytes:
         name = f"finish<{str(y.dtype.itemsize == 4).lower()}>"
         grid = plan.split_tiles, ceil_div(min(x.rows, plan.tokens), 8)
         launch("gemm/finish.cu", name, grid, 256, product, plan.tokens, form.unit, overlap=True)

@@ -36,8 +36,8 @@ struct Place {
 struct Segments {
   int tile, first, end, slot;  // slot is -1 for a whole tile
 
-  INLINE Segments(const Schedule& schedule, int worker = blockIdx.x)
-      : schedule(schedule), worker(worker), whole(worker), dealt(worker * schedule.share) {}
+  INLINE Segments(const Schedule& schedule)
+      : schedule(schedule), whole(worker), dealt(worker * schedule.share) {}
 
   INLINE bool next() {
     if (whole < schedule.whole_tiles) {
@@ -56,7 +56,7 @@ struct Segments {
 
  private:
   const Schedule& schedule;
-  const int worker;
+  const int worker = blockIdx.x;
   int whole, dealt;
 };
 
