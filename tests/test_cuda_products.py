@@ -17,7 +17,7 @@ FORMATS = [
 
 
 def test_the_host_and_the_kernels_agree_on_sizes():
-    claims = []
+    claims = [f"sizeof(Lines) == {plan._lines_bytes(128)}"]
     for form in FORMATS:
         claims += [f"sizeof({form.name}::Chunk) == {form.layout.size}"]
         claims += [f"sizeof({form.layout.name}) == {form.layout.size}"]
@@ -25,7 +25,7 @@ def test_the_host_and_the_kernels_agree_on_sizes():
         for tokens in 16, 64, 128, 256:
             claims += [f"sizeof(Stage<{form.name}, {tokens}>) == {plan.stage_bytes(form, tokens)}"]
     text = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
-    compiled(source("gemm/product.cuh") + text, [], 90)
+    compiled(source("gemm/lines.cuh") + text, [], 90)
 
 
 @pytest.mark.parametrize("seed", range(20))

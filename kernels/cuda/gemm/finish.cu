@@ -12,10 +12,11 @@ finish(const __grid_constant__ Product product, int tokens, float unit) {
   const Tile tile(product, schedule, schedule.whole_tiles + blockIdx.x, tokens);
   const Parts parts(schedule, blockIdx.x);
   const i64 pitch = tokens / 8 * MULTIPLYING_THREADS;
-  const float4* own =
-      product.slots + parts.first * pitch + blockIdx.y * MULTIPLYING_THREADS + threadIdx.x;
+  const float4* own = product.slots + parts.first * pitch + threadIdx.x;
 
   wait_for_previous_kernel();
   const Output<IS_WIDE> output(product, tile, unit);
-  output.add_up(8 * blockIdx.y, parts.count, [&](int part) { return own[part * pitch]; });
+  output.template add_up<1>(blockIdx.y, parts.count, [&](int part, int eight) {
+    return own[part * pitch + eight * MULTIPLYING_THREADS];
+  });
 }

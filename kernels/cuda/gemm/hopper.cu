@@ -8,7 +8,7 @@
 // compile-check: product<Across<E4m3>, 128>
 // compile-check: product<Int4<BFloat16, 128>, 16>
 // compile-check: product<Fp4<Half, 16>, 64>
-#include "output.cuh"
+#include "lines.cuh"
 #include "../include/tensor_map.cuh"
 
 #if TARGET_ARCH == 90
@@ -73,6 +73,15 @@ template <class Format, int TOKENS> struct Multiplier {
   const bool is_paired;
   const u32 own_rows = uniform(threadIdx.x / 128) * 64 * 128;  // of the first operand, in bytes
 
+  // Left alone, the warpgroups may fall into step, and decode while the tensor cores stand idle.
+  static constexpr bool TAKES_TURNS = Format::GROUP_STEPS == 8;
+  INLINE void wait_for_turn() const {
+    if (TAKES_TURNS) sync_threads(own_rows ? 3 : 2, MULTIPLYING_THREADS);
+  }
+  INLINE void pass_turn() const {
+    if (TAKES_TURNS) arrive_threads(own_rows ? 2 : 3, MULTIPLYING_THREADS);
+  }
+
   // sums += the next `chunks` stages. The tensor cores take some steps while the next are decoded.
   template <int SUMS> INLINE void add(float (&sums)[SUMS], int chunks) {
     auto previous = stage;
@@ -110,6 +119,7 @@ template <class Format, int TOKENS> struct Multiplier {
 #pragma unroll
           for (int step = 0; step < Format::GROUP_STEPS; step += COUNT)
             start_steps<COUNT>(group, first + step, token);
+          pass_turn();
           wgmma_wait<0>();
           pin(group);
           stage->promote(product, sums + token / 2, group, scales, token);
@@ -131,6 +141,7 @@ template <class Format, int TOKENS> struct Multiplier {
       for (int i = 0; i < 4 * COUNT; ++i)  // keeps the decoding before the fence
         asm volatile("" : "+r"(decoded[i / 4][i % 4]));
     }
+    if (first == 0) wait_for_turn();
     wgmma_begin();
 #pragma unroll
     for (int step = first; step < first + COUNT; ++step) {
@@ -162,20 +173,27 @@ template <class Format, int TOKENS> struct Multiplier {
   }
 };
 
-// Each block leaves its sums where its stages were, and then adds up some of the tokens.
-template <int SUMS>
-INLINE void gather(const Output<false>& output, const float (&sums)[SUMS], float4* slot, int parts) {
+// Each block leaves its sums in its stages, and then adds up some of the tokens. The stages'
+// barriers are left alone, since an arrival may still be on its way.
+template <class Stage, int SUMS>
+INLINE void gather(const Output<false>& output, const float (&sums)[SUMS], Stage* ring, int parts) {
+  constexpr u32 IN_STAGE = (sizeof(ring->x) + sizeof(ring->weights)) / (16 * MULTIPLYING_THREADS);
+  constexpr int EIGHTS = SUMS >= 64 ? 2 : 1;
+  auto place = [&](u32 eight) {
+    auto* stage = reinterpret_cast<float4*>(ring + eight / IN_STAGE);
+    return stage + eight % IN_STAGE * MULTIPLYING_THREADS + threadIdx.x;
+  };
   sync_threads(1, MULTIPLYING_THREADS);
-  output.leave(sums, slot);
+  output.leave(sums, place);
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   arrive_in_cluster(), wait_for_cluster();
 #pragma unroll 1
-  for (int eight = blockIdx.x % parts; eight < SUMS / 4; eight += parts) {
-    output.add_up(8 * eight, parts, [&](int rank) {
+  for (int first = blockIdx.x % parts * EIGHTS; first < SUMS / 4; first += parts * EIGHTS) {
+    output.add_up<EIGHTS>(first, parts, [&](int rank, int eight) {
       float4 part;
       asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
-                   : "r"(address_in(rank, slot + eight * MULTIPLYING_THREADS + threadIdx.x)));
+                   : "r"(address_in(rank, place(eight))));
       return part;
     });
   }
@@ -185,7 +203,7 @@ INLINE void gather(const Output<false>& output, const float (&sums)[SUMS], float
 
 // Two warpgroups multiply, and two more warps fetch. From 128 tokens on, two idle warps complete
 // the third warpgroup, so that it can give up registers. Below that, few registers leave room for
-// the next kernel's blocks. Dynamic shared memory: the stages.
+// the next kernel's blocks. Dynamic shared memory: the stages, and from 128 tokens on the Lines.
 template <class Format, int TOKENS>
 __global__ void __maxnreg__(TOKENS <= (Format::IS_PACKED ? 16 : 64) ? 96 : 168)
 product(const __grid_constant__ Product product, const __grid_constant__ TensorMap x, int stages,
@@ -218,6 +236,7 @@ product(const __grid_constant__ Product product, const __grid_constant__ TensorM
   if constexpr (TOKENS >= 128) take_registers<232>();
 
   Multiplier<Format, TOKENS> multiplier{product, first, is_paired};
+  if (warp >= 4) multiplier.pass_turn();
   wait_for_previous_kernel();
   for (Segments work(schedule); uniform(work.next()); __syncwarp()) {
     const Tile tile(product, schedule, work.tile, TOKENS);
@@ -228,10 +247,15 @@ product(const __grid_constant__ Product product, const __grid_constant__ TensorM
     if constexpr (Format::GROUP_STEPS) multiplier.add_groups(sums, chunks, is_half_full);
     else if (is_half_full) multiplier.add(reinterpret_cast<float(&)[TOKENS / 4]>(sums), chunks);
     else multiplier.add(sums, chunks);
-    if constexpr (IS_ACROSS<Format>) output.write_across(sums, tile);
-    else if (is_gathered) gather(output, sums, reinterpret_cast<float4*>(memory), cluster);
-    else output.deliver<!Own::HAS_SCALES>(sums, work.slot);
+
+    auto* lines = reinterpret_cast<Lines*>(ring + stages);
+    if constexpr (IS_ACROSS<Format>) lines->write_across(output, tile, sums);
+    else if (is_gathered) gather(output, sums, ring, cluster);
+    else if (work.slot >= 0) output.leave_in_slot(sums, work.slot);
+    else if constexpr (TOKENS >= 128) lines->write<!Own::HAS_SCALES>(output, tile, sums);
+    else output.write<!Own::HAS_SCALES>(sums, 0);
   }
+  if (warp < 4) multiplier.wait_for_turn();  // which the last group has passed on
   if (cluster > 1) arrive_in_cluster(), wait_for_cluster();  // others may still use this block
 #endif
 }

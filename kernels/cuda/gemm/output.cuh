@@ -7,6 +7,7 @@
 // IS_WIDE: y is f32. Its 16-bit types share their instances.
 template <bool IS_WIDE> struct Output {
   using Y = typename Choice<IS_WIDE, float, u16>::type;
+  const Product& product;
 
   // Loads what it needs, so make it before the sums.
   INLINE Output(const Product& product, const Tile& tile, float unit) : product(product) {
@@ -28,100 +29,76 @@ template <bool IS_WIDE> struct Output {
     }
   }
 
+  // visit(token, the pair's two values), where tokens count from this thread's first.
+  template <int SUMS, class Visit>
+  INLINE void each_token(const float (&sums)[SUMS], Visit visit) const {
+    const float bias[] = {widened(biases[0]), widened(biases[1])};
+#pragma unroll
+    for (int i = 0; i < SUMS / 2; ++i) {
+      const int at = i / 2 * 4 + i % 2;
+      visit(i / 2 * 8 + i % 2, fmaf(sums[at], scales[0], bias[0]),
+            fmaf(sums[at + 2], scales[1], bias[1]));
+    }
+  }
+
   // The sums are those of the tile's tokens from `first` on.
   template <bool MAY_GATE, int SUMS> INLINE void write(const float (&sums)[SUMS], int first) const {
-    const float bias[] = {widened(biases[0]), widened(biases[1])};
-    auto each_token = [&](auto store) {
-      Y* to = y + i64(first) * product.y_pitch;
-#pragma unroll
-      for (int i = 0; i < SUMS / 2; ++i) {
-        const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-        store(to, first + token < rows, fmaf(sums[at], scales[0], bias[0]),
-              fmaf(sums[at + 2], scales[1], bias[1]));
-        to += (i % 2 ? 7 : 1) * i64(product.y_pitch);
-      }
-    };
+    auto to = [&](int token) { return y + i64(first + token) * product.y_pitch; };
     if (MAY_GATE && product.is_gated) {
-      each_token([&](Y* to, bool is_live, float gate, float up) {
-        const Y value = narrowed(product.glu.apply<Gate::silu, IS_WIDE>(gate, up), 0).at[0];
-        if (is_live) *to = value;
+      each_token(sums, [&](int token, float gate, float up) {
+        const Y value = gated(gate, up);
+        if (first + token < rows) *to(token) = value;
       });
     } else if ((product.y_pitch | product.columns) % 2) {
-      each_token([&](Y* to, bool is_live, float low, float high) {
+      each_token(sums, [&](int token, float low, float high) {
         const auto both = narrowed(low, high);
-        if (is_live) to[0] = both.at[0];
-        if (is_live && has_second) to[1] = both.at[1];
+        if (first + token < rows) to(token)[0] = both.at[0];
+        if (first + token < rows && has_second) to(token)[1] = both.at[1];
       });
     } else {
-      each_token([&](Y* to, bool is_live, float low, float high) {
+      each_token(sums, [&](int token, float low, float high) {
         const auto both = narrowed(low, high);
-        if (is_live) store_vector(to, both);
+        if (first + token < rows) store_vector(to(token), both);
       });
     }
   }
 
-  // Into y, or if the tile is split into its slot.
-  template <bool MAY_GATE, int SUMS>
-  INLINE void deliver(const float (&sums)[SUMS], int slot) const {
-    if (slot < 0) write<MAY_GATE>(sums, 0);
-    else leave(sums, product.slots + i64(slot) * (SUMS / 4 * MULTIPLYING_THREADS));
-  }
-
-  template <int SUMS> INLINE void leave(const float (&sums)[SUMS], float4* slot) const {
-    float4* to = slot + threadIdx.x;
+  // Leaves a part of a split tile: each eight of its tokens at place(eight).
+  template <int SUMS, class Place> INLINE void leave(const float (&sums)[SUMS], Place place) const {
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4)
-      if (2 * i < rows)
-        to[i / 4 * MULTIPLYING_THREADS] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      if (2 * i < rows) *place(i / 4) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
   }
 
-  // Writes the eight tokens from `first` on: the sum, in order, of what `load` gives for each part.
-  template <class Load> INLINE void add_up(int first, int parts, Load load) const {
+  template <int SUMS> INLINE void leave_in_slot(const float (&sums)[SUMS], int slot) const {
+    float4* own = product.slots + i64(slot) * (SUMS / 4 * MULTIPLYING_THREADS) + threadIdx.x;
+    leave(sums, [&](int eight) { return own + eight * MULTIPLYING_THREADS; });
+  }
+
+  // Writes EIGHTS eights of tokens from `first` on: the sums, in order, of load(part, eight).
+  template <int EIGHTS, class Load> INLINE void add_up(int first, int parts, Load load) const {
     constexpr int AT_ONCE = 8;
-    if (first >= rows) return;
-    float sums[4] = {};
+    float sums[4 * EIGHTS] = {};
 #pragma unroll 1
     for (int done = 0; done < parts; done += AT_ONCE) {
-      float4 loaded[AT_ONCE] = {};
+      float4 loaded[AT_ONCE * EIGHTS] = {};
 #pragma unroll
-      for (int p = 0; p < AT_ONCE; ++p)
-        if (done + p < parts) loaded[p] = load(done + p);
+      for (int i = 0; i < AT_ONCE * EIGHTS; ++i) {
+        const int part = done + i / EIGHTS, eight = first + i % EIGHTS;
+        if (part < parts && 8 * eight < rows) loaded[i] = load(part, eight);
+      }
 #pragma unroll
-      for (const float4& part : loaded)
-        sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
-    }
-    write<false>(sums, first);
-  }
-
-  // The sums of an Across format. Of every 16 channels a thread has four, so 4 must divide N.
-  template <int SUMS> INLINE void write_across(const float (&sums)[SUMS], const Tile& tile) const {
-#pragma unroll
-    for (int i = 0; i < 64; i += 8) {
-      const int column = tile.block * BLOCK + 2 * i + threadIdx.x % 4 * 4;
-      if (column >= product.columns) break;
-      Vector<Y, 4> bias = {};
-      if (product.bias) bias = load_vector<4>(static_cast<const Y*>(product.bias) + column);
-#pragma unroll
-      for (int r = 0; r < SUMS / 32; ++r) {
-        const int token = r / 2 * 128 + threadIdx.x / 32 * 16 + r % 2 * 8 + own_pair() % 8;
-        auto value = [&](int c) {
-          return sums[r / 2 * 64 + i + r % 2 * 2 + c % 2 * 4 + c / 2] + widened(bias.at[c]);
-        };
-        const Vector<Vector<Y, 2>, 2> four = {narrowed(value(0), value(1)),
-                                              narrowed(value(2), value(3))};
-        Y* to = static_cast<Y*>(product.y) + i64(tile.first_row + token) * product.y_pitch + column;
-        if (token < tile.rows) store_vector(reinterpret_cast<Vector<Y, 2>*>(to), four);
+      for (int i = 0; i < AT_ONCE * EIGHTS; ++i) {
+        float* to = sums + i % EIGHTS * 4;
+        to[0] += loaded[i].x, to[1] += loaded[i].y, to[2] += loaded[i].z, to[3] += loaded[i].w;
       }
     }
+    write<false>(sums, 8 * first);
   }
 
- private:
-  const Product& product;
-  Y* y;      // of this thread's first token
-  int rows;  // from that one on
-  bool has_second;
-  float scales[2];
-  Y biases[2];
+  INLINE Y gated(float gate, float up) const {
+    return narrowed(product.glu.apply<Gate::silu, IS_WIDE>(gate, up), 0).at[0];
+  }
 
   INLINE float widened(Y value) const {
     if constexpr (IS_WIDE) return value;
@@ -136,4 +113,11 @@ template <bool IS_WIDE> struct Output {
       return reinterpret_cast<const Vector<Y, 2>&>(pair);
     }
   }
+
+ private:
+  Y* y;      // of this thread's first token
+  int rows;  // from that one on
+  bool has_second;
+  float scales[2];
+  Y biases[2];
 };

@@ -11,17 +11,19 @@ from .formats import BLOCK, Format
 _FEWEST_STAGES = 2  # one is filled while another is read
 _MOST_STAGES = 12
 
-# Microseconds, fitted to timings of the rival plans on an H100. Only ratios matter.
-_STREAM_BYTE = 1 / 2.9e6  # from memory, for the whole GPU
+# Microseconds, fitted to timings of the rival plans on an H100 and an H200. Only ratios matter.
+_STREAM_BYTE = 1 / 3.2e6  # from memory, for the whole GPU
 _SERVE_BYTE = 1 / 7.7e6  # from L2, for the whole GPU
 _FETCH_BYTE = 1 / 95e3  # for one multiprocessor
 _MULTIPLY_BYTE = 0.68 / (256 * 128)  # of x, by one block of weights
 _DECODE_CHUNK = 0.2
-_SCALE_TOKEN = 0.0023  # where a thread has many tokens, each with its own scale
+_SCALE_TOKEN = 0.003  # where a thread has many tokens, each with its own scale
 _WRITE_TOKEN = 0.006
 _FINISH = 1.5
-_FINISH_TOKEN = 0.0003  # in one slot
+_FINISH_TOKEN = 0.00025  # in one slot
 _GATHER = 0.5
+_GATHER_TOKEN = 0.02
+_UNHIDDEN = 0.05  # the share of the work that adds to a wait for memory
 _OUT_OF_STEP = 1.6  # how much slower workers are that want the same chunks at different times
 
 
@@ -54,6 +56,14 @@ def stage_bytes(form: Format, tokens: int) -> int:
     return ceil_div(tokens * form.x_bytes + form.layout.size + scales_and_barriers, 1024) * 1024
 
 
+def _lines_bytes(tokens: int) -> int:
+    return 64 * (BLOCK + 8) * 2 if tokens >= 128 else 0
+
+
+def shared_bytes(form: Format, plan: Plan) -> int:
+    return plan.stages * stage_bytes(form, plan.tokens) + _lines_bytes(plan.tokens)
+
+
 def _resident(gpu: Gpu, form: Format, tokens: int) -> int:
     """The blocks whose registers fit a multiprocessor."""
     return 1 if uses_wgmma(gpu, form) and tokens > (16 if form.is_packed else 64) else 2
@@ -62,7 +72,7 @@ def _resident(gpu: Gpu, form: Format, tokens: int) -> int:
 def _stages(gpu: Gpu, form: Format, tokens: int, resident: int = 1) -> int:
     if not uses_wgmma(gpu, form):
         return min(gpu.shared_bytes // stage_bytes(form, tokens), 3)
-    room = (gpu.shared_bytes + 1024) // resident - 1024
+    room = (gpu.shared_bytes + 1024) // resident - 1024 - _lines_bytes(tokens)
     return min(room // stage_bytes(form, tokens), _MOST_STAGES)
 
 
@@ -77,8 +87,8 @@ def _plan(gpu: Gpu, form: Format, tokens: int, blocks: int, deal: Deal, cluster:
     # Half of the shared memory lets the next kernel start its weights early. But then two blocks
     # may land on one multiprocessor, which is slow unless they only wait for memory.
     workers, whole_tiles, split_tiles, _ = deal
-    is_busy = form.is_packed or (tokens > 16 and form.has_block_scales)
-    is_alone = workers <= gpu.multiprocessors and (is_busy or split_tiles > blocks)
+    is_busy = form.is_packed or tokens > 16 or split_tiles > blocks
+    is_alone = is_busy and workers <= gpu.multiprocessors
     stages = _stages(gpu, form, tokens, 1 if is_alone else _resident(gpu, form, tokens))
     can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
     is_paired = can_pair and whole_tiles > workers and not split_tiles
@@ -121,9 +131,11 @@ def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) 
     streamed = _STREAM_BYTE * blocks * chunks * form.layout.size
     served = _SERVE_BYTE * tiles * chunks * (x_bytes / (1 + plan.is_paired) + form.layout.size)
     written = (rounds + bool(plan.share) + is_uneven) * _WRITE_TOKEN * plan.tokens
-    finish = _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4)
-    finish = finish if plan.slot_bytes else _GATHER * bool(plan.split_tiles)
-    return max(busy, streamed, served) + 0.05 * busy + written + finish
+    if plan.slot_bytes:
+        written += _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4)
+    elif plan.split_tiles:
+        written += _GATHER + _GATHER_TOKEN * plan.tokens
+    return max(busy, streamed, served) + _UNHIDDEN * busy + written
 
 
 @lru_cache(maxsize=1024)

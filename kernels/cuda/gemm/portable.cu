@@ -138,6 +138,7 @@ product(const __grid_constant__ Product product) {
       if (chunk >= work.first) multiply(product, sums, stages[chunk % STAGES]);
     }
     stages[(work.end - 1) % STAGES].scale_tokens(product, sums);
-    output.template deliver<!Own::HAS_SCALES>(sums, work.slot);
+    if (work.slot >= 0) output.leave_in_slot(sums, work.slot);
+    else output.template write<!Own::HAS_SCALES>(sums, 0);
   }
 }

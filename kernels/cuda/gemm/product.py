@@ -10,7 +10,7 @@ from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.tensor_map import swizzled_rows_map
 from .formats import Format
-from .plan import Plan, stage_bytes, uses_wgmma
+from .plan import Plan, shared_bytes, uses_wgmma
 from .weights import Weights, address
 
 
@@ -85,10 +85,9 @@ def multiply(
         *(form.has_block_scales, y.dtype == np.float16, w.is_gated, is_read_once),
         *epilogue.glu,
     )
-    product, shared = np.void(fields), plan.stages * stage_bytes(form, plan.tokens)
+    product, shared = np.void(fields), shared_bytes(form, plan)
     if uses_wgmma(gpu(), form):
-        is_large = plan.tokens >= 128 and not plan.split_tiles and y.width % 4 == 0
-        is_across = is_large and form.has_block_scales
+        is_across = plan.tokens >= 128 and not plan.split_tiles and form.has_block_scales
         decoder = f"Across<{form.x_type}>" if is_across else form.name
         file, name = "gemm/hopper.cu", f"product<{decoder}, {plan.tokens}>"
         threads = 384 if plan.tokens >= 128 else 320
