@@ -167,9 +167,9 @@ def gemm(kernel):
 def scaled_gemm(kernel):
     from kernelgate.kernels.cuda.gemm.formats import ROWS
 
-    by_rows = partial(kernel, granularity="row")
-    for dtype in np.uint8, np.int8:
-        under_every_plan(by_rows, ROWS, dtype, BF16, lambda a, b, *rest: (a, b, a, a, *rest))
+    for dtype, granularity in product((np.uint8, np.int8), ("row", "block")):
+        scaled = partial(kernel, granularity=granularity)
+        under_every_plan(scaled, ROWS, dtype, BF16, lambda a, b, *rest: (a, b, a, a, *rest))
 
 
 def int4_gemm(kernel):

@@ -1,4 +1,4 @@
-"""Without a GPU: what the host works out for the bundled CUDA products."""
+"""The bundled CUDA products: what the host works out, and on a GPU each plan that it may choose."""
 
 import numpy as np
 import pytest
@@ -59,3 +59,26 @@ def test_every_plan_deals_out_every_chunk(arch):
         for each in plans:
             assert each.whole_tiles + each.split_tiles == -(-rows // each.tokens) * blocks
             assert each.workers * each.share >= each.split_tiles * chunks
+            assert each.cluster == 1 or each.is_paired or each.share * (each.cluster - 1) < chunks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m, n, k", [(70, 251, 2040), (300, 256, 1024), (2100, 2043, 256)])
+@pytest.mark.parametrize("granularity", ["tensor", "block"])
+def test_every_plan_gives_the_exact_product(m, n, k, granularity, monkeypatch):
+    import cupy
+
+    from kernelgate.kernels.cuda.gemm import gemm
+
+    random = np.random.default_rng(m)
+    a, b, bias = (random.integers(-1, 2, shape) for shape in [(m, k), (n, k), n])
+    want = 2 * a.astype(np.float32) @ b.T.astype(np.float32) + bias
+    a, b, bias = (cupy.asarray(v) for v in (a.astype("i1"), b.astype("i1"), bias.astype("f2")))
+    scales = [cupy.asarray(np.full((m, k // 128 + 1), scale, np.float32)) for scale in (4, 0.5)]
+    w, form = gemm.repack(b), formats.Format(formats.ROWS, "Int8", granularity == "block")
+    for each in set(plan.candidates(gemm.gpu(), form, m, w.blocks, w.chunks)):
+        monkeypatch.setattr(gemm, "choose", lambda *_, each=each: each)
+        y = cupy.asarray(np.full((m, n), np.nan, np.float16))
+        scratch = cupy.empty(gemm._scratch_bytes(a, w, y, granularity), np.uint8)
+        gemm.scaled_gemm(a, w, *scales, y, scratch, bias, granularity=granularity)
+        assert np.array_equal(y.get(), want), each
