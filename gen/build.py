@@ -94,6 +94,9 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
         flops=draft.flops,
         moved=draft.moved,
     )
+    free = case.unspecified.get(next(iter(layouts))) if draft.is_dispensable else None
+    if free and free.tile.size and free.tile.all() and not layouts.keys() & tiles.keys():
+        raise Unbounded("every row holds a NaN or has no result, so any output would pass")
     if operation.finds_cases:
         _check_as_written(operation, case)
     return case

@@ -241,3 +241,18 @@ def test_a_shape_gives_cases_for_each_of_the_five(gate):
 def test_a_bad_shape_is_refused_with_its_cause(gate, tmp_path, spec, cause):
     assert gate("gen", "attention", "--shape", spec).refused(cause)
     assert not (tmp_path / "vectors").exists()
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        ("{'out': q[..., :1], 'LSE': 0}", "returned LSE, which is no output; did you mean lse?"),
+        ("{'out': q[..., :1], 'softmax_lse': 0}", "did you mean lse?"),
+        ("q, q", "must return a dict with out"),
+    ],
+)
+def test_an_output_that_would_be_dropped_fails(gate, vectors, impl, result, words):
+    names = "q, cache, q_offsets, kv_lens, page_table, scale, value_dim"
+    kernel = impl(f"@kernelgate.kernel('mla')\ndef mla({names}):\n    return {result}")
+    ran = gate("run", vectors("mla/f32/basic/decode/*"), "--impl", kernel)
+    assert ran.status == 1 and words in ran.out, ran.out + ran.err

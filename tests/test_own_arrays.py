@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import cases
+from conftest import cases, first_case
 
 import kernelgate
 from kernelgate import GateError, Mismatch
@@ -59,7 +59,7 @@ def test_saved_cases_run_and_replace_only_their_like(gate, tmp_path, vectors):
     assert all("basic" in case.id for case in kernelgate.load(golden))
 
 
-@pytest.mark.parametrize("op", operations())
+@pytest.mark.parametrize("op", [op for op in operations() if op != "sample"])
 def test_the_inputs_of_a_default_case_are_taken(op):
     def size(draft):
         return sum(np.prod([n or 1 for n in shape]) for shape in draft.repeated.values())
@@ -89,6 +89,7 @@ def test_the_inputs_of_a_default_case_are_taken(op):
         ("rmsnorm", {"x": X.astype(float)}, "x has type f64, but must be f32 or f16 or bf16"),
         ("rmsnorm", {"weight": WEIGHT.astype(F16)}, "weight has type f16, but must be f32"),
         ("rmsnorm", {"weight": WEIGHT[:7]}, r"7 along n, where 40 must be; .* x \[rows, n\]"),
+        ("rmsnorm", {"weight": WEIGHT * np.nan}, "any output would pass"),
         ("rmsnorm", {"x": X[None]}, r"x has shape \[1, 3, 40\]; the axes are x \[rows, n\]"),
     ],
 )
@@ -102,7 +103,7 @@ def test_a_wrong_name_type_or_shape_is_told_the_right_ones(op, changes, cause):
     [
         ("kv_lens", lambda a: a + 99, "past a page table"),
         ("kv_lens", lambda a: a.astype(np.int64), "kv_lens has type i64, but must be i32"),
-        ("page_table", lambda a: a + 99, "page_table must lie under"),
+        ("page_table", lambda a: a + 99, "page_table must lie from"),
         ("q_offsets", lambda a: a[::-1], "q_offsets must ascend from 0 to 2"),
     ],
 )
@@ -110,3 +111,39 @@ def test_a_batch_that_is_not_whole_is_refused(name, change, cause):
     (case,) = cases("paged_attention/f32/basic/decode/*")
     with pytest.raises(GateError, match=cause):
         case_from(case.op, **case.inputs | {name: change(case.inputs[name])}, **case.params)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "change", "cause"),
+    [
+        ("scaled_gemm/*-block*", "b_scale", lambda a: np.tile(a, (2, 1)), "b_scale has shape"),
+        ("kv_append/*/padded/e4m3/*", "k_scale", lambda a: None, "e4m3 caches come with"),
+        ("kv_append/*/padded/*", "slots", lambda a: a * 0, "slots must be distinct"),
+        (
+            "rope_apply/f32/*",
+            "cos",
+            lambda a: a + np.eye(*a.shape, dtype=a.dtype),
+            "pair i",
+        ),
+        ("filter_logits/f32/*", "min_p", lambda a: a + 2, "min_p must lie from 0 to 1"),
+    ],
+)
+def test_inputs_that_break_the_contract_are_refused(pattern, name, change, cause):
+    case = first_case(pattern)
+    with pytest.raises(GateError, match=cause):
+        case_from(case.op, **case.inputs | {name: change(case.inputs[name])}, **case.params)
+
+
+def test_a_sampler_is_judged_by_frequencies_or_not_at_all():
+    def draws(rows):
+        zeros = np.zeros(rows, F32)
+        settings = {"temperature": zeros + 1, "top_p": zeros + 1, "min_p": zeros}
+        logits = np.resize(X, (rows, X.shape[1]))
+        return case_from("sample", logits=logits, top_k=zeros.astype("i4"), **settings, seed=1)
+
+    logits = draws(3000).inputs["logits"]
+    noise = np.random.default_rng(0).gumbel(size=logits.shape)
+    assert draws(3000).judge(ids=(logits + noise).argmax(axis=1).astype("i4"))
+    assert not draws(3000).judge(ids=logits.argmax(axis=1).astype("i4"))
+    with pytest.raises(GateError, match="frequencies"):
+        draws(3)

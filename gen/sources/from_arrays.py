@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.dtypes import DTYPES, label, type_of
+from kernelgate.dtypes import DTYPES, bits_of, label, type_of
 from kernelgate.errors import GateError
 from kernelgate.files import check_vector_target
 from kernelgate.host import on_host
+from kernelgate.tiled import Shape, repeats
 from kernelgate.writer import write_vectors
 
 from ..build import build_case
@@ -25,9 +26,12 @@ from ..define.complete import completed
 from ..define.draws import Draws
 from ..define.geometry import converted, require
 from ..define.operation import Arrays, Draft, Operation
+from ..ops.rope.cases import LAST_POSITION, explicit_scaling
 from ..registry import operations
+from .contracts import CONTRACTS
 
 MOST_BATCH, MOST_ELEMENTS = 1 << 24, 1 << 28  # of an input that arrives with the batch; of any
+_LEAST_DRAWS = 256
 _OWN = {"arrays": "a user's own"}
 
 
@@ -40,26 +44,55 @@ def case_from(op: str | Operation, /, **inputs_and_parameters: Any) -> Case:
     given = {name: value for name, value in inputs_and_parameters.items() if value is not None}
     try:
         _check_names(operation, given)
-        arrays = {name: on_host(given[name]) for name in operation.inputs if name in given}
+        arrays = {name: _array(name, given[name]) for name in operation.inputs if name in given}
         params = _parameters(operation, {n: v for n, v in given.items() if n not in arrays})
         _check_types(operation, arrays, params)
         _check_shapes(operation, arrays, params)
+        if operations().get(operation.name) is operation and operation.name in CONTRACTS:
+            CONTRACTS[operation.name](**arrays, **params)
+        shapes = _as_draws(arrays) if isinstance(op, str) and op == "sample" else {}
     except GateError as error:
         raise GateError(f"{operation.name}: {error}") from error
-    draft = own_draft(operation, {name: a.copy() for name, a in arrays.items()}, params)
+    draft = own_draft(
+        operation, {name: a.copy() for name, a in arrays.items()}, params, repeated=shapes
+    )
     digest = hashlib.sha256(repr(params).encode())
     for name, array in draft.inputs(Draws(0, "")).items():
         digest.update(name.encode() + array.tobytes())
     try:
         return build_case(operation, replace(draft, id=f"{draft.id}/{digest.hexdigest()[:8]}"), 0)
-    except (ValueError, IndexError) as error:
+    except (AssertionError, LookupError, ValueError) as error:
         cause = f"{operation.name} cannot take these inputs ({error})"
         raise GateError(f"{cause}; {_layouts(operation, arrays, params)}") from error
 
 
+def _array(name: str, tensor: Any) -> np.ndarray:
+    try:
+        array = on_host(tensor)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise GateError(f"{name} is no dense tensor with values: {error}") from error
+    require(array.ndim, f"{name} is a tensor, and no single number")
+    return array
+
+
+def _as_draws(arrays: Arrays) -> dict[str, Shape]:
+    """Cut a sampler's inputs to the rows that repeat, and give their whole shapes."""
+    rows, shapes = len(arrays["logits"]), {name: array.shape for name, array in arrays.items()}
+
+    def is_period(period: int) -> bool:
+        return all(repeats(bits_of(array), (period,)) for array in arrays.values())
+
+    period = next(filter(is_period, range(1, min(rows // _LEAST_DRAWS, 64) + 1)), None)
+    advice = f"repeat up to 64 rows at least {_LEAST_DRAWS} times, as np.tile does"
+    require(period, f"draws are judged by their frequencies, so {advice}")
+    arrays |= {name: array[:period] for name, array in arrays.items() if name != "temperature"}
+    return shapes | {"ids": (rows,)}
+
+
 def save(path: str | PathLike[str], *cases: Case) -> None:
     """Write cases to a vector file. It replaces only one that `save` wrote."""
-    require(cases and all(isinstance(case, Case) for case in cases), "give a path, and then cases")
+    is_right = not isinstance(path, Case) and cases and all(isinstance(c, Case) for c in cases)
+    require(is_right, "give a path, and then cases")
     check_vector_target(Path(path), "save", ())
     write_vectors(Path(path), {case.id: case for case in cases}.values(), _OWN)
 
@@ -112,6 +145,8 @@ def _parameters(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any
         is_plain = isinstance(value, bool | int | float | str | Mapping)
         require(is_plain, f"{name} is a parameter, and no {type(value).__name__}")
         value = converted(name, value, kinds[name]) if name in kinds else value
+        if (operation.name, name) == ("rope", "scaling"):
+            value = explicit_scaling(value, LAST_POSITION + 1)
         if name in signature.params or value != signature.options[name]:
             params[name] = value
     return params
@@ -177,10 +212,15 @@ def _check_shapes(operation: Operation, arrays: Arrays, params: Mapping[str, Any
         tensor = operation.tensors[name]
         places = math.prod(sizes.get(axis, math.inf) for axis in tensor.over)
         if tensor.role == "offsets":
-            is_right = array[0] == 0 and array[-1] == places and (np.diff(array) >= 0).all()
+            is_right = [*array[:1], *array[-1:]] == [0, places] and (np.diff(array) >= 0).all()
             require(is_right, f"{name} must ascend from 0 to {places}")
         elif tensor.role == "index":
-            require(((array >= -1) & (array < places)).all(), f"{name} must lie under {places}")
+            require(
+                ((array >= -1) & (array < places)).all(), f"{name} must lie from -1 to {places - 1}"
+            )
+            used = array[array >= 0]
+            is_distinct = not operation.writes_through(name) or len(np.unique(used)) == used.size
+            require(is_distinct, f"{name} must be distinct, except for -1")
 
 
 def _layouts(operation: Operation, arrays: Arrays, params: Mapping[str, Any]) -> str:

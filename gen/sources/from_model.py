@@ -6,6 +6,7 @@ whether a module was understood.
 
 import inspect
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,13 +35,13 @@ _PROMPT = (
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """transformers and the hub raise errors of every kind, most with a clear first line."""
+    """transformers and the hub raise errors of every kind."""
     try:
         yield
     except GateError:
         raise
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = textwrap.shorten(str(error).strip() or type(error).__name__, 400)
         raise GateError(f"{name}: {cause}") from error
 
 
@@ -68,9 +69,12 @@ def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
         require(
             prompt is None or len(ids) <= most, f"the prompt has {len(ids):,} tokens, past {most:,}"
         )
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", attn_implementation="eager", trust_remote_code=False
-        )
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", attn_implementation="eager", trust_remote_code=False,
+            output_loading_info=True,
+        )  # fmt: skip
+    missing = sorted(found["missing_keys"])  # which transformers would draw at random
+    require(not missing, f"{name}: it lacks {len(missing)} weights, such as {missing[:1]}")
     return model.eval(), ids[:most]
 
 
@@ -148,8 +152,10 @@ def read(name: str, prompt: str | None) -> Source:
             drafts += labelled(found, f"site{number}")
             lines += [f"  {d.id.partition('/')[0]:18}{seen.stage:9}{seen.module}" for d in found]
             if not found:
-                left_out[seen.module] = f"its outputs are not those of {seen.op}"
+                left_out[seen.module] = f"its outputs are not those of {seen.op}, or are NaN"
             step()
+    if not any(seen.op == "attention" for seen in recorder.kept.values()):
+        left_out["attention"] = "the model has none, or code of its own for it"
     lines += [f"  left out  {module}: {cause}" for module, cause in left_out.items()]
     say(*lines)
     require(any(seen.is_checked for seen in recorder.kept.values()), f"{name}: nothing to test")

@@ -17,6 +17,7 @@ from kernelgate.tiled import Layout
 
 from ..job import Job
 from ..protocol import Outputs
+from ..spelling import near_miss
 from .arrays import Library
 from .buffers import FULL_ALIGNMENT, Buffer, Fault, Placement, fetch
 
@@ -244,20 +245,34 @@ class Launch:
         states = [name for name in job.outputs if name in job.inputs]
         needed = [*self.returned, *(states if self._library.IMMUTABLE else ())]
         if not isinstance(result, Mapping):
-            is_the_state = not needed and states == list(job.outputs) and self._fits(states, result)
-            names = states if is_the_state else needed
-            result = dict.fromkeys(names, result) if len(names) == 1 else {}
+            values = result if isinstance(result, tuple) else (result,)
+            is_the_state = not needed and states == list(job.outputs) and self._fit(states, values)
+            is_one = len(needed) == 1 and not (values is result and len(job.outputs) > 1)
+            result = (
+                dict(zip(states, values, strict=True))
+                if is_the_state
+                else {needed[0]: result}
+                if is_one
+                else {}
+            )
         if not result.keys() >= set(needed):
             raise Fault(f"must return a dict with {' and '.join(needed)}")
+        for stray in map(str, result.keys() - job.outputs.keys()):
+            for name in {*states, *self._unnamed_optional} - result.keys():
+                if name.lower() in stray.lower().split("_") or near_miss(stray, [name]):
+                    raise Fault(f"returned {stray}, which is no output; did you mean {name}?")
         offered = [
             name for name in (*states, *self._unnamed_optional) if result.get(name) is not None
         ]
         return {name: result[name] for name in (*needed, *offered)}
 
-    def _fits(self, names: list[str], array: Any) -> bool:
-        layout = self._job.outputs[names[0]]
-        form = self._library.form(array, layout.dtype)
-        return form is not None and not misfit(names[0], *form, layout)
+    def _fit(self, names: list[str], arrays: tuple[Any, ...]) -> bool:
+        def fits(name: str, array: Any) -> bool:
+            layout = self._job.outputs[name]
+            form = self._library.form(array, layout.dtype)
+            return form is not None and not misfit(name, *form, layout)
+
+        return len(names) == len(arrays) and all(map(fits, names, arrays))
 
     def _finish(self, result: Any) -> dict[str, Any]:
         """Wait for the call, and give the bytes of the outputs that it returned."""

@@ -85,7 +85,7 @@ def moe(
     operand = may_quantize(hidden, *quantizing)
     down = _stage(times(operand, second, width=columns))
     output = down if b2 is None else _stage(down + b2[ids])
-    weighted = _stage(output * _stage(weights * (ids >= 0))[..., None])
+    weighted = _stage(output * _stage(np.where(ids >= 0, weights, 0))[..., None])
     return may_split(weighted.swapaxes(1, 2), "eager")
 
 
