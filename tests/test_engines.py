@@ -106,7 +106,7 @@ def test_an_engine_passes_or_its_failure_is_a_finding(gate, vectors, name, kerne
 @SLOW
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
 def test_transformers_samples_and_recurs(gate, vectors):
-    ids = "filter_logits/*x1001", "sample/f32/top-p/*", "*/bf16/ordinary/5x5x*"
+    ids = "filter_logits/*x1001", "sample/f32/top-p/*", "*/bf16/faint/5x5x*", "*/basic/1x6x8x4"
     ran = gate("run", vectors(*ids), "--impl", "transformers")
     assert ran.status == 0, ran.out + ran.err
     assert len({case["op"] for case in ran.cases if case["verdict"] == "pass"}) == 4

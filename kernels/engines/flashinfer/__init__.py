@@ -11,6 +11,10 @@ FLASHINFER = Engine("flashinfer", "flashinfer-python==0.7.*")
 notes = FLASHINFER.notes
 FLASHINFER.find()
 
+FINDINGS = [
+    ("renorm_then_min_p", "*", "a token that is cut", "at min_p 0 it may draw a probability of 0"),
+]
+
 _REFUSED_PLAN = "mla._batch_mla._backends._capabilities:_BackendPlanUnsupportedError"
 
 

@@ -17,7 +17,7 @@ _FINDINGS_BY_BACKEND = {
     "cuda": [
         ("flash_attn_ext", "*x576v512", "", "at 576 channels it reads V from K"),
         ("flash_attn_ext", "*", "got nan, want 0", "a row without keys is 0 / 0"),
-        ("flash_attn_ext", "*softcap*", "SIGABRT", "a softcap needs a D of 128, 256 or 512"),
+        ("flash_attn_ext", "*softcap*", "Aborted", "a softcap needs a D of 128, 256 or 512"),
     ],
 }
 
