@@ -3,22 +3,25 @@
 // among them, so that all loads are in flight at once. At most four of those are in one warp, which
 // so still reads whole lines.
 //
-// compile-check: merge<BFloat16, 8, 8>
-// compile-check: merge<Half, 8, 2>
-// compile-check: merge<float, 1, 2>
+// compile-check: merge<BFloat16, 8, 8, 0>
+// compile-check: merge<Half, 8, 2, 1>
+// compile-check: merge<float, 1, 2, 0>
 #include "scores.cuh"
 
 constexpr int WARPS = 4;
 
-template <class T, int N, int AT_ONCE>
+// IS_PAIR promises two parts and no sharing, which halves the instructions.
+template <class T, int N, int AT_ONCE, bool IS_PAIR>
 __global__ void __launch_bounds__(32 * WARPS)
     merge(const T* parts, const float* part_lse, T* out, float* lse, int count, i64 rows, int width,
           int sharing) {
+  if constexpr (IS_PAIR) count = 2, sharing = 0;
   const int in_warp = min(sharing, 2), across = 32 >> in_warp, warps = 1 << sharing - in_warp;
   const int own = threadIdx.x >> 5 - in_warp & (1 << sharing) - 1, vectors = width / N;
   const i64 team = i64(blockIdx.x) * WARPS + threadIdx.x / 32 >> sharing - in_warp;
   const u64 vector = team * across + (threadIdx.x & across - 1);
   const i64 row = vector >> 32 ? vector / vectors : u32(vector) / vectors;
+  if (IS_PAIR && row >= rows) return;
   if (row >= rows) count = 0;
   let_next_kernel_start();
   wait_for_previous_kernel();

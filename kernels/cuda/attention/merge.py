@@ -28,7 +28,7 @@ def merge_attention(
     ):
         sharing += 1
     at_once = 2 if count <= 2 << sharing else 8  # parts that a thread loads together
-    name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}>"
+    name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}, {int(count == 2)}>"
     arguments = parts, part_lse, out, lse, count, np.int64(out.size // width), width, sharing
     grid = ceil_div(threads << sharing, _THREADS)
     launch("attention/merge.cu", name, grid, _THREADS, *arguments, overlap=True)
