@@ -11,7 +11,7 @@ from kernelgate.dtypes import BF16
 from kernelgate.gen.audit.describe import describe
 from kernelgate.kernels.cpu import rope as cpu_rope
 from kernelgate.run.hunt.held import Held
-from kernelgate.run.hunt.points import Points
+from kernelgate.run.hunt.points import Points, Wish
 
 F32 = np.float32
 ROWS = [{"rows": rows, "n": n} for rows, n in ((3, 96), (5, 200), (4, 130), (7, 256))]
@@ -113,3 +113,17 @@ def test_an_operation_without_steps_is_described_too(kernel, words):
 )
 def test_what_no_guess_predicts_gets_no_description(changes):
     assert described(held("rmsnorm", "model", "tiny"), rmsnorm(**changes)) == set()
+
+
+def test_a_row_that_is_not_stored_is_not_blamed_on_the_slots():
+    space = load_catalog().space("kv_append")
+    points = Points(space, space.signature.profiles[0], False)
+    wishes = (Wish(0, {"dtype": "f32"}, 0, seed, (), {}, False) for seed in range(6))
+    vectors = Held(space, 0, [one.case for one in map(points.draw, wishes) if one])
+    wrong = {}
+    for case in map(vectors.read, vectors.entries):
+        if not case.judge(**{name: case.inputs[name] for name in case.outputs}):
+            wrong[case.id] = {name: case.tiles[name].tile for name in case.outputs}
+    assert len(wrong) > 2
+    names = set(describe(vectors, case.profiles[0], wrong).values()) - {None}
+    assert all(name.endswith("keeps its old values") for name in names)

@@ -137,3 +137,17 @@ def test_unrelated_faults_are_told_apart(gate, softmax):
     assert "fails for: 7 rows, f32 only\n" in ran.out
     replayed = gate("run", "finds", "--impl", "mine.py")
     assert sorted(replayed.verdicts) == ["crash", "fail", "fail"]
+
+
+def test_a_find_that_needs_an_earlier_call_says_so_and_replays(gate, impl):
+    mine = impl("""
+        SEEN = {}
+
+        @kernelgate.kernel("rmsnorm")
+        def stale(x, weight, eps, y):
+            h, weight = x.astype("f8"), SEEN.setdefault(x.shape[1], weight.astype("f8"))
+            y[:] = h / np.sqrt((h * h).mean(1, keepdims=True) + eps) * weight
+    """)
+    ran = gate("hunt", "--impl", mine, "--cases", 500, "-x")
+    assert "only after another case of its shape" in ran.out and "fails for" not in ran.out
+    assert gate("run", "finds", "--impl", mine).verdicts == ["pass", "fail"]

@@ -123,3 +123,11 @@ def test_a_size_that_does_not_matter_gets_no_condition():
 
 def test_an_edge_that_moves_with_the_inputs_is_not_stated():
     assert edges("n", 4, lambda n: n < 1000, is_fickle=lambda n: n < 2000) == (None, 4)
+
+
+def test_a_domain_of_a_few_usual_sizes_is_found_soon():
+    def takes(point):
+        return point.values["b"] in (2048, 4096, 8192)
+
+    space = toy(a=range(1, 1 << 20), b=range(1, 1 << 20))
+    assert sum(takes(one.point) for one in drawn(space, 200, takes)) > 20

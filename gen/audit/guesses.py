@@ -36,6 +36,9 @@ _CARRIERS = ("move", "gather", "may_round", "mark", "either")
 
 
 def guesses(seed: Suspect) -> Iterator[Guess]:
+    if kept := next(filter(seed.is_unwritten, seed.wrong), None):  # many a change would give that
+        yield Guess(f"{kept} keeps its old values", output=(kept, None), copies=kept)
+        return
     for family in _options, _outputs, _inputs, _terms, _steps:
         yield from family(seed)
 
@@ -126,9 +129,8 @@ def _outputs(seed: Suspect) -> Iterator[Guess]:
     for name in seed.wrong:
         right, floats = seed.right[name], type_of(seed.got[name].dtype).is_float
         for other, array in seed.arguments.items():
-            if np.shape(array) == right.shape and floats:
-                words = f"{name} keeps its old values" if other == name else f"{name} is {other}"
-                yield Guess(f"{words}, unchanged", output=(name, None), copies=other)
+            if np.shape(array) == right.shape and floats and other != name:
+                yield Guess(f"{name} is {other}, unchanged", output=(name, None), copies=other)
         if floats:
             yield from _fitted(seed, name, partial(lambda n, w, f: Guess(w, output=(n, f)), name))
         for words, change in _misread(seed, name, right):
@@ -155,6 +157,8 @@ def _inputs(seed: Suspect) -> Iterator[Guess]:
     arrays = {n: a for n, a in seed.arguments.items() if isinstance(a, np.ndarray) and a.size}
     for name, array in arrays.items():
         changes: dict[str, Stage] = {"all 1": np.ones_like, "all 0": np.zeros_like}
+        if seed.case.roles[name].kind in ("index", "offsets"):
+            changes = {}
         if type_of(array.dtype).is_float:
             changes |= {"negated": operator.neg, "its reciprocal": np.reciprocal}
             changes |= {"squared": np.square, "its magnitude": np.abs}

@@ -221,6 +221,12 @@ class Suspect:
             box &= self.wrong[name].any(others, keepdims=True)
         return box
 
+    def is_unwritten(self, name: str) -> bool:
+        """Whether it is a state whose wrong elements mostly hold what they held before."""
+        if np.shape(old := self.arguments.get(name, 0)) != self.got[name].shape:
+            return False
+        return bool((self.got[name] == old)[self.wrong[name]].mean() > 0.5)
+
     def sources(self, name: str, axis: int) -> list[int]:
         """The place along an axis whose right values are nearest to the first wrong ones."""
         got, right, wrong = (

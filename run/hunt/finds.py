@@ -93,7 +93,8 @@ class Finds:
             if not self._causes:
                 say(f"failing: {failure.result.id}   {failure.result.lines[0]} (more at the end)")
             lead.follow(pool, lambda *seen: self._cause_at(*seen) is not None, is_over)
-            name = None if self._cause_at(lead.point, lead.symptom) else self._name(lead)
+            if lead.repeats and not self._cause_at(lead.point, lead.symptom):
+                name = self._name(lead)
         finally:  # an interrupted hunt keeps it, as small as it is by now
             self._file(lead, name, symptom).count(point)
 
@@ -109,8 +110,7 @@ class Finds:
             return cause
         self._leads += 1
         result = lead.failure.result
-        region = f"fails for: {lead.region}" if lead.repeats else "it passed when it ran again"
-        result = replace(result, lines=[*result.lines, region], looks_like=name)
+        result = replace(result, lines=[*result.lines, _where(lead)], looks_like=name)
         place = _Place(lead.point, lead.region, symptom_of(lead.failure), result)
         if cause := next((one for one in self._causes if _is_one(one.places[0], place)), None):
             cause.places.append(place)
@@ -141,8 +141,8 @@ class Finds:
         paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}.h5" for n in counting(1))
         path = next(p for p in paths if not (p.exists() or p.is_symlink()) or _holds(p, case))
         if not path.exists():
-            origin = {"hunt": f"fails for: {lead.region}", **space.origin}
-            write_vectors(path, [case], origin)
+            origin = {"hunt": _where(lead), **space.origin}
+            write_vectors(path, [*lead.before, case], origin)
         return path
 
     def lines(self) -> Iterator[str]:
@@ -153,6 +153,14 @@ class Finds:
         if self._unsorted:
             op = self.quarry.task.entry.op
             yield f"{op}: {count(self._unsorted, 'more failure')} not followed up; mend these first"
+
+
+def _where(lead: Lead) -> str:
+    if lead.before:
+        return "it fails only after another case of its shape: run its whole file, without -k"
+    if not lead.repeats:
+        return "it passed when it ran again: it depends on earlier calls or on chance"
+    return f"fails for: {lead.region}"
 
 
 def _remarks(cause: _Cause) -> list[str]:
@@ -184,7 +192,7 @@ def _spread(probes: Sequence[Finished]) -> Sequence[Finished]:
 
 def _holds(path: Path, case: Case) -> bool:
     with suppress(GateError), VectorFile(path) as vectors:
-        old = vectors.read(vectors.entries[0])
+        old = vectors.read(vectors.entries[-1])
         same = (old.tiles[n].tile.tobytes() == t.tile.tobytes() for n, t in case.tiles.items())
         return (old.id, old.tiles.keys()) == (case.id, case.tiles.keys()) and all(same)
     return False

@@ -24,6 +24,7 @@ _MOST_STORED = 1 << 21
 _ROOMS = (1,) * 27 + (8,) * 4 + (64,)  # what the other sizes may add: now and then, two are large
 _LEAST_GROWTH = 4
 _TRIES = 3
+_USUAL = (64, 128, 256, 1024, 2048, 4096, 4096, 8192)
 _POWERS = [1 << power for power in range(12)]
 
 
@@ -133,6 +134,11 @@ class Points:
                 if wish.example and not self._is_liked(wish, name, base[name]):
                     base = {**base, name: wish.example[name]}
         values = base and self.repaired(base, wish.fixed, ())
+        if values and wish.stays_near and not wish.example:  # it may take only the usual sizes
+            for name in (n for n in self.sizes if n not in wish.fixed and rng.random() < 0.7):
+                usual = {**values, name: rng.choice(_USUAL)}
+                values = usual if self._is_valid(usual) else values
+            return values
         for name in (n for n in self.sizes if n in self.defaults and n not in wish.fixed):
             if values and (self._cost_at(values) or 0) > _DEAR:  # then even a default must give way
                 least = {**values, name: self.sizes[name].start}
@@ -177,7 +183,7 @@ class Points:
         most = min(max(rng.choice(_ROOMS), _LEAST_GROWTH * cost), _MOST_COST / 2)
         settled, free = [*wish.fixed], [name for name in self.sizes if name not in wish.fixed]
         for name in rng.sample(free, len(free)):
-            if name in self.defaults and rng.random() < 0.5:
+            if rng.random() < (0.75 if wish.stays_near else 0.5 * (name in self.defaults)):
                 continue
             room = most / max(cost, 1e-4)
             for number, size in enumerate(self._candidates(values, name, room, wish, rng)):

@@ -1,15 +1,18 @@
 """One kernel under a hunt."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kernelgate.case import Case
+from kernelgate.errors import GateError
 
 from ..binding import skip_reason
 from ..options import Options
 from ..plan import Task
+from ..pool.runners import open_runner
 from ..pool.schedule import Pool
-from ..verdict import Finished
+from ..verdict import Finished, run_task
 from .held import Held
 from .points import Points
 
@@ -49,6 +52,13 @@ class Quarry:
         self, pool: Pool, cases: Sequence[Case], is_over: Callable[[], bool] = lambda: False
     ) -> Iterator[Finished]:
         return pool.run_tasks(self.options, self.tasks(cases), self.known, is_over)
+
+    def fails_alone(self, cases: Sequence[Case]) -> bool:
+        """Whether the last of these fails in a new process, as it must on a replay."""
+        with suppress(GateError), open_runner(self.options) as runner:  # a GPU may admit only one
+            verdicts = [run_task(runner, self.options, task).result for task in self.tasks(cases)]
+            return verdicts[-1].failed
+        return True
 
     def together(self, finished: Sequence[Finished]) -> list[Finished]:
         """As if their cases were those of one file."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kernelgate.case import Case
+
 from ..pool.schedule import Pool
 from ..symptoms import Symptom, symptom_of
 from ..verdict import Finished
@@ -37,7 +39,8 @@ class Lead:
         self.symptom = symptom_of(failure)
         self.region = Region({}, is_whole=False)
         self.evidence: dict[str, Finished] = {}  # probes that passed, or failed in some way
-        self.repeats = True  # it failed again, when it was launched alone
+        self.repeats = True  # it fails again, whatever ran before
+        self.before: list[Case] = []  # if not: a case after which it does
         self._marks = failure.task.entry.marks
         self._work, self._room = float(_WORK), _KEPT_ELEMENTS
         self._probes: dict[str, tuple[Finished, float] | None] = {}
@@ -57,8 +60,23 @@ class Lead:
                 if is_known(self.point, self.symptom):
                     return
                 self._shrink()
-            if self.repeats and not is_known(self.point, self.symptom):
-                self._find_edges()
+            if not is_known(self.point, self.symptom):
+                self._confirm()
+                if self.repeats:
+                    self._find_edges()
+
+    def _confirm(self) -> None:
+        """A kernel that keeps something between calls fails only after other cases."""
+        case = self.failure.task.vectors.read(self.failure.task.entry)
+        if self.failure.result.verdict == "timeout" or self._is_over():
+            return
+        if self._quarry.fails_alone([case]):
+            return
+        self.repeats, offers = False, self._points.offers(self.point.values)
+        offer = next(one for one in offers if one.kind == self.point.kind)
+        twin = offer.build(self.point.seed + 1, None)
+        if twin and self._quarry.task.profile in twin.rules:
+            self.before = [twin] * self._quarry.fails_alone([twin, case])
 
     def _begin(self) -> None:
         marks, self._marks = self._marks, ()
