@@ -53,7 +53,7 @@ lowest:
 	  < pyproject.toml | sed 's/>=/==/' > $(LOWEST)/floors.txt
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/floors.txt . hypothesis pytest
 	$(LOWEST)/bin/gate gen -o $(LOWEST)/vectors
-	cd $(LOWEST) && bin/gate run vectors --impl cpu --json run.json --junit run.xml --html run.html
+	cd $(LOWEST) && bin/gate run vectors --impl cpu --strict --json run.json --junit run.xml --html run.html
 	PYTHONSAFEPATH=1 $(LOWEST)/bin/pytest \
 	  tests/test_checkpoints.py tests/test_shapes.py tests/test_vector_file.py
 

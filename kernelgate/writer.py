@@ -109,7 +109,7 @@ def _record(case: Case, tensors: _Tensors) -> dict[str, Any]:
             }
             for name, layout in case.outputs.items()
         },
-        "roles": {name: asdict(role) for name, role in case.roles.items()},
+        "roles": {name: vars(role) for name, role in case.roles.items()},
         "rules": {
             profile: [_rule(rule, tensors) for rule in rules]
             for profile, rules in case.rules.items()

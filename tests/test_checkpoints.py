@@ -6,6 +6,7 @@ import os
 import resource
 import struct
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -330,15 +331,21 @@ def test_a_100_gb_file_takes_under_1_gb(tmp_path, option, write, cap):
     size = write(path)
     os.truncate(path, path.stat().st_size + size)
     assert size > 100e9
-    with subprocess.Popen(
-        [*GATE, "gen", option, path, "-o", tmp_path],
+    # RLIMIT_DATA does not count mapped pages of the file; the peak resident size does. A child's
+    # peak starts at its parent's size, so a small process stands between.
+    peak_of = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", peak_of, *GATE, "gen", option, path, "-o", tmp_path],
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         preexec_fn=lambda: resource.setrlimit(cap, (1 << 30, 1 << 30)),
-    ) as child:
-        # RLIMIT_DATA does not count mapped pages of the file; the peak resident size does.
-        _, status, usage = os.wait4(child.pid, 0)
+        capture_output=True,
+    )
     path.unlink()
-    assert status == 0 and usage.ru_maxrss * 1024 < 1e9
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[-1]) * 1024 < 1e9
 
 
 @pytest.fixture(scope="module")

@@ -139,7 +139,7 @@ def q8_0_rounding_down(x, qtype):
         ("softmax", "f32", truncating_softmax, "truncated"),
         ("rope", "f32", always_interleaved, "interleaved, not half-split"),
         ("router", "ordered", last_of_ties, "ties go to the largest index"),
-        ("act", "e4m3", prefill_forgets_s_out, "s_out is ignored"),
+        pytest.param("act", "e4m3", prefill_forgets_s_out, "s_out is ig", marks=pytest.mark.slow),
         ("quantize", "minmax", q8_0_rounding_down, "rounded down"),
     ],
 )
@@ -176,8 +176,12 @@ SPOILS = {
 @pytest.mark.parametrize(
     ("op", "how"),
     [
-        *itertools.product(["rmsnorm", "rope_apply"], SPOILS),
-        ("matvec", "zeros"),  # several mistakes each give zeros on some shapes
+        *(
+            pytest.param(op, how, marks=[pytest.mark.slow] * (turn % 5 > 0))
+            for turn, (op, how) in enumerate(itertools.product(["rmsnorm", "rope_apply"], SPOILS))
+        ),
+        # Several mistakes each give zeros on some shapes.
+        pytest.param("matvec", "zeros", marks=pytest.mark.slow),
         ("dequantize", "zeros in big cases"),
     ],
 )

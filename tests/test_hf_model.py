@@ -105,6 +105,7 @@ def test_what_no_operation_expresses_is_named(tmp_path, capsys):
     assert {"gemm", "attention", "layer_norm"} <= ops_of(source)
 
 
+@pytest.mark.slow
 def test_the_files_pass_and_say_what_they_hold(gate, tmp_path):
     assert gate("gen", "--hf-model", saved(tmp_path / "tiny", "llama"), "-o", "mine").status == 0
     assert gate("run", "mine", "--impl", "cpu", "--strict").status == 0

@@ -156,7 +156,7 @@ def test_gen_and_import_replace_only_their_own():
     write_vectors(Path("imported.h5"), cases(CASE), {"imported from": "a.bin"})
     Path("cut.h5").write_bytes(Path("v.h5").read_bytes()[:999])
     Path("empty.h5").touch()
-    for writer, own in ("gen", "v.h5"), ("import", "imported.h5"):
+    for writer, own in ("gate gen", "v.h5"), ("gate import", "imported.h5"):
         assert check_vector_target(Path(own), writer)
         assert not check_vector_target(Path("empty.h5"), writer)
         for other in {"v.h5", "imported.h5", "golden.hdf5", "cut.h5", "known"} - {own}:
