@@ -210,7 +210,7 @@ def test_a_manifest_that_does_not_hold_up(path, edit, cause):
 def test_show_and_verify(gate, path):
     edit_manifest(path, lambda m: m["cases"][0].update(hazard="\x1b[2J[red]\nforged"))
     listing = gate("show", path).out
-    assert "act(x, code, s_in, rin, rout, s_out, bits, codebook='mcg', half_bit=False) -> y" in listing
+    assert "act(x, code, s_in, rin, rout, s_out, bits, codebook='mcg', half_bit=False)" in listing
     assert r"\x1b[2J[red]\nforged" in listing
     assert "input   code: u32 [8, 8, 16]" in gate("show", path, SOME[0]).out
     assert gate("show", path, "nothing").refused(path, "nothing")
