@@ -80,7 +80,7 @@ release:
 	$(STAGE)/bin/gate run $(STAGE)/dist --impl cpu
 	$(STAGE)/bin/gate audit $(STAGE)/dist > $(STAGE)/audit.log || { cat $(STAGE)/audit.log; false; }
 	grep -v '^cases: ' $(STAGE)/audit.log > $(STAGE)/dist/audit.txt
-	cp vectors/cases.lock docs/format.md docs/rules.md docs/router.md docs/quant.md $(STAGE)/dist
+	cp vectors/cases.lock $(patsubst %,docs/%.md,format rules router quant gemm sampling) $(STAGE)/dist
 	cd $(STAGE)/dist && sha256sum * > ../SHA256SUMS && mv ../SHA256SUMS .
 	mv $(STAGE)/dist dist
 
