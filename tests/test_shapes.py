@@ -104,7 +104,7 @@ def test_the_hazards_find_a_quiet_mistake_at_the_shape(gate, impl):
         ("rmsnorm", "4x8.5", "n: '8.5' is not a valid integer"),
         ("rmsnorm", "4x8,eps=nan", "eps: it is not finite"),
         ("rmsnorm", "4x8,epsilon=1", "no key 'epsilon'"),
-        ("rmsnorm", "4x8,n=9", "n is given twice"),
+        ("rmsnorm", "4x8,n=9", "n is among its sizes"),
         ("rmsnorm", "2000000000x8", "past the limit"),
         ("router", "4x8", "it lacks k"),
         ("router", "4x8,k=5,groups=2", "more than the 4 experts"),
