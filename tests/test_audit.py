@@ -88,3 +88,11 @@ def test_the_variants_pass_on_other_seeds(gate, seed):
     assert gate("gen", "--seed", seed).status == 0
     ran = gate("audit", "vectors")
     assert ", 0 variants failed or never ran" in ran.out, ran.out + ran.err
+
+
+def test_allclose_keeps_settings_and_passes_over_cases_that_overflow(gate, vectors):
+    patterns = "filter_logits/f32/basic/*", "int4_gemm/f16/faint-rows/1x256x512-gptq*"
+    ran = gate(
+        "audit", vectors(*patterns, "mla/bf16/empty/all/*", "mla/f16/empty/all/*"), "--allclose"
+    )
+    assert ran.status == 1 and "SURVIVES" in ran.out, ran.err

@@ -1,6 +1,7 @@
 """The usual test, for `gate audit --allclose`: normal random inputs and allclose(1e-2, 1e-2)."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -9,11 +10,11 @@ import numpy as np
 from kernelgate.case import Case
 from kernelgate.dtypes import BF16, F16, F32, F64, cast
 from kernelgate.entry import Entry
-from kernelgate.rules import Finding, Packed, Scaled
+from kernelgate.rules import Drawn, Finding, Packed, Scaled
 from kernelgate.rules.rule import worst_index
 from kernelgate.tiled import Tiled
 
-from ..define.derive import expected
+from ..define.derive import Unbounded, expected
 from ..define.draws import Draws
 from ..define.operation import Operation
 
@@ -32,6 +33,8 @@ class Allclose:
 
     def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
         got, want = outputs[self.output].astype(F64), self.want.astype(F64)
+        if not want.size:
+            return Finding(self.output)
         used = np.abs(got - want) / (TOLERANCE + TOLERANCE * np.abs(want))
         used = np.where(got == want, 0, np.where(np.isnan(used), np.inf, used))
         used[np.isnan(got) & np.isnan(want)] = 0
@@ -41,26 +44,26 @@ class Allclose:
 
 
 def has_allclose(entry: Entry) -> bool:
-    """Two correct quantizers give different bytes, so nobody compares those."""
-    return all(
-        rule["kind"] not in (Packed.kind, Scaled.kind) for rule in entry.rules[entry.profiles[0]]
-    )
+    """Two correct quantizers give different bytes, and two samplers different draws."""
+    kinds = {rule["kind"] for rule in entry.rules[entry.profiles[0]]}
+    return not kinds & {Packed.kind, Scaled.kind, Drawn.kind}
 
 
 def with_allclose(operation: Operation, case: Case) -> Case:
-    """The case with its own shapes, parameters, weights and positions, but normal activations."""
-    draw = Draws(0, case.id)
-    tiles = {
-        name: Tiled(cast(draw.normal(name, tiled.tile.shape), tiled.tile.dtype), tiled.shape)
-        for name, tiled in case.tiles.items()
-        if name in case.batch and tiled.tile.dtype in (F32, F16, BF16)
-    }
-    case = replace(case, tiles={**case.tiles, **tiles})
-    rules = {
-        profile: [
-            Allclose(*pair)
-            for pair in expected(operation, case.tiles, case.params, profile).outputs.items()
-        ]
-        for profile in case.profiles
-    }
-    return replace(case, rules=rules)
+    """The case with its own shapes, parameters, weights and positions, but normal activations.
+
+    It keeps the profiles in which those have a result.
+    """
+    names = [n for n, t in case.tiles.items() if n in case.batch and t.dtype in (F32, F16, BF16)]
+    # Beside the values, a tensor with a type of its own is a setting, such as a temperature.
+    names = [name for name in names if not operation.tensors[name].dtype] or names
+    draw, tiles = Draws(0, case.id), dict(case.tiles)
+    for name in names:
+        normal = draw.normal(name, tiles[name].tile.shape)
+        tiles[name] = Tiled(cast(normal, tiles[name].dtype), tiles[name].shape)
+    rules = {}
+    for profile in case.profiles:
+        with suppress(Unbounded):
+            outputs = expected(operation, tiles, case.params, profile).outputs
+            rules[profile] = [Allclose(*pair) for pair in outputs.items()]
+    return replace(case, tiles=tiles, rules=rules)

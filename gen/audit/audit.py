@@ -150,7 +150,7 @@ def _try_case(job: _Job) -> list[Attempt]:
     trials = []
     plain = (
         outputs_of(operation.variants[0], case, case.profiles[0], operation)
-        if operation.finds_cases
+        if operation.finds_cases and case.profiles
         else None
     )
     results: dict[tuple[int, str], Arrays | None] = {}

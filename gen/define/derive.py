@@ -46,7 +46,9 @@ def expected(
     """`picky` refuses NaN, overflow and useless bounds. `program` is the formula, if it is read."""
     arguments = {**operation.operands(tiles, params), **params}
     if operation.expect_all:
-        return call(operation.expect_all, arguments, "")[profile]
+        if profile not in (found := call(operation.expect_all, arguments, "")):
+            raise Unbounded(f"profile {profile} does not judge these inputs")
+        return found[profile]
     if operation.expect:
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)

@@ -219,7 +219,8 @@ class _Rows:
         """
         w, slopes = self.w, self.w * self.slope
         sizes, squares, alike = np.zeros((3, *self.out.shape))
-        for some in (slice(d, d + 16) for d in range(0, self.q.shape[-1], 16)):
+        step = max(16 * _CHUNK // w.size, 1)
+        for some in (slice(d, d + step) for d in range(0, self.q.shape[-1], step)):
             terms = slopes[:, :, None] * self.k.mT[:, None, some]
             sums = (terms.reshape(len(terms), -1, w.shape[-1]) @ self.v).reshape(
                 *terms.shape[:3], -1
