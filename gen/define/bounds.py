@@ -1,6 +1,7 @@
 """Turns an operation's error model into a `Bounded` rule. docs/rules.md has the derivation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,15 @@ UBF16 = 2.0**-8  # ... to bf16
 FLUSHED = 2.0**-126  # kernels may flush float32 subnormals
 _NEGLIGIBLE = 1e-12  # keeps every limit positive, and above float64's own rounding
 _RESIDUE = 1e-9  # of an element's bound
+
+
+def row_sum(terms: np.ndarray) -> np.ndarray:
+    return terms.sum(axis=-1, keepdims=True)
+
+
+def share_of(part: Any, whole: Any, most: float = 1) -> Any:
+    """0 where there is no whole."""
+    return np.where(whole > 0, np.minimum(np.abs(part) / whole, most), 0)
 
 
 def rounding_noise(values: ArrayLike, dtype: np.dtype) -> np.ndarray:

@@ -11,7 +11,7 @@ from kernelgate.dtypes import BF16, F16, F32, rounded, type_of
 from kernelgate.errors import Unsupported
 
 from .accumulators import summed_in
-from .bounds import U32
+from .bounds import U32, row_sum
 from .operation import Arrays, Model, Operation, Stage
 from .reading import FormulaError, read
 from .replay import replay, roundable
@@ -65,17 +65,13 @@ def narrowed(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return rounded(value, dtype)
 
 
-def _total(terms: np.ndarray) -> np.ndarray:
-    return terms.sum(axis=-1, keepdims=True)
-
-
 def _peak(values: np.ndarray) -> np.ndarray:
     return values.max(axis=-1, keepdims=True)
 
 
 def _counting(times: Callable[[np.ndarray, int], np.ndarray]) -> Stage:
     """A sum that takes term i of n `times(i, n)` times."""
-    return lambda t: _total(t * times(np.arange(t.shape[-1]), t.shape[-1]).astype(F32))
+    return lambda t: row_sum(t * times(np.arange(t.shape[-1]), t.shape[-1]).astype(F32))
 
 
 def _whole_tree_levels(i: np.ndarray, n: int) -> np.ndarray:
@@ -120,12 +116,12 @@ _WRONG_STEPS: dict[str, tuple[str, dict[str, Stage]]] = {
         "covers only the first 65,536 elements": _counting(lambda i, n: i < 65536),
         "loses the warps past a power of two": _counting(_whole_tree_levels),
         "runs into the next row to fill a vector":
-            lambda t: _total(t) + _total(np.roll(t, -1, axis=0)[..., : -t.shape[-1] % 8]),
-        "is not reset between rows": lambda t: np.cumsum(_total(t), axis=0),
-        "of the first row serves every row": lambda t: _total(t[:1]),
+            lambda t: row_sum(t) + row_sum(np.roll(t, -1, axis=0)[..., : -t.shape[-1] % 8]),
+        "is not reset between rows": lambda t: np.cumsum(row_sum(t), axis=0),
+        "of the first row serves every row": lambda t: row_sum(t[:1]),
         "is accumulated in f16": lambda t: in_lanes(t, 32, F16),
         "is accumulated in bf16": lambda t: in_lanes(t, 32, BF16),
-        "is stored as f16": lambda t: to_f16(_total(t)),
+        "is stored as f16": lambda t: to_f16(row_sum(t)),
     }),
     "mean": ("the mean", {
         "divides by n - 1": lambda total, n: total / (n - 1),
@@ -218,7 +214,7 @@ def _in_one_pass(step: Step, known: Mapping[Step, np.ndarray]) -> Any:
         centred = square.args[0]
         if centred.op == "subtract" and centred.args[1].origin.kind == "mean":
             x, mean = (known[one] for one in centred.args)
-            return _total(x * x) - _total(x) * mean if mean.shape == step.shape else None
+            return row_sum(x * x) - row_sum(x) * mean if mean.shape == step.shape else None
     return None
 
 

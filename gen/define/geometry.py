@@ -41,9 +41,14 @@ def converted(name: str, value: Any, kind: click.ParamType[Any]) -> Any:
     return result
 
 
+def kinds_of(geometry: Any) -> dict[str, click.ParamType[Any]]:
+    """The click type that checks each field."""
+    return {f.name: f.type.__metadata__[0] for f in fields(geometry)}  # type: ignore[union-attr]
+
+
 def checked(geometry: type[Geometry], /, **values: Any) -> Geometry:
     """The geometry with these values, or a GateError. None stands for the default."""
-    kinds = {f.name: f.type.__metadata__[0] for f in fields(geometry)}  # type: ignore[arg-type, union-attr]
+    kinds = kinds_of(geometry)
     given = {name: value for name, value in values.items() if value is not None}
     return geometry(**{name: converted(name, value, kinds[name]) for name, value in given.items()})
 

@@ -12,7 +12,7 @@ from kernelgate.dtypes import BF16, E4M3, F16, rounded
 
 from ..formats import fp8
 from .accumulators import FP8_SUM_STEP
-from .bounds import U32
+from .bounds import U32, share_of
 from .estimate import Estimate, Shared
 from .trace import Step
 
@@ -29,10 +29,6 @@ def _rounding(sizes: Any, dtype: np.dtype) -> np.ndarray:
     info = ml_dtypes.finfo(dtype)
     subnormal = np.minimum(float(info.smallest_subnormal) / 2, sizes)
     return np.maximum(float(info.eps) / 2 * sizes, subnormal)
-
-
-def _ratio(part: Any, whole: Any) -> np.ndarray:
-    return np.where(whole > 0, np.minimum(np.abs(part) / whole, 1), 0)
 
 
 def _with(total: Estimate, source: Any, noise: Any, drift: Any, worst: Any) -> Estimate:
@@ -60,7 +56,7 @@ class _Terms:
 
     @property
     def one_way(self) -> np.ndarray:
-        return _ratio(self.total, self.sizes)
+        return share_of(self.total, self.sizes)
 
 
 def _terms(a: np.ndarray, b: np.ndarray) -> _Terms:
@@ -72,7 +68,7 @@ def _in_parts(t: _Terms, start: Any, dtype: np.dtype) -> tuple[Any, Any, Any]:
     """Each part is rounded, and the running sum as each joins it. Equal parts lean one way."""
     parts = np.minimum(t.count, MOST_PARTS) * (t.count + (start != 0) > 1)
     each = _rounding(t.usual + start, dtype)
-    drift = (parts + 1) / 2 * each * np.maximum(t.one_way, _ratio(start, t.usual + start)) ** 2
+    drift = (parts + 1) / 2 * each * np.maximum(t.one_way, share_of(start, t.usual + start)) ** 2
     reach = np.minimum(t.largest, np.abs(t.total) + 7 * np.sqrt(t.squares)) + start
     drift = np.where(reach > float(ml_dtypes.finfo(dtype).max), np.inf, drift)
     worst = (parts + 1) * _rounding(t.largest + start, dtype) * (parts > 0)
@@ -115,7 +111,7 @@ def _decoding(
         return total
     cap = 2 * _rounding(np.abs(b), dtype) * is_rounded
     gain, worst, squares = a @ np.copysign(cap, b), np.abs(a) @ cap, cap * cap
-    drift = np.abs(gain) * _ratio(gain, worst) / 2
+    drift = np.abs(gain) * share_of(gain, worst) / 2
     if offset is not None:
         cap = 2 * _rounding(offset, dtype) * is_rounded
         drift, worst, squares = (
@@ -159,7 +155,7 @@ class Product:
         if offset is not None:  # either sum may lose an ulp at each term
             held = np.abs(a @ offset) + np.sqrt((a * a) @ (offset * offset))
             noise = 3 * U32 * held * np.sqrt(count / 3)
-            drift = 2 * U32 * count * held * _ratio(a @ offset, sizes := np.abs(a) @ offset)
+            drift = 2 * U32 * count * held * share_of(a @ offset, sizes := np.abs(a) @ offset)
             result = _with(result, (step, "offset"), noise, drift, 4 * U32 * (count + 1) * sizes)
         result = result.erring(2 * U32 * count * start) if "start" in given else result
         splits, decodes, chain = self.admits(profile, dtype)
@@ -245,7 +241,7 @@ class Quantized:
             *(fp8.scale_of(one, ceil=True) for one in (peak, np.maximum(most, fp8.LEAST_PEAK))),
         ]
         moves = [np.abs(rounded(a.value / scale, E4M3) * scale - a.value) for scale in scales]
-        slip = sizes * (_ratio(most - peak, peak) + 4 * U32)  # the scale has the peak's error
+        slip = sizes * (share_of(most - peak, peak) + 4 * U32)  # the scale has the peak's error
         cap = _rounding(sizes / scales[-1], E4M3) * scales[-1]
         closer = np.max(moves, axis=0) + slip + a.radius
         return _near(step, a, cap, np.where(peak < fp8.LEAST_PEAK, cap, closer))

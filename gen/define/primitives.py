@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelgate.dtypes import F32, rounded
 
-from .bounds import FLUSHED, U32
+from .bounds import FLUSHED, U32, row_sum, share_of
 from .estimate import Estimate, Shared, combined, moved
 from .trace import Step
 from .traced import STAIRS, erf
@@ -195,14 +195,6 @@ def peak(a: Estimate) -> Estimate:
     return Estimate(value, np.where(is_out, 0, own).max(axis=-1, keepdims=True), shared=shared)
 
 
-def _row_sum(terms: np.ndarray) -> np.ndarray:
-    return terms.sum(axis=-1, keepdims=True)
-
-
-def _share(part: Any, whole: Any, most: float = 1) -> Any:
-    return np.where(whole > 0, np.minimum(np.abs(part) / whole, most), 0)
-
-
 def _carried(a: Estimate, signed: Any, absolute: Any, squared: Any) -> Estimate:
     """The errors of a weighted sum's terms. The functions sum by the weights, |them| and them².
 
@@ -232,7 +224,7 @@ def summed(step: Step, a: Estimate, *, chain: float, rescales: bool, updates: bo
     `updates` if a kernel may keep a running mean, as Welford's method does: zeros round that too.
     """
     a, t, running = a.for_a_sum(-1), a.value, step.op == "cumsum"
-    total: Any = (lambda terms: np.cumsum(terms, axis=-1)) if running else _row_sum
+    total: Any = (lambda terms: np.cumsum(terms, axis=-1)) if running else row_sum
     value, sizes = total(t), total(np.abs(t))
     result = combined(value, _carried(a, total, total, total))
     if a.ends:
@@ -240,21 +232,21 @@ def summed(step: Step, a: Estimate, *, chain: float, rescales: bool, updates: bo
     usual, largest = _partial_sums(value, sizes, total(t * t))
     if running:  # a scan adds the sums of stretches, which are differences of prefixes
         usual = np.clip(2 * np.maximum.accumulate(np.abs(value), axis=-1), usual, largest)
-        losses, one_way = U32 * usual * total(t != 0), _share(value, sizes)
+        losses, one_way = U32 * usual * total(t != 0), share_of(value, sizes)
     else:
         if t.size and (t < 0).any():  # the given order may know the signs
             usual = np.maximum(usual, np.abs(np.cumsum(t, axis=-1)).mean(axis=-1, keepdims=True))
         lost = np.clip(t, -U32 * usual, U32 * usual)
         losses = total(np.abs(lost))
-        one_way = np.maximum(_share(value, sizes), _share(total(lost), losses))
+        one_way = np.maximum(share_of(value, sizes), share_of(total(lost), losses))
     drift = np.fmin(one_way * losses, (np.inf if running else chain) * U32 * usual)
     if updates:
         drift = np.maximum(drift, min(t.shape[-1], chain) * U32 * usual)
     if rescales and t.size:  # 4 U at each later record, and at each level of a tree
         is_record = np.diff(np.maximum.accumulate(t, axis=-1), axis=-1, prepend=0) > 0
-        later = _row_sum(is_record) - is_record.cumsum(axis=-1)
-        drift = drift + 4 * U32 * (_row_sum(t * later) + value * math.log2(t.shape[-1]))
-    result = result.erring(np.where(value == 0, drift, 0), _share(drift, np.abs(value), np.inf))
+        later = row_sum(is_record) - is_record.cumsum(axis=-1)
+        drift = drift + 4 * U32 * (row_sum(t * later) + value * math.log2(t.shape[-1]))
+    result = result.erring(np.where(value == 0, drift, 0), share_of(drift, np.abs(value), np.inf))
     if np.any(one_way[losses > 0] < 1):
         noise = np.sqrt(losses * U32 * usual * (1 - one_way**2) / 3)
         result = result.noisy(step, noise, losses * (np.nan_to_num(largest / usual) - one_way))
@@ -279,8 +271,8 @@ def _through_product(a: Estimate, b: np.ndarray) -> Estimate:
     # Every column sees the same errors of `a`. They are alike where few terms hold them, or where
     # the columns of b are; that share is drift.
     parts = a.whole(a.noise) ** 2 * (b * b).mean(axis=-1)[..., None, :]
-    common = _row_sum(a.whole(a.noise) ** 2 * b.mean(axis=-1)[..., None, :] ** 2)
-    alike = _share(_row_sum(parts**2), _row_sum(parts) ** 2) + _share(common, _row_sum(parts))
+    common = row_sum(a.whole(a.noise) ** 2 * b.mean(axis=-1)[..., None, :] ** 2)
+    alike = share_of(row_sum(parts**2), row_sum(parts) ** 2) + share_of(common, row_sum(parts))
     drift = result.spread * np.sqrt(np.minimum(alike, 1))
     return replace(result, drift=result.drift + drift, cap=result.cap - drift)
 
@@ -297,12 +289,12 @@ def matmul(step: Step, a: Estimate, b: Estimate, narrow: np.dtype | None) -> Est
     if len(parts) == 2:
         result = result.erring(a.whole(a.radius) @ b.whole(b.radius))
     sizes, squares = np.abs(x) @ np.abs(w), (x * x) @ (w * w)
-    terms = np.minimum(_row_sum(x != 0), flip(_row_sum(flip(w) != 0)))
+    terms = np.minimum(row_sum(x != 0), flip(row_sum(flip(w) != 0)))
     usual, largest = _partial_sums(value, sizes, squares)
     # Each term may lose up to an ulp of a partial sum (1.47 U in RMS). After every 8 of them the
     # sum is cut by U on average; the mean partial sum is half the total, ± √(squares / 12).
     cuts = np.minimum(terms, math.ceil(x.shape[-1] / 8))
-    drift = U32 * (terms * usual * _share(value, sizes) + cuts * np.abs(value) / 2)
+    drift = U32 * (terms * usual * share_of(value, sizes) + cuts * np.abs(value) / 2)
     noise = U32 * np.sqrt(terms * (1.47 * usual) ** 2 / 3 + cuts**2 * squares / 12)
     result = result.erring(drift + FLUSHED * terms * (sizes > 0))
     if narrow:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from itertools import tee
 from os import PathLike
@@ -24,7 +24,7 @@ from ..build import build_case
 from ..define.axes import size_of
 from ..define.complete import completed
 from ..define.draws import Draws
-from ..define.geometry import converted, require
+from ..define.geometry import converted, kinds_of, require
 from ..define.operation import Arrays, Draft, Operation
 from ..ops.rope.cases import LAST_POSITION, explicit_scaling
 from ..registry import operations
@@ -138,7 +138,7 @@ def _check_names(operation: Operation, given: Mapping[str, Any]) -> None:
 def _parameters(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
     """An option at its default is left out, so that a kernel without it takes the case."""
     signature, geometry = operation.signature, operation.geometry
-    kinds = {f.name: f.type.__metadata__[0] for f in fields(geometry)} if geometry else {}  # type: ignore[union-attr]
+    kinds = kinds_of(geometry) if geometry else {}
     params = {name: signature.options[name] for name in signature.params if name not in given}
     for name, value in given.items():
         value = value.item() if getattr(value, "shape", None) == () else value

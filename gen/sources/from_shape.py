@@ -17,11 +17,11 @@ from ..registry import operations
 from .source import Source, labelled
 
 
-def drafts_at(geometry: object, ops: Sequence[Path] = ()) -> list[Draft]:
+def drafts_at(geometry: object) -> list[Draft]:
     """From each operation that takes this kind of geometry."""
     return [
         draft
-        for operation in operations(*ops).values()
+        for operation in operations().values()
         if operation.at_shape and operation.geometry is type(geometry)
         for draft in operation.at_shape(geometry)
     ]

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32, F64, cast
 
-from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded
+from ...define.bounds import SIGMAS, U16, U32, UBF16, bounded, row_sum
 from ...define.geometry import require
 from ...define.operation import Expected
 from .reference import Stages, fetch, score, sequences
@@ -114,10 +114,6 @@ def _chunks(s: Stages) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             yield rows[some], counts[:, used]
 
 
-def _total(terms: np.ndarray) -> np.ndarray:
-    return terms.sum(axis=-1, keepdims=True)
-
-
 def _or_zero(logarithms: np.ndarray) -> np.ndarray:
     return np.where(logarithms == -np.inf, 0, logarithms)
 
@@ -152,7 +148,7 @@ class _Rows:
         self.n = _with_last(counts.astype(F64), 1, 1)
         self.peak = _or_zero(scores.max(axis=-1, keepdims=True))
         terms = np.exp(scores - self.peak)
-        self.total = _total(terms * self.n)
+        self.total = row_sum(terms * self.n)
         self.lse, self.p = self.peak + np.log(self.total), _ratio(terms, self.total)
         self.log_p = scores - _or_zero(self.lse)
         self.w = self.p * self.n
@@ -171,7 +167,7 @@ class _Rows:
         length = max(-(-w.shape[-1] // 4), 32)
         for start in range(0, w.shape[-1] * (w.shape[-1] > length), length):
             keys = slice(start, start + length)
-            lean = np.abs(w[..., keys] @ v[:, keys] - out * _total(w[..., keys]))
+            lean = np.abs(w[..., keys] @ v[:, keys] - out * row_sum(w[..., keys]))
             self.leaning += np.maximum(lean - 3 * np.sqrt(self._centred(self.w2, keys)), 0)
         self.coherent = np.abs(out) + self.leaning
         self.partial = np.minimum(self.sizes, np.sqrt(self.coherent**2 + self.squares))
@@ -180,7 +176,7 @@ class _Rows:
         """Σ weights · (v - out)²."""
         weights, out = weights[..., keys], self.out
         mean, squares = weights @ self.v[:, keys], weights @ self.v2[:, keys]
-        return np.maximum(squares - out * (2 * mean - out * _total(weights)), 0)
+        return np.maximum(squares - out * (2 * mean - out * row_sum(weights)), 0)
 
     def _measure_scores(self, scores: np.ndarray) -> None:
         s = self.s
@@ -200,15 +196,15 @@ class _Rows:
         # What a rounded q adds to all the scores of a row cancels.
         self.slope: Any = _slope(self.scaled / s.softcap) if s.softcap else 1.0
         mean = (self.w * self.slope) @ self.k
-        common, mixed = _total(q2 * mean**2), (q2 * mean) @ self.k.mT
-        self.common_size = _total(self.q_sizes * np.abs(mean))
+        common, mixed = row_sum(q2 * mean**2), (q2 * mean) @ self.k.mT
+        self.common_size = row_sum(self.q_sizes * np.abs(mean))
         own = self.slope * (self.slope * squares - 2 * mixed) + common
         self.own_norm = np.sqrt(np.maximum(own, 0))
         self.systematic = self._beyond_chance()
-        products = _total((self.q != 0) * s.repeats)
+        products = row_sum((self.q != 0) * s.repeats)
         self.dot_error = 2 * U32 * products * np.sqrt(squares + self.scaled**2)
         self.records = sum(
-            _total(np.diff(np.maximum.accumulate(order, axis=-1), axis=-1) > 0)
+            row_sum(np.diff(np.maximum.accumulate(order, axis=-1), axis=-1) > 0)
             for order in (self.p, self.p[..., ::-1])
         )
 
@@ -225,7 +221,7 @@ class _Rows:
             sums = (terms.reshape(len(terms), -1, w.shape[-1]) @ self.v).reshape(
                 *terms.shape[:3], -1
             )
-            each = self.q_sizes[..., some, None] * (sums - _total(terms) * self.out[:, :, None])
+            each = self.q_sizes[..., some, None] * (sums - row_sum(terms) * self.out[:, :, None])
             sizes, squares = sizes + np.abs(each).sum(axis=2), squares + (each**2).sum(axis=2)
             alike += (np.sign(self.q[..., some, None]) * each).sum(axis=2)  # equal q round alike
         by_chance = self._centred((w * self.own_norm) ** 2)
@@ -274,9 +270,9 @@ class _Rows:
         bins = (self.below_peak.clip(max=100) * (2 / unit)).astype(int) % _BINS + rows * _BINS
         shares = (
             np.bincount(bins.ravel(), weights.ravel(), rows.size * _BINS).reshape(-1, _BINS)
-            for weights in (self.w, _ratio(self.w2, _total(self.w2)))
+            for weights in (self.w, _ratio(self.w2, row_sum(self.w2)))
         )
-        concentration = sum(_total(share**2) for share in shares).reshape(rows.shape)  # type: ignore[union-attr]
+        concentration = sum(row_sum(share**2) for share in shares).reshape(rows.shape)  # type: ignore[union-attr]
         return np.minimum(SIGMAS / 2 * np.sqrt(concentration), 1)
 
     def errors(self, a: _Arithmetic) -> tuple[np.ndarray, ...]:
@@ -288,21 +284,21 @@ class _Rows:
         typical, most = even + sums, even + 4 * sums
         raised = self.log_p + most
         growth = self.n * np.exp(np.minimum(raised, _VAST)) - w
-        shrink = np.exp(np.minimum(_total(w * most), _VAST))
+        shrink = np.exp(np.minimum(row_sum(w * most), _VAST))
         parts = (growth * typical / most * shrink) ** 2
         variance = self._centred(parts) + unit**2 * np.maximum(self.squares, self.centred_squares)
-        cap = (growth @ self.v_sizes + size * _total(growth)) * shrink
+        cap = (growth @ self.v_sizes + size * row_sum(growth)) * shrink
         cap += unit * np.maximum(self.sizes, self.deviation)
         parts = (parts + unit**2 * self.w2) * self.v2.mean(axis=-1)[:, None]
-        in_few = np.minimum(_ratio(np.sqrt(_total(parts**2)), _total(parts)), 1)
+        in_few = np.minimum(_ratio(np.sqrt(row_sum(parts**2)), row_sum(parts)), 1)
         gain = unit * self._alike(unit) if unit else 0.0
         noise, drift = _noise_or_drift(variance, cap, in_few, gain * self.coherent)
         apart = (drift - gain * self.coherent * (gain >= unit)) * (noise > 0)
         apart = (apart + unit * self.systematic) * self.rows_differ
-        drift += _total(w * typical) * self.leaning + _total(w * self.dot_error) * size
+        drift += row_sum(w * typical) * self.leaning + row_sum(w * self.dot_error) * size
         drift += unit * self.systematic
         if s.sinks is not None:  # all keys may err one way against it
-            against = _ratio(_total((w * even)[..., :-1]), _total(w[..., :-1])) + even[..., -1:]
+            against = _ratio(row_sum((w * even)[..., :-1]), row_sum(w[..., :-1])) + even[..., -1:]
             drift += size * w[..., -1:] * np.expm1(np.minimum(against, _VAST))
 
         # Values and normalised outputs that are rounded: each channel has errors of its own.
@@ -320,12 +316,12 @@ class _Rows:
         lost = (
             np.where(counts, np.minimum(self.p, floor) * (self.p * unit < floor), self.p) * self.n
         )
-        drift += lost @ self.v_sizes + size * _total(lost)
+        drift += lost @ self.v_sizes + size * row_sum(lost)
 
         # The running sums. Tensor cores cut theirs after every 8 keys.
         counted = counts * self.n
-        terms, cuts = counted @ (self.v != 0), _total(self.n) / 8 * bool(unit)
-        in_series = U32 * (_total(counted) + cuts + 8 * self.records + 16)
+        terms, cuts = counted @ (self.v != 0), row_sum(self.n) / 8 * bool(unit)
+        in_series = U32 * (row_sum(counted) + cuts + 8 * self.records + 16)
         one_way = np.minimum(_ratio(self.coherent, self.sizes), 1)
         drift += self.partial * (
             add * (terms * one_way + 2 * self.records) + in_series + U32 * cuts
@@ -342,8 +338,8 @@ class _Rows:
         noise, drift = np.where(is_vague, 0, noise), np.where(is_vague, reach, drift)
 
         far = np.abs(self.peak) + np.abs(_or_zero(self.lse))
-        lse = np.log1p(_total(growth)) + np.maximum(raised.max(axis=-1, keepdims=True) - _VAST, 0)
-        lse += unit * self.common_size + gain + _total(lost) + in_series + 8 * U32 * far
+        lse = np.log1p(row_sum(growth)) + np.maximum(raised.max(axis=-1, keepdims=True) - _VAST, 0)
+        lse += unit * self.common_size + gain + row_sum(lost) + in_series + 8 * U32 * far
         lse += 2 * unit * (far + 1) * a.rounds_scores
         return noise, drift, apart * ~is_vague, lse
 

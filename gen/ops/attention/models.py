@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32
 
-from ...define.faults import LOG2_E
+from ...define.faults import LOG2_E, to_tf32
 from ...define.operation import Arrays, Model, Stage
 from ...define.roundings import truncated
 from ...formats.fp8 import without_subnormals
@@ -36,8 +36,8 @@ def _as_bf16(value: np.ndarray) -> np.ndarray:
     return _as(value, BF16)
 
 
-def _to_tf32(value: np.ndarray) -> np.ndarray:
-    return (np.array(value, F32).view(np.int32) & -(1 << 13)).view(F32)
+def _as_tf32(value: np.ndarray) -> np.ndarray:
+    return to_tf32(value)
 
 
 def _tiles(size: int, keys_a_split: int | None = None) -> dict[str, Stage]:
@@ -316,8 +316,8 @@ _COARSE: dict[tuple[str, ...], dict[str, Changes]] = {
         "a split's lse is stored in q's type": _SPLIT | {"part_lse": _narrowed},
         "lse passes through bf16": {"lse": _as_bf16},
         "the probabilities pass through bf16": {"weights": _as_bf16},
-        "q·k is taken in TF32": {"queries": _to_tf32, "keys": _to_tf32},
-        "the probabilities and v are multiplied in TF32": {"weights": _to_tf32, "values": _to_tf32},
+        "q·k is taken in TF32": {"queries": _as_tf32, "keys": _as_tf32},
+        "the probabilities and v are multiplied in TF32": {"weights": _as_tf32, "values": _as_tf32},
         "probabilities under exp(-10) are dropped":
             {"terms": lambda value, power: value * (power > -10)},
     },
