@@ -136,6 +136,43 @@ def test_vanishing_sigmoid_scores_need_only_finite_weights():
     assert "want any finite weight" in str(judge(rule, [0, 1], [np.nan, 0]))
 
 
+def test_each_profile_of_the_chain_admits_what_the_one_before_it_does():
+    chain = ["ordered", "unordered", "unclamped", "fast", "bf16"]
+    models = [*router.OPERATION.variants, *router.OPERATION.mistakes]
+    first_passes = set()
+    for case in cases("router/*/paths/sigmoid/biased/*-e16-*"):
+        for model in models:
+            outputs = outputs_of(model, case, "ordered")
+            passes = [bool(case.judge(profile=profile, **outputs)) for profile in chain]
+            assert passes == sorted(passes), (case.id, model.name)
+            first_passes.add(sum(passes))
+    assert first_passes == {0, 1, 2, 3, 4, 5}
+
+
+def test_only_a_sum_that_can_vanish_may_give_nan():
+    nan = [np.nan, np.nan]
+    for logit, first in (-200, "unclamped"), (-30, "fast"), (-8, "bf16"), (-2, None):
+        chain = ["unordered", "unclamped", "fast", "bf16"]
+        rules = (rule_for([logit] * 2, 2, profile, scoring="sigmoid") for profile in chain)
+        passes = (
+            p for p, rule in zip(chain, rules, strict=True) if judge(rule, [0, 1], nan).passed
+        )
+        assert next(passes, None) == first
+
+
+@pytest.mark.parametrize(
+    ("profile", "chosen", "weight"),
+    [("unclamped", 0, 0.5), ("logit_bias", 1, 1 / (1 + np.exp(-2.5))), ("logit_keys", 1, 0.880797)],
+)
+def test_the_profile_says_where_the_bias_goes(profile, chosen, weight):
+    # On the scores the keys are 1.5 and 1.38; on the logits they are 1 and 2.5.
+    bias = np.array([1, 0.5], np.float32)
+    rule = rule_for([0, 2], 1, profile, scoring="sigmoid", bias=bias, renormalize=False)
+    assert judge(rule, [chosen], [weight]).passed
+    assert not judge(rule, [chosen], [weight * 1.0001]).passed
+    assert not judge(rule, [1 - chosen]).passed
+
+
 @given(arrays(int, 8, elements=st.integers(0, 3), fill=st.nothing()), st.integers(1, 4))
 def test_unordered_admits_exactly_the_choices_that_some_tie_break_gives(bias, top_groups):
     keys, legitimate = bias.reshape(4, 2), set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -34,10 +35,23 @@ class TopK:
     scale: float
     floor: float | None  # weights are divided by max(their sum, floor); None leaves them
     free_below: float  # where the chosen scores sum to less, weights need only be finite
+    # A further absolute error of each score and key, and the shares of their sizes that add to it.
+    slack: float = 0.0
+    score_slack: float = 0.0
+    key_slack: float = 0.0
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return (self.ids, self.weights)
+
+    @cached_property
+    def _slacks(self) -> np.ndarray:
+        slacks = self.slack + self.score_slack * self.score
+        return slacks + self.key_slack * np.abs(self.key) if self.key_slack else slacks
+
+    @cached_property
+    def key_margin(self) -> np.ndarray:
+        return self.key_error + np.where(np.isinf(self.key), 0, self._slacks)
 
     def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
         ids = outputs[self.ids]
@@ -64,7 +78,7 @@ class TopK:
         """[row, i, j]: whether candidate first[row, i] outranks second[row, j]."""
         rows = np.arange(len(self.key))[:, None, None]
         a, b = (rows, first[:, :, None]), (rows, second[:, None])
-        ahead = self.key[a] - self.key_error[a] > self.key[b] + self.key_error[b]
+        ahead = self.key[a] - self.key_margin[a] > self.key[b] + self.key_margin[b]
         if self.twin is not None:
             ahead |= (self.twin[a] == self.twin[b]) & (a[1] < b[1])
         return ahead & self.specified[rows]
@@ -113,20 +127,27 @@ class TopK:
         return self._fault("wrong order", wrong, self._comparison(row, ids[row, slot], better))
 
     def weight_bounds(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weights that belong to these ids, and their bounds."""
-        score, error = (np.take_along_axis(a, ids, 1) for a in (self.score, self.score_error))
+        """The weights that belong to these ids, and their bounds. NaN admits even a NaN."""
+        score, error, slack = (
+            np.take_along_axis(a, ids, 1) for a in (self.score, self.score_error, self._slacks)
+        )
         total, factor = score.sum(axis=1, keepdims=True), np.float64(self.scale)
+        is_void, lost = np.isinf(slack), np.zeros_like(total)  # lost: the share of the sum
         if self.floor is not None:
             divisor = np.maximum(total, self.floor)
             error = error + (score * error).sum(axis=1, keepdims=True) / divisor
             factor = factor / divisor
-        want = score * factor
-        bound = np.abs(want) * (error + self.row_error[:, None]) + _FLUSHED * (1 + np.abs(factor))
-        return want, np.where(total < self.free_below, np.inf, bound)
+            lost = slack.sum(axis=1, keepdims=True) / np.maximum(total, _FLUSHED)
+            is_void = lost >= 0.5
+        want, row_error = score * factor, self.row_error[:, None]
+        moved = (slack * np.abs(factor) + np.abs(want) * lost) / (1 - lost) * (1 + row_error)
+        bound = np.abs(want) * (error + row_error) + moved + _FLUSHED * (1 + np.abs(factor))
+        return want, np.where(is_void, np.nan, np.where(total < self.free_below, np.inf, bound))
 
     def _judge_weights(self, ids: np.ndarray, got: np.ndarray) -> Finding:
         want, bound = self.weight_bounds(ids)
         used = np.where(np.isfinite(got), np.abs(got - want) / bound, np.inf)
+        used[np.isnan(bound)] = 0
         used[~self.specified] = 0
         index = worst_index(used)
         limit = "its bound" if np.isfinite(used[index]) else "wrong value"

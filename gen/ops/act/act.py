@@ -4,21 +4,33 @@ Profile e4m3:   a, scale = rotate_quant(x, s_in, rin)
                 c = scale · (a @ e4m3(W))       W = trellis_decode(code); c may be rounded to bf16
                 y = H(c) · rout · s_out
 Profile f16:    c = H(x · s_in · rin) @ W       with f16 intermediates and float32 sums
+Profile int8:   the same, with H(...) quantized to int8 under the peak of its row or of a slice
 
 A row of x that holds NaN or infinity is unspecified, and changes no other row.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from kernelgate.dtypes import BF16, DTYPES, E4M3, F16, F32, F64, cast, rounded
+from kernelgate.dtypes import BF16, E4M3, F16, F32, F64, cast, rounded
 from kernelgate.rules.elementwise import row_slope
 from kernelgate.tiled import Shape
 
 from ...define.accumulators import FP8_SUM_STEP, fp8_tensor_cores, summed_in
 from ...define.axes import tensor
-from ...define.bounds import U16, U32, bounded, rounding_noise, same_sign_part
+from ...define.bounds import (
+    SIGMAS,
+    U16,
+    U32,
+    bounded,
+    rounding_noise,
+    row_sum,
+    same_sign_part,
+    share_of,
+)
 from ...define.operation import Expected, Stage, models, operation, varied
 from ...define.roundings import to_bf16, to_f16, truncated
 from ...formats import trellis
@@ -45,7 +57,7 @@ def weights(
 def _weights(
     words: bytes, shape: Shape, bits: float, codebook: str, profile: str, states: Stage
 ) -> np.ndarray:
-    table = rounded(trellis.table(codebook), DTYPES[profile])
+    table = rounded(trellis.table(codebook), E4M3 if profile == "e4m3" else F16)
     w = table[trellis.place(states(np.frombuffer(words, np.uint32).reshape(shape), bits))]
     w.flags.writeable = False
     return w
@@ -82,6 +94,15 @@ def reference(
     return rotate_out(c, rout.astype(F64), s_out.astype(F64))
 
 
+class _Errors(NamedTuple):
+    """Of H(c), as `bounded` takes them."""
+
+    variance: np.ndarray
+    drift: np.ndarray
+    shifts: Sequence[np.ndarray] = ()  # when near-ties all round one way
+    apart: np.ndarray | float = 0.0
+
+
 def _copies(c: np.ndarray) -> np.ndarray:
     """How many elements of its block have each one's magnitude, and so may share its error."""
     blocks = np.abs(c).astype(F32).view(np.uint32).reshape(-1, BLOCK)
@@ -95,10 +116,7 @@ def _mixed(c: np.ndarray, variance: np.ndarray, drift: np.ndarray) -> tuple[np.n
     return block_mean(variance * _copies(c)), np.sqrt(BLOCK) * block_mean(drift)
 
 
-def _e4m3_errors(
-    x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    """The variance and drift of H(c), and its shifts when near-ties all round one way."""
+def _e4m3_errors(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Errors:
     r = rotate_quant.rotated(x, s_in, rin)
     a = rounded(r.scaled, E4M3)
     c, squares = r.scale * (a @ w), r.scale**2 * (a**2 @ w**2)
@@ -124,7 +142,7 @@ def _e4m3_errors(
     near_ties = np.flatnonzero(np.any(flips, axis=(0, 1)))
     moved, flips = hadamard(w[near_ties]), [r.scale * flip[:, near_ties] for flip in flips]
     variance += (flips[0] - flips[1]) ** 2 @ moved**2
-    return variance, drift, [flip @ moved for flip in flips]
+    return _Errors(variance, drift, [flip @ moved for flip in flips])
 
 
 def _f16_variance(values: np.ndarray) -> np.ndarray:
@@ -132,9 +150,7 @@ def _f16_variance(values: np.ndarray) -> np.ndarray:
     return np.maximum(U16 * np.abs(values), 2.0**-25 * (values != 0)) ** 2 / 3
 
 
-def _f16_errors(
-    x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+def _f16_errors(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Errors:
     terms = x.astype(F64) * s_in * rin
     h, w_squared = hadamard(terms), w**2
     c, squares = h @ w, h**2 @ w_squared
@@ -145,7 +161,26 @@ def _f16_errors(
     same_sign = same_sign_part(c, squares) * (9 * U16 + len(w) * U32)
     variance, drift = _mixed(c, variance, same_sign)
     # A row may share one rounding of h, and H's constant may be an f16 both times.
-    return variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)), []
+    return _Errors(variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)))
+
+
+def _int8_errors(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Errors:
+    h = hadamard(x.astype(F64) * s_in * rin)
+    c, size = h @ w, np.abs(h)
+    peak = size.max(axis=1, keepdims=True)
+    # Under any slice's scale, 0 and that slice's peak are on the grid, and its step is no larger.
+    error = np.minimum(np.minimum(size, peak - size), peak / 254)
+    variance = block_mean((error**2 @ w**2) * _copies(c))
+    # An error that leans with its activation is a gain. Those in one step of the grid may agree,
+    # and those under half a step always do.
+    steps = np.nan_to_num(np.rint(127 * size / peak)).astype(int) + 128 * np.arange(len(h))[:, None]
+    leans = np.bincount(steps.ravel(), (error * size).ravel(), 128 * len(h)).reshape(-1, 128)
+    sure, rest = leans[:, :1], leans[:, 1:]
+    by_chance = np.minimum(row_sum(rest), SIGMAS * np.sqrt(row_sum(rest**2) / 3))
+    sure, by_chance = (share_of(g, row_sum(h**2)) * np.abs(hadamard(c)) for g in (sure, by_chance))
+    # f16's noise counts twice, as it also moves the peak, and W need not be rounded to f16.
+    f16 = _f16_errors(x, s_in, rin, w)
+    return _Errors(variance + 2 * f16.variance, f16.drift + sure + by_chance, apart=by_chance)
 
 
 def expect(
@@ -163,13 +198,13 @@ def expect(
 ) -> Expected:
     layer = x, code, s_in, rin, rout, s_out
     y = reference(*layer, bits=bits, codebook=codebook, half_bit=half_bit, profile=profile)
-    errors = _e4m3_errors if profile == "e4m3" else _f16_errors
-    variance, drift, shifts = errors(
+    errors = {"e4m3": _e4m3_errors, "f16": _f16_errors, "int8": _int8_errors}[profile]
+    variance, drift, shifts, apart = errors(
         x, s_in, rin, weights(code, bits + half_bit / 2, codebook, profile, x.shape[1])
     )
     factor = rout.astype(F64) * s_out
     variance = variance * factor**2
-    if profile == "f16":  # s_out, and the two products
+    if profile != "e4m3":  # s_out, and the two products
         variance += 3 * _f16_variance(y)
     rule = bounded(
         "y",
@@ -177,6 +212,7 @@ def expect(
         BF16,
         noise=np.sqrt(variance),
         drift=drift * np.abs(factor),
+        apart=apart * np.abs(factor),
         also=[y + shift * factor for shift in shifts],
         span=BLOCK,  # a fault in one tile of W reaches just one block of y
         specified=rotate_quant.finite_rows(x, y.shape),
@@ -205,6 +241,25 @@ def _on_c(edit: Stage) -> Stage:
     return lambda c, rout, s_out: rotate_out(edit(c), rout, s_out)
 
 
+def _int8_product(
+    span: int | None = None, top: int = 127, to_integer: Stage = np.rint, peak_of: Stage = np.abs
+) -> Stage:
+    """With a scale for each slice of `span` activations."""
+
+    def product(h: np.ndarray, w: np.ndarray) -> np.ndarray:
+        parts = np.split(to_f16(h), range(span, len(w), span) if span else 1, axis=1)
+        steps = [np.maximum(peak_of(part).max(1, keepdims=True), 1e-8) / top for part in parts]
+        pairs = zip(parts, steps, strict=True)
+        return np.hstack([s * np.clip(to_integer(part / s), -top, top) for part, s in pairs]) @ w
+
+    return product
+
+
+def _unrounded(code: np.ndarray, bits: float, codebook: str, _: str, ic: int) -> np.ndarray:
+    w = trellis.hashed(codebook)[trellis.place(trellis.states(code, bits))]
+    return np.resize(w, (ic, w.shape[1]))
+
+
 _model = partial(varied, reference)
 _BF16_C = _on_c(to_bf16)
 
@@ -221,18 +276,30 @@ VARIANTS = (
     _model(
         "every intermediate in f16",
         "f16",
+        "int8",
         rotate=lambda x, s, r: to_f16(hadamard(to_f16(to_f16(to_f16(x) * to_f16(s)) * r))),
         product=lambda a, w: summed_in(F16, len(w) // 2)(a, w),
         rotate_out=lambda c, r, s: to_f16(to_f16(to_f16(hadamard(c)) * r) * to_f16(s)),
     ),
+    _model("int8 with a scale for each row", "int8", product=_int8_product(), weights=_unrounded),
+    _model("int8 with a scale for each block", "int8", product=_int8_product(BLOCK)),
+    _model("int8 with a scale for each 512", "int8", product=_int8_product(512)),
 )
 
 MISTAKES = (
-    *models(reference, rotate_quant.WRONG_ROTATIONS),
+    *(
+        # bf16 is finer than int8.
+        _model(name, *["e4m3", "f16"] * ("bf16" in name), **stages)
+        for name, stages in rotate_quant.WRONG_ROTATIONS.items()
+    ),
     *models(reference, rotate_quant.WRONG_QUANTIZERS, "e4m3"),
     _model("activations are not rounded to e4m3", "e4m3", quantize=np.divide),
     _model("W is not rounded to e4m3", "e4m3", weights=_weights_of("f16")),
-    _model("W is rounded to e4m3", "f16", weights=_weights_of("e4m3")),
+    _model("W is rounded to e4m3", "f16", "int8", weights=_weights_of("e4m3")),
+    _model("activations are quantized to int8", "f16", product=_int8_product()),
+    _model("activations are truncated to int8", "int8", product=_int8_product(to_integer=np.trunc)),
+    _model("activations are quantized to 6 bits", "int8", product=_int8_product(top=31)),
+    _model("the peak ignores negative values", "int8", product=_int8_product(peak_of=np.positive)),
     _model(
         "W is truncated to e4m3", "e4m3", weights=lambda *a: truncated(_weights_of("f16")(*a), E4M3)
     ),
@@ -240,7 +307,7 @@ MISTAKES = (
     *(_model(name, weights=partial(weights, states=s)) for name, s in WRONG_HALF_BITS.items()),
     _model("the first 16x16 tile of W is dropped", product=_dropping(slice(16), slice(16))),
     _model("the last 16 rows of W are dropped", product=_dropping(slice(-16, None), slice(None))),
-    _model("sums are kept in f16", product=summed_in(F16, 16)),
+    _model("sums are kept in f16", "e4m3", "f16", product=summed_in(F16, 16)),
     _model("sums are kept in bf16", product=summed_in(BF16, 16)),
     _model("c is truncated to bf16", rotate_out=_on_c(lambda c: truncated(c, BF16))),
     _model("c is rounded to f16", "e4m3", rotate_out=_on_c(to_f16)),
@@ -263,7 +330,7 @@ OPERATION = operation(
 )(reference).using(
     name="act",
     family="act",
-    profiles=["e4m3", "f16"],
+    profiles=["e4m3", "f16", "int8"],
     expect=expect,  # by hand: fp8 tensor cores cut their sums, and near-ties of a may flip
     cases=drafts,
     at_shape=at_shape,

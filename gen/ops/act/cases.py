@@ -137,7 +137,7 @@ def draft(name: str, bits: float, m: int, ic: int, oc: int, codebook: str = "mcg
         partial(_inputs, kind=kind, bits=bits, m=rows, ic=ic, oc=columns, period=period),
         trellis_params(bits, codebook),
         repeated={**shapes, "rout": (oc,), "s_out": (oc,)},
-        profiles=None if fits_f16 else ["e4m3"],
+        profiles=["e4m3", "f16", "int8"][: 1 + fits_f16 * (1 + (codebook == "mul1"))],
         flops=2 * m * ic * oc if name == "model" else None,
     )
 
@@ -172,6 +172,15 @@ def drafts() -> Iterator[Draft]:
         yield from (draft("codebook", width, m, 384, 256, "mul1") for m in (1, 9, 17, 33, 66, 130))
         yield draft("one-hot", width, 128, 128, 128, "mul1")
         yield from (draft("banded", width, m, 2048, 1024, "mul1") for m in (7, 1030))
+    # Kernels with int8 activations serve one or two rows, and columns in multiples of 256.
+    for i, name in enumerate(name for name, kind in _VALUES.items() if kind.fits_f16):
+        yield draft(name, 2 + i % 5, 2, 384, 256, "mul1")
+    yield draft("same-sign", 3, 2, 1024, 256, "mul1")
+    for width in *range(1, 9), *trellis.HALF_WIDTHS:
+        yield draft("tails", width, 1, 640, 256, "mul1")
+        yield draft("one-hot", width, 2, 256, 256, "mul1")
+    yield from (draft("one-hot", 4, m, 128, 256, "mul1") for m in (1, 256))
+    yield from (draft(name, 2, 2, 14336, 256, "mul1") for name in ("banded", "outlier-block"))
     yield from (draft("many-rows", 2, m, 128, 128) for m in MANY_ROWS[3:10:3])
     for i, (ic, oc) in enumerate(popular_layers(BLOCK, few=BLOCK)):
         yield draft("popular", 2 + i % 2, 1 if ic > 8192 else 1 + i % 3, ic, oc)

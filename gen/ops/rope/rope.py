@@ -102,7 +102,9 @@ def reference(
 # hides a sine without range reduction, and would not admit frequencies by repeated multiplication.
 
 
-def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: int) -> Pair:
+def _frequency_and_error(
+    theta: float, dim: int, scaling: Scaling | None, last: int, is_fast: bool
+) -> Pair:
     """Each pair's frequency, and the error of its angle for each unit of position."""
     frequency = frequencies(theta, dim, dim)
     # Repeated multiplication costs 2 U a pair: the ratio's own error, and a rounding. A power,
@@ -111,8 +113,12 @@ def _frequency_and_error(theta: float, dim: int, scaling: Scaling | None, last: 
     # Up to position 7 that moves an angle by under 7 · 3 / e U, which SINE_ERROR has to spare.
     per_pair = 2 if last <= 7 else max(2, 6 * math.log(theta) / dim)
     relative = U32 * (per_pair * np.arange(len(frequency)) + 4)
+    if is_fast:
+        # __powf's exponent has a logarithm and a division of 2 ulp each, and a product. Its exp2 is
+        # 2 ulp, and 1 / theta and the angle round. The sine cuts a product with a float32 1/2π.
+        relative = np.maximum(relative, U32 * (9 * np.abs(np.log(frequency)) + 6)) + 3 * U32
     if not scaling:
-        relative[0] = 0  # the angle is the position itself
+        relative[0] = 3 * U32 * is_fast  # the angle is the position itself
         return frequency, frequency * relative
 
     # `kept` takes four roundings of its own, and its slope magnifies the errors of its arguments.
@@ -151,7 +157,8 @@ def expect(
     profile: str,
 ) -> Expected:  # fmt: skip
     dim = rotary_dim or q.shape[-1]
-    frequency, frequency_error = _frequency_and_error(theta, dim, scaling, positions.max())
+    last, is_fast = positions.max(), profile == "fast"
+    frequency, frequency_error = _frequency_and_error(theta, dim, scaling, last, is_fast)
     waves = cos_sin(angles(positions, frequency))
     off, factor = np.abs(angles(positions, frequency_error)), gain(scaling or {})
     # A gain and its product round. Applied after the tables, products or sums have been rounded, it
@@ -186,6 +193,13 @@ def _by_power(theta: float, dim: int, width: int) -> np.ndarray:
 
 def _by_exp2(theta: float, dim: int, width: int) -> np.ndarray:
     return np.exp2(-_exponents(dim) * np.log2(np.float32(theta)))
+
+
+def _by_fast_power(theta: float, dim: int, width: int) -> np.ndarray:
+    """As __powf may give it, with its logarithm and its exp2 each an ulp too large."""
+    logarithm = np.nextafter(np.log2(1 / np.float32(theta)), 0, dtype=F32)
+    power = np.exp2(_exponents(dim) * logarithm)
+    return np.minimum(np.nextafter(power, 2, dtype=F32), 1)
 
 
 def _by_ratio(theta: float, dim: int, width: int) -> np.ndarray:
@@ -259,6 +273,14 @@ _CORRECT_ANGLES: dict[str, Stages] = {
     "repeated multiplication in float32": {"frequencies": _by_ratio},
     "fast sine after range reduction": _on_angles(_reduced_by(math.tau), _fast_cos_sin),
 }
+_CORRECT_IF_FAST: dict[str, Stages] = {
+    "fast sine without range reduction": {"cos_sin": _fast_cos_sin},
+    "angles are reduced by a float32 2π": _on_angles(_reduced_by(rounded(math.tau, F32))),
+    "a fast power of theta and a fast sine": {
+        "frequencies": _by_fast_power,
+        "cos_sin": _fast_cos_sin,
+    },
+}
 _WRONG_ANGLES: dict[str, Stages] = {
     "theta is fixed at 10,000": {"theta": 1e4},
     "theta is rounded to bf16": {"frequencies": lambda t, *d: frequencies(float(to_bf16(t)), *d)},
@@ -284,8 +306,6 @@ _WRONG_ANGLES: dict[str, Stages] = {
     "positions wrap at 16 bits": _on_positions(lambda p: p % 65536),
     "positions stop at 131,071": _on_positions(partial(np.minimum, 131071)),
     "angles are rounded to bf16": _on_angles(to_bf16),
-    "fast sine without range reduction": {"cos_sin": _fast_cos_sin},
-    "angles are reduced by a float32 2π": _on_angles(_reduced_by(rounded(math.tau, F32))),
     "scaling is ignored": {"scaling": None},
     "every scaling is taken for linear": _assuming(rope_type="linear"),
     "the factor multiplies frequencies": {
@@ -315,14 +335,17 @@ OPERATION = operation(**rope_apply.TENSORS, positions=tensor("sequences tokens",
     name="rope",
     family="rope",
     batch="tokens",
+    profiles=["f32", "half", "fast"],
     expect=expect,
     cases=rope_drafts,
     at_shape=rope_at_shape,
     variants=models(reference, _CORRECT_ANGLES)
+    + models(reference, _CORRECT_IF_FAST, "fast")
     + rope_apply.correct_turns(partial(reference, frequencies=_by_power)),
     mistakes=[
         *models(reference, _WRONG_ANGLES),
-        *rope_apply.wrong_turns(reference),
+        *models(reference, _CORRECT_IF_FAST, "f32", "half"),
+        *rope_apply.wrong_turns(reference, "fast"),
         Model("elements from rotary_dim on are not copied", _uncopied),
         Model("attention_factor scales the copied elements", _gain_on_whole_head),
     ],

@@ -176,8 +176,9 @@ def correct_turns(reference: Stage) -> list[Model]:
     return models(reference, _CORRECT_TURNS) + models(reference, _CORRECT_TURNS_IN_HALF, "half")
 
 
-def wrong_turns(reference: Stage) -> list[Model]:
-    wrong = models(reference, _WRONG_TURNS) + models(reference, _WRONG_TURNS_IN_F32, "f32")
+def wrong_turns(reference: Stage, *like_f32: str) -> list[Model]:
+    wrong = models(reference, _WRONG_TURNS)
+    wrong += models(reference, _WRONG_TURNS_IN_F32, "f32", *like_f32)
     return [*wrong, Model("every layout is read as BSND", partial(_misread, reference))]
 
 

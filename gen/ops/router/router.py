@@ -1,200 +1,31 @@
-"""router: logits f32 or bf16 [T, E] -> ids int32 [T, k], weights f32 [T, k].
+"""The router's correct variants and known mistakes, over the stages of reference.py."""
 
-    score   = softmax(logits) or sigmoid(logits)
-    key     = score + bias             -inf outside the top_groups best of `groups` contiguous
-                                       groups, which rank by the sum of their two largest keys
-    ids     = the k largest keys       descending; the smallest index wins a tie
-    weights = scale · score[ids] / max(sum of score[ids], 2^-14), or undivided if not `renormalize`
-
-Profile `unordered` admits any order and any choice among ties. The clamp binds only for softmax
-without bias or groups; elsewhere a row whose sum is under 2^-13 need only have finite weights.
-A bias of -inf ranks an expert last. A row with a NaN score, or whose best groups may hold fewer
-than k finite keys, need only have distinct ids in range, and changes no other row.
-"""
-
-from fractions import Fraction
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import F32, F64, I32, cast
-from kernelgate.rules import TopK
+from kernelgate.dtypes import F32, F64, I32
 
 from ...define.axes import tensor
 from ...define.bounds import FLUSHED, U32
-from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
+from ...define.operation import Model, Stage, Stages, models, operation, varied
 from ...define.roundings import to_bf16, to_f16
+from .bounds import PROFILES, expect
 from .cases import at_shape, drafts
-
-CLAMP = 2.0**-14
-
-row_max: Stage = partial(np.max, axis=1, keepdims=True)
-row_sum: Stage = partial(np.sum, axis=1, keepdims=True)
-
-
-def softmax(
-    x: np.ndarray, peak: Stage = row_max, exp: Stage = np.exp, total: Stage = row_sum
-) -> np.ndarray:
-    powers = exp(x - peak(x))
-    return powers / total(powers)
-
-
-def sigmoid(x: np.ndarray, exp: Stage = np.exp) -> np.ndarray:
-    return 1 / (1 + exp(-x))
-
-
-def largest(key: np.ndarray, k: int) -> np.ndarray:
-    return np.argsort(-key, axis=-1, kind="stable")[..., :k]
-
-
-def best_two(grouped: np.ndarray) -> np.ndarray:
-    return np.sort(grouped, axis=2)[:, :, -2:].sum(axis=2)
-
-
-def keep_groups(
-    key: np.ndarray, groups: int, top_groups: int,
-    rank: Stage = best_two, select: Stage = largest, masked: float = -np.inf,
-) -> np.ndarray:  # fmt: skip
-    grouped = key.reshape(len(key), groups, -1)
-    kept = np.zeros((len(key), groups), bool)
-    np.put_along_axis(kept, select(rank(grouped), top_groups), True, axis=1)
-    return np.where(kept[:, :, None], grouped, masked).reshape(key.shape)
-
-
-def gather(score: np.ndarray, key: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(score, ids, axis=1)
-
-
-def normalize(chosen: np.ndarray) -> np.ndarray:
-    return chosen / np.maximum(row_sum(chosen), CLAMP)
-
-
-def reference(
-    logits: np.ndarray, k: int, bias: np.ndarray | None = None, scoring: str = "softmax",
-    renormalize: bool = True, scale: float = 1.0, groups: int = 1, top_groups: int = 1, *,
-    dtype: np.dtype = F64, softmax: Stage = softmax, sigmoid: Stage = sigmoid,
-    add_bias: Stage = np.add, keep_groups: Stage = keep_groups, select: Stage = largest,
-    gather: Stage = gather, normalize: Stage = normalize, rescale: Stage = np.multiply,
-) -> Arrays:  # fmt: skip
-    """The formula. Variants and mistakes replace its keyword-only stages."""
-    score = {"softmax": softmax, "sigmoid": sigmoid}[scoring](logits.astype(dtype))
-    key = score if bias is None else add_bias(score, bias)
-    ids = select(keep_groups(key, groups, top_groups), k)
-    chosen = gather(score, key, ids)
-    weights = rescale(normalize(chosen) if renormalize else chosen, scale)
-    return {"ids": ids.astype(I32), "weights": weights}
-
-
-def _exp_error(argument: np.ndarray) -> np.ndarray:
-    """Relative. A fast exp is 2 ulp off, and rounds its argument, log2 e and their product.
-
-    Beyond ±128 the result is flushed or infinite, so the error grows no further.
-    """
-    return U32 * (4 + 3 * np.fmin(np.abs(argument), 128))
-
-
-def _score_errors(x: np.ndarray, score: np.ndarray, scoring: str) -> tuple[np.ndarray, np.ndarray]:
-    """The relative error of each score, and that of the denominator which a row's scores share."""
-    if scoring == "sigmoid":
-        # exp's error reaches the score times 1 - score. The sum rounds, and a division is 2 ulp.
-        return (1 - score) * _exp_error(x) + 6 * U32, np.zeros((len(x), 1))
-    # Logits under 1,024 may be multiplied by log2 e, and rounded, before their peak is subtracted.
-    own = _exp_error(x - row_max(x)) + U32 * (np.fmin(np.abs(x), 1024) + 4)
-    # A serial addition loses at most U of the total, or its whole term; a tree has 16 levels.
-    return own, row_sum(score * own) + row_sum(np.minimum(score, U32)) + 16 * U32
-
-
-def _rounding(key: np.ndarray) -> np.ndarray:
-    return np.where(np.isinf(key), 0, U32 * np.abs(key))
-
-
-def _twins(x: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """A number for each expert, equal within a row where both logits and biases are equal."""
-    logit_class, bias_class = (np.unique(a, return_inverse=True)[1] for a in (x, bias))
-    classes = logit_class.reshape(x.shape) * len(bias) + bias_class
-    return np.unique(classes, return_inverse=True)[1].reshape(x.shape).astype(I32)
-
-
-def _group_outranks(
-    key: np.ndarray, error: np.ndarray, twin: np.ndarray | None, groups: int
-) -> np.ndarray:
-    key, error = (a.reshape(len(a), groups, -1) for a in (key, error))
-    error = error + _rounding(key)  # sums of two round once more
-    low, high = key - error, key + error
-    ahead = best_two(low)[:, :, None] > best_two(high)[:, None]
-    if twin is None:
-        return ahead
-    # Groups tie exactly when their best two are twins, and no other expert could replace either.
-    twin, best = twin.reshape(key.shape), largest(key, 2)
-    leaders = np.sort(np.take_along_axis(twin, best, axis=2), axis=2)
-    leads = (twin[..., None] == leaders[:, :, None]).any(axis=3)
-    settled = (leads | (high < np.take_along_axis(low, best, 2).min(2, keepdims=True))).all(axis=2)
-    tied = (leaders[:, :, None] == leaders[:, None]).all(axis=3)
-    return ahead | np.triu(tied & settled[:, :, None] & settled[:, None], 1)
-
-
-def clamp_proof(experts: int, k: int) -> str:
-    """The k largest of E scores that sum to 1 sum to at least k/E, and equal scores attain it."""
-    premise = f"router top-{k} of {experts}: the sum is at least {k}/{experts}"
-    if Fraction(k, experts) >= CLAMP:
-        return f"{premise} >= 2^-14, so the clamp is unreachable"
-    return f"{premise} < 2^-14, so equal logits reach the clamp"
-
-
-def expect(
-    logits: np.ndarray, k: int, bias: np.ndarray | None = None, scoring: str = "softmax",
-    renormalize: bool = True, scale: float = 1.0, groups: int = 1, top_groups: int = 1, *,
-    profile: str,
-) -> Expected:  # fmt: skip
-    """A choice has no error bound that running the formula could give, so its rule is by hand."""
-    exact = reference(logits, k, bias, scoring, renormalize, scale, groups, top_groups)
-    x = logits.astype(F64)
-    score = sigmoid(x) if scoring == "sigmoid" else softmax(x)
-    specified = ~np.isnan(score).any(axis=1)
-    x[~specified], score[~specified] = 0, 0
-    own, shared = _score_errors(x, score, scoring)
-
-    # Without bias the shared error scales all keys alike, and cannot reorder them.
-    key, key_error = score, score * own + FLUSHED
-    if bias is not None:
-        key = score + bias
-        key_error += score * shared + _rounding(key)
-    twin = _twins(x, np.zeros(x.shape[1]) if bias is None else bias)
-    ties = twin if profile == "ordered" else None
-    group_outranks = _group_outranks(key, key_error, ties, groups)
-    if top_groups < groups:
-        # A mask of -inf ties the other groups' experts with the excluded ones; dropping does not.
-        finite = np.isfinite(key).reshape(len(x), groups, -1).sum(axis=2)
-        may_be_kept = group_outranks.sum(axis=1) < top_groups
-        specified &= np.sort(np.where(may_be_kept, finite, k))[:, :top_groups].sum(axis=1) >= k
-
-    clamps = renormalize and scoring == "softmax" and bias is None and groups == 1
-    # Renormalising cancels the shared error unless the clamp acts, and adds k scores. A division
-    # of 2 ulp, the scale's own rounding and its product make 6 U more.
-    cancels = renormalize & (row_sum(gather(score, key, exact["ids"])) >= 2 * CLAMP)
-    row_error = np.where(cancels, 0, shared) + U32 * (6 + k * renormalize)
-    rule = TopK(
-        ids="ids",
-        weights="weights",
-        specified=specified,
-        key=key,
-        key_error=key_error,
-        twin=ties,
-        group_outranks=group_outranks & specified[:, None, None],
-        top_groups=top_groups,
-        score=score,
-        score_error=own.astype(F32),
-        row_error=row_error[:, 0],
-        scale=scale,
-        floor=CLAMP if renormalize else None,
-        free_below=2 * CLAMP if renormalize and not clamps else 0.0,
-    )
-    return Expected(
-        {"ids": exact["ids"], "weights": cast(exact["weights"], F32)},
-        [rule],
-        [clamp_proof(x.shape[1], k)] if clamps else [],
-    )
+from .reference import (
+    CLAMP,
+    best_two,
+    gather,
+    keep_groups,
+    largest,
+    reference,
+    row_max,
+    row_sum,
+    sigmoid,
+    softmax,
+)
 
 
 def _fast_exp(x: np.ndarray) -> np.ndarray:
@@ -264,8 +95,13 @@ def _best_two_distinct(grouped: np.ndarray) -> np.ndarray:
     return best[:, :, 0] + np.where(grouped < best, grouped, -np.inf).max(axis=2)
 
 
-def _bias_in_logits(logits: np.ndarray, bias: np.ndarray | None = None, **case: Any) -> Arrays:
-    return reference(logits if bias is None else logits.astype(F64) + bias, **case)
+def _by_tanh(x: np.ndarray, held: Stage = np.asarray) -> np.ndarray:
+    return held(1 + held(np.tanh(x / 2))) / 2
+
+
+def _less_bias(held: Stage) -> Stages:
+    """The weights are the keys less the bias, so no score need be kept."""
+    return {"gather": lambda s, key, ids: gather(held(held(key) - held(key - s)), key, ids)}
 
 
 def _guarded_by(epsilon: float) -> Stages:
@@ -288,6 +124,16 @@ def _ranking_groups(**changes: Any) -> Stages:
     return {"keep_groups": partial(keep_groups, **changes)}
 
 
+_IN_BF16 = _in_float32(
+    softmax=lambda x: to_bf16(
+        softmax(x, exp=lambda a: to_bf16(np.exp(a)), total=lambda p: to_bf16(row_sum(p)))
+    ),
+    sigmoid=lambda x: to_bf16(1 / to_bf16(1 + to_bf16(np.exp(-x)))),
+    add_bias=lambda score, bias: to_bf16(score + to_bf16(bias)),
+    keep_groups=partial(keep_groups, rank=lambda grouped: to_bf16(best_two(grouped))),
+    normalize=lambda chosen: to_bf16(chosen / to_bf16(row_sum(chosen))),
+    rescale=lambda weights, scale: to_bf16(weights * to_bf16(scale)),
+)
 _IN_INDEX_ORDER = _in_float32(select=lambda key, k: np.sort(largest(key, k), axis=1))
 _CORRECT = {
     "float32": _in_float32(),
@@ -305,6 +151,12 @@ _CORRECT = {
 _CORRECT_IF_UNORDERED = {
     "winners in index order": _IN_INDEX_ORDER,
     "ties to the largest index": {"select": _last_of_ties} | _ranking_groups(select=_last_of_ties),
+}
+_CORRECT_IF_BF16 = {
+    "every step in bf16": _IN_BF16,
+    "tanh, and the keys less the bias, in bf16": _IN_BF16
+    | _less_bias(to_bf16)
+    | {"sigmoid": partial(_by_tanh, held=to_bf16)},
 }
 _WRONG_IF_ORDERED: dict[str, Stages] = {
     "group ties go to the largest index": _ranking_groups(select=_last_of_ties),
@@ -324,15 +176,10 @@ _WRONG: dict[str, Stages] = {
     "a slice of -inf gives NaN": {"softmax": partial(_online_softmax, start=-np.inf)},
     "logits are rounded to bf16": _on_logits(to_bf16),
     "logits are rounded to f16": _on_logits(to_f16),
-    "scores are rounded to bf16": _on_scores(to_bf16),
     "softmax is used in place of sigmoid": {"scoring": "softmax"},
     "sigmoid overflows as e/(1+e)": _in_float32(sigmoid=lambda x: np.exp(x) / (1 + np.exp(x))),
-    "sigmoid through tanh cancels": _in_float32(sigmoid=lambda x: (1 + np.tanh(x / 2)) / 2),
     "the bias is ignored": {"bias": None},
     "the bias is subtracted": {"add_bias": np.subtract},
-    "the bias is rounded to bf16": {"add_bias": lambda score, bias: score + to_bf16(bias)},
-    "the bias is added in f16": {"add_bias": lambda score, bias: to_f16(score + bias)},
-    "a penalty by index breaks ties": {"add_bias": lambda *a: _less_by_index(np.add(*a), 1e-8)},
     "a bias of -inf is taken for 0": {"add_bias": lambda s, b: s + np.nan_to_num(b, neginf=0)},
     "groups are ignored": {"groups": 1, "top_groups": 1},
     "groups are strided, not contiguous": {"keep_groups": _strided_groups},
@@ -343,10 +190,6 @@ _WRONG: dict[str, Stages] = {
         rank=lambda grouped: _less_by_index(best_two(grouped), 1e-6)
     ),
     "groups are masked with 0, not -inf": _ranking_groups(masked=0.0),
-    "keys are compared in bf16": _selecting_by(to_bf16),
-    "the index is packed over a key's low 9 bits": _selecting_by(
-        lambda key: (key.astype(F32).view(I32) & -512).view(F32)
-    ),
     "negative keys are compared as integers": _selecting_by(
         lambda key: key.astype(F32).view(I32).astype(F64)
     ),
@@ -367,22 +210,75 @@ _WRONG: dict[str, Stages] = {
     },
     "ids are kept in 8 bits": {"select": lambda key, k: largest(key, k) % 256},
     "weights include the bias": {"gather": lambda score, key, ids: gather(key, key, ids)},
-    "weights are the keys less the bias": {
-        "gather": lambda s, key, ids: gather(key.astype(F32) - (key - s).astype(F32), key, ids)
-    },
     "weights are sorted apart from their ids": {"gather": lambda *a: -np.sort(-gather(*a))},
     "weights are not renormalised": {"renormalize": False},
     "weights are always renormalised": {"renormalize": True},
-    "the sum has no clamp, but 1e-20 added": _guarded_by(1e-20),
-    "a sum of 0 is not guarded": _in_float32(**_guarded_by(0)),
     "2^-14 is added to the sum": _guarded_by(CLAMP),
-    "1e-6 is added to the sum": _guarded_by(1e-6),
     "the sum covers 32 weights at most": {"normalize": lambda w: w / row_sum(w[:, :32] + 1e-30)},
     "the scale is ignored": {"scale": 1.0},
     "the scale is applied twice": {"rescale": lambda weights, scale: weights * scale**2},
-    "weights are rounded to bf16": {"rescale": lambda weights, scale: to_bf16(weights * scale)},
-    "weights are rounded to f16": {"rescale": lambda weights, scale: to_f16(weights * scale)},
+    "weights are rounded to f16": {"rescale": lambda w, scale: to_f16(w * scale)},
 }
+_WRONG_IN_FLOAT32: dict[str, Stages] = {
+    "a penalty by index breaks ties": {"add_bias": lambda *a: _less_by_index(np.add(*a), 1e-8)},
+    "the index is packed over a key's low 9 bits": _selecting_by(
+        lambda key: (key.astype(F32).view(I32) & -512).view(F32)
+    ),
+    "1e-6 is added to the sum": _guarded_by(1e-6),
+    "the bias is added in f16": {"add_bias": lambda score, bias: to_f16(score + bias)},
+}
+# What a later profile admits is a mistake in those before it.
+_ADMITTED_FROM: dict[str, dict[str, Stages]] = {
+    "unclamped": {
+        "the sum has no clamp, but 1e-20 added": _guarded_by(1e-20),
+        "a sum of 0 is not guarded": _in_float32(**_guarded_by(0)),
+    },
+    "fast": {
+        "sigmoid through tanh cancels": _in_float32(sigmoid=_by_tanh),
+        "weights are the keys less the bias": _less_bias(partial(np.asarray, dtype=F32)),
+    },
+    "bf16": {
+        "scores are rounded to bf16": _on_scores(to_bf16),
+        "the bias is rounded to bf16": {"add_bias": lambda score, bias: score + to_bf16(bias)},
+        "keys are compared in bf16": _selecting_by(to_bf16),
+        "weights are rounded to bf16": {"rescale": lambda w, scale: to_bf16(w * scale)},
+    },
+}
+_BIASES_ELSEWHERE = {
+    "logit_bias": "the bias is added to the logits",
+    "logit_keys": "the keys are the logits plus the bias",
+}
+_CHAIN = [profile for profile in PROFILES if profile not in _BIASES_ELSEWHERE]
+
+
+def _variants() -> Iterator[Model]:
+    yield from models(reference, _CORRECT, *_CHAIN)
+    yield from models(reference, _CORRECT_IF_UNORDERED, *_CHAIN[1:])
+    yield from models(reference, _CORRECT_IF_BF16, "bf16")
+    for first, table in _ADMITTED_FROM.items():
+        yield from models(reference, table, *_CHAIN[_CHAIN.index(first) :])
+    for profile in _BIASES_ELSEWHERE:
+        yield from _with_bias_of(profile, _CORRECT | _ADMITTED_FROM["unclamped"])
+
+
+def _mistakes() -> Iterator[Model]:
+    yield from models(reference, _WRONG, *_CHAIN)
+    yield from models(reference, _WRONG_IF_ORDERED, "ordered")
+    yield from models(reference, _WRONG_IN_FLOAT32, *_CHAIN[:-1])
+    for first, table in _ADMITTED_FROM.items():
+        yield from models(reference, table, *_CHAIN[: _CHAIN.index(first)])
+    for profile, name in _BIASES_ELSEWHERE.items():
+        others = (other for other in PROFILES if other != profile)
+        yield varied(reference, name, *others, bias_to=PROFILES[profile].bias_to)
+        yield from _with_bias_of(
+            profile, {n: _WRONG[n] for n in _WRONG if n.startswith("the bias")}
+        )
+    yield varied(reference, "the bias is added to the scores", *_BIASES_ELSEWHERE)
+
+
+def _with_bias_of(profile: str, table: dict[str, Stages]) -> list[Model]:
+    return models(partial(reference, bias_to=PROFILES[profile].bias_to), table, profile)
+
 
 OPERATION = operation(
     logits="tokens experts",
@@ -392,14 +288,10 @@ OPERATION = operation(
 )(reference).using(
     name="router",
     family="router",
-    profiles=["ordered", "unordered"],
+    profiles=list(PROFILES),
     expect=expect,
     cases=drafts,
     at_shape=at_shape,
-    variants=models(reference, _CORRECT) + models(reference, _CORRECT_IF_UNORDERED, "unordered"),
-    mistakes=[
-        *models(reference, _WRONG),
-        *models(reference, _WRONG_IF_ORDERED, "ordered"),
-        Model("the bias is added to the logits", _bias_in_logits),
-    ],
+    variants=list(_variants()),
+    mistakes=list(_mistakes()),
 )
