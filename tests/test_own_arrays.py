@@ -74,6 +74,14 @@ def test_the_inputs_of_a_default_case_are_taken(op):
         }, draft.id
 
 
+def test_int8_operands_are_held_to_their_axes():
+    a, scale = X.astype("i1"), np.ones((3, 1), F32)
+    given = {"a": a, "b": a, "b_scale": scale, "granularity": "row", "out_dtype": "bf16"}
+    assert case_from("scaled_gemm", a_scale=scale, **given).outputs["y"].shape == (3, 3)
+    with pytest.raises(GateError, match="a_scale has 1 along rows, where 3 must be"):
+        case_from("scaled_gemm", a_scale=scale[:1], **given)
+
+
 @pytest.mark.parametrize(
     ("op", "changes", "cause"),
     [
@@ -90,6 +98,7 @@ def test_the_inputs_of_a_default_case_are_taken(op):
         ("rmsnorm", {"weight": WEIGHT.astype(F16)}, "weight has type f16, but must be f32"),
         ("rmsnorm", {"weight": WEIGHT[:7]}, r"7 along n, where 40 must be; .* x \[rows, n\]"),
         ("rmsnorm", {"weight": WEIGHT * np.nan}, "any output would pass"),
+        ("rmsnorm", {"x": X[:, :0], "weight": WEIGHT[:0]}, "weight is empty"),
         ("rmsnorm", {"x": X[None]}, r"x has shape \[1, 3, 40\]; the axes are x \[rows, n\]"),
     ],
 )

@@ -7,7 +7,7 @@ from sources import assert_no_variant_fails
 
 import kernelgate
 from kernelgate import GateError
-from kernelgate.gen.build import generate, members
+from kernelgate.gen.build import generate
 from kernelgate.gen.sources import from_shape
 from kernelgate.reader import VectorFile
 
@@ -36,9 +36,11 @@ def test_every_case_has_the_shape_and_passes(gate, tmp_path, family, spec, name,
 
 @pytest.mark.parametrize(("family", "spec"), [spec[:2] for spec in SPECS])
 def test_a_geometry_spells_itself(family, spec):
-    kind = next(op.geometry for op in members([family])[family] if op.geometry)
-    geometry = from_shape.parse(kind, spec)
-    assert from_shape.parse(kind, from_shape.spec_of(geometry)) == geometry
+    source = from_shape.read([family], [spec])
+    spelled = source.origin["shape"].split("; ")[0]
+    again = from_shape.read([family], [spelled])
+    assert again.origin["shape"].split("; ")[0] == spelled
+    assert {draft.id for draft in again.drafts} <= {draft.id for draft in source.drafts}
 
 
 def specs(family, template, *strategies):

@@ -31,6 +31,11 @@ def require(holds: object, complaint: str) -> None:
         raise GateError(complaint)
 
 
+def require_shape(name: str, array: Any, *shape: int) -> None:
+    found = list(array.shape)
+    require(array.shape == shape, f"{name} has shape {found}, but must be {list(shape)}")
+
+
 def converted(name: str, value: Any, kind: click.ParamType[Any]) -> Any:
     """A value is read from its text, since int() would cut 4.5 to 4 and take True for 1."""
     try:

@@ -105,6 +105,11 @@ class Operation:
     derives_models: bool = True  # False if those two lists are whole, and `separable` is given
     typical: Mapping[str, Any] = field(default_factory=dict)  # for parameters without a default
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # the only ones of some axes
+    # For `case_from`: the types of the first input, and those of others besides the first's.
+    input_types: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # It is given a user's arguments by name, and raises GateError if they break the contract.
+    # It may return some of them in the form that a case holds: completed, or `Tiled`.
+    admit: Callable[..., Mapping[str, Any] | None] = lambda **_: None
     # What `completed` finds out about a formula.
     finds_cases: bool = False
     multiples: Mapping[str, int] = field(default_factory=dict)  # of which an axis's sizes must be

@@ -2,10 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
-from itertools import tee
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from kernelgate.case import Case
-from kernelgate.dtypes import DTYPES, bits_of, label, type_of
+from kernelgate.dtypes import U8, label
 from kernelgate.errors import GateError
 from kernelgate.files import check_vector_target
 from kernelgate.host import on_host
-from kernelgate.tiled import Shape, repeats
 from kernelgate.writer import write_vectors
 
 from ..build import build_case
@@ -26,12 +23,9 @@ from ..define.complete import completed
 from ..define.draws import Draws
 from ..define.geometry import converted, kinds_of, require
 from ..define.operation import Arrays, Draft, Operation
-from ..ops.rope.cases import LAST_POSITION, explicit_scaling
 from ..registry import operations
-from .contracts import CONTRACTS
 
 MOST_BATCH, MOST_ELEMENTS = 1 << 24, 1 << 28  # of an input that arrives with the batch; of any
-_LEAST_DRAWS = 256
 _OWN = {"arrays": "a user's own"}
 
 
@@ -46,16 +40,16 @@ def case_from(op: str | Operation, /, **inputs_and_parameters: Any) -> Case:
         _check_names(operation, given)
         arrays = {name: _array(name, given[name]) for name in operation.inputs if name in given}
         params = _parameters(operation, {n: v for n, v in given.items() if n not in arrays})
-        _check_types(operation, arrays, params)
+        check_types(operation, arrays, params)
         _check_shapes(operation, arrays, params)
-        if operations().get(operation.name) is operation and operation.name in CONTRACTS:
-            CONTRACTS[operation.name](**arrays, **params)
-        shapes = _as_draws(arrays) if isinstance(op, str) and op == "sample" else {}
+        admitted = operation.admit(**arrays, **params) or {}
     except GateError as error:
         raise GateError(f"{operation.name}: {error}") from error
-    draft = own_draft(
-        operation, {name: a.copy() for name, a in arrays.items()}, params, repeated=shapes
-    )
+    tiled = {name: one for name, one in admitted.items() if name in operation.tensors}
+    params = {n: v for n, v in {**params, **admitted}.items() if n not in tiled and v is not None}
+    tiles = {name: (tiled[name].tile if name in tiled else a).copy() for name, a in arrays.items()}
+    repeated = {name: one.shape for name, one in tiled.items()}
+    draft = own_draft(operation, tiles, params, repeated=repeated)
     digest = hashlib.sha256(repr(params).encode())
     for name, array in draft.inputs(Draws(0, "")).items():
         digest.update(name.encode() + array.tobytes())
@@ -73,20 +67,6 @@ def _array(name: str, tensor: Any) -> np.ndarray:
         raise GateError(f"{name} is no dense tensor with values: {error}") from error
     require(array.ndim, f"{name} is a tensor, and no single number")
     return array
-
-
-def _as_draws(arrays: Arrays) -> dict[str, Shape]:
-    """Cut a sampler's inputs to the rows that repeat, and give their whole shapes."""
-    rows, shapes = len(arrays["logits"]), {name: array.shape for name, array in arrays.items()}
-
-    def is_period(period: int) -> bool:
-        return all(repeats(bits_of(array), (period,)) for array in arrays.values())
-
-    period = next(filter(is_period, range(1, min(rows // _LEAST_DRAWS, 64) + 1)), None)
-    advice = f"repeat up to 64 rows at least {_LEAST_DRAWS} times, as np.tile does"
-    require(period, f"draws are judged by their frequencies, so {advice}")
-    arrays |= {name: array[:period] for name, array in arrays.items() if name != "temperature"}
-    return shapes | {"ids": (rows,)}
 
 
 def save(path: str | PathLike[str], *cases: Case) -> None:
@@ -145,49 +125,24 @@ def _parameters(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any
         is_plain = isinstance(value, bool | int | float | str | Mapping)
         require(is_plain, f"{name} is a parameter, and no {type(value).__name__}")
         value = converted(name, value, kinds[name]) if name in kinds else value
-        if (operation.name, name) == ("rope", "scaling"):
-            value = explicit_scaling(value, LAST_POSITION + 1)
         if name in signature.params or value != signature.options[name]:
             params[name] = value
     return params
 
 
-def _default_types(operation: Operation) -> Iterator[tuple[str, str, str]]:
-    """The first input's type in each default case, with each input's name and type."""
-    drafts = sorted(operation.drafts(), key=lambda d: hashlib.sha256(d.id.encode()).digest())
-    for draft in drafts:
-        arrays = draft.inputs(Draws(0, draft.id))
-        first = label(arrays[operation.inputs[0]].dtype)
-        yield from ((first, name, label(array.dtype)) for name, array in arrays.items())
-
-
-@cache
-def _remembered_types(op: str) -> list[Iterator[tuple[str, str, str]]]:
-    return [_default_types(operations()[op])]
-
-
-def _check_types(operation: Operation, arrays: Arrays, params: Mapping[str, Any]) -> None:
-    """A bundled operation takes the types that its default cases have."""
+def check_types(operation: Operation, arrays: Arrays, params: Mapping[str, Any]) -> None:
     (lead, first), known = next(iter(arrays.items())), operation.with_defaults(params)
     for name, array in arrays.items():
-        tensor, got = operation.tensors[name], label(array.dtype)
+        tensor, own, beside = operation.tensors[name], operation.input_types.get(name, ()), ""
         if tensor.dtype:
-            wanted = {label(tensor.type(first.dtype, known))}
-        elif operations().get(operation.name) is not operation:
-            wanted = {"f32", "f16", "bf16"} if name == lead else {label(first.dtype)}
+            wanted = [label(tensor.type(first.dtype, known))]
+        elif name == lead:
+            wanted = [*own] or ["f32", "f16", "bf16"]
         else:
-            memory, wanted = _remembered_types(operation.name), set()
-            memory[0], found = tee(memory[0])
-            for usual, own, its_type in found:
-                if own == name and (name == lead or usual == label(first.dtype)):
-                    wanted.add(its_type)
-                    if its_type == got:
-                        break
-        beside = f" beside {lead} of type {label(first.dtype)}" * (
-            name != lead and not tensor.dtype
-        )
-        listed = " or ".join(one for one in DTYPES if one in wanted)
-        require(got in wanted, f"{name} has type {got}, but must be {listed}{beside}")
+            wanted = [label(first.dtype), *own]
+            beside = f" beside {lead} of type {wanted[0]}"
+        got = label(array.dtype)
+        require(got in wanted, f"{name} has type {got}, but must be {' or '.join(wanted)}{beside}")
 
 
 def _check_shapes(operation: Operation, arrays: Arrays, params: Mapping[str, Any]) -> None:
@@ -196,13 +151,11 @@ def _check_shapes(operation: Operation, arrays: Arrays, params: Mapping[str, Any
     for name, array in arrays.items():
         tensor, axes = operation.tensors[name], operation.tensors[name].axes(known)
         require(array.ndim == len(axes), f"{name} has shape {list(array.shape)}; {layouts}")
-        limit = (
-            MOST_BATCH
-            if roles[name].batch is not None and not operation.expect_all
-            else MOST_ELEMENTS
-        )
+        is_batched = roles[name].batch is not None
+        require(array.size or roles[name].kind != "weight", f"{name} is empty")
+        limit = MOST_BATCH if is_batched and not operation.expect_all else MOST_ELEMENTS
         require(array.size <= limit, f"{name} has over {limit:,} elements; give a part of it")
-        if tensor.dtype or type_of(array.dtype).is_float:  # else it is packed
+        if tensor.dtype or array.dtype != U8:  # else it is packed
             for axis, size in zip(axes, array.shape, strict=True):
                 size -= tensor.role == "offsets"
                 want = sizes.setdefault(axis, size) if axis.isidentifier() else size_of(axis, sizes)

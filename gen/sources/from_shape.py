@@ -63,12 +63,8 @@ def _geometry(kind: Any, sizes: Sequence[str], options: Mapping[str, str]) -> An
     return checked(kind, **dict(zip(axes, sizes, strict=True)), **options)
 
 
-def parse(kind: Any, spec: str) -> Any:
-    return _geometry(kind, *_split(spec))
-
-
 def spec_of(geometry: Any) -> str:
-    """The SPEC that `parse` turns into this geometry."""
+    """The SPEC that stands for this geometry."""
 
     def text(value: Any) -> str:
         return json.dumps(value) if isinstance(value, Mapping | bool) else str(value)

@@ -244,10 +244,23 @@ _WRONG: dict[str, Any] = {
         {"values": lambda values, v_scale: fp8.without_subnormals(values)},
 }  # fmt: skip
 
+
+def _admit(k_cache: Any, v_cache: Any, k_scale: Any = None, v_scale: Any = None, **_: Any) -> None:
+    marks = {k_cache.dtype == E4M3, v_cache.dtype == E4M3, k_scale is not None, v_scale is not None}
+    require(len(marks) == 1, "e4m3 caches come with k_scale and v_scale, and no others do")
+
+
+CACHES: dict[str, Any] = {
+    "input_types": {"k_cache": ["e4m3"], "v_cache": ["e4m3"]},
+    "admit": _admit,
+}
+
+
 OPERATION = kv_append.using(
     family="attention",
     profiles=["exact"],
     separable=["kv_heads", "channels", "value_channels"],
+    **CACHES,
     cases=_cases,
     at_shape=_at_shape,
     derives_models=False,

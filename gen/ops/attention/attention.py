@@ -16,6 +16,7 @@ from typing import Any
 from ...define.axes import index, offsets, tensor
 from ...define.operation import Operation, operation
 from . import bounds, cases, models, shapes
+from .append import CACHES
 from .reference import attend
 
 _QUERIES: dict[str, Any] = {
@@ -84,6 +85,6 @@ def _whole(one: Operation, at_shape: Any) -> Operation:
 
 OPERATIONS = [
     _whole(attention, shapes.ragged_at),
-    _whole(paged_attention, shapes.paged_at),
+    _whole(paged_attention, shapes.paged_at).using(**CACHES),
     _whole(mla, shapes.latent_at),
 ]

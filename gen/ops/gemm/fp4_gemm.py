@@ -14,12 +14,12 @@ from typing import Annotated, Any, ClassVar
 import click
 import numpy as np
 
-from kernelgate.dtypes import BF16, F16, F32, F64, cast, rounded
+from kernelgate.dtypes import BF16, F16, F32, F64, U8, cast, rounded
 from kernelgate.tiled import Shape
 
 from ...define.axes import tensor
 from ...define.faults import changed, narrowed
-from ...define.geometry import Count, Width, require
+from ...define.geometry import Count, Width, require, require_shape
 from ...define.marks import decoded, product
 from ...define.operation import Arrays, Draft, operation
 from ...define.roundings import to_bf16, to_f16
@@ -184,10 +184,18 @@ _WRONG_IN_F32: models.Table = models.WRONG_IN_F32 | {
     "alpha passes through bf16": {"alpha": lambda alpha: to_bf16(alpha).astype(F32)},
 }
 
+
+def _admit(x: Any, w: Any, w_scale: Any, format: str, x_scale: Any = None, **_: Any) -> None:
+    require((x.dtype == U8) == (x_scale is not None), "x_scale comes with a packed x, and only so")
+    require_shape("w_scale", w_scale, len(w), 2 * w.shape[1] // fp4.BLOCKS[format])
+
+
 OPERATION = fp4_gemm.using(
     family="gemm",
     separable=["rows", "columns"],
     derives_models=False,
+    input_types={"x": ["f16", "bf16", "u8"]},
+    admit=_admit,
     cases=partial(
         cases.drafts,
         Fp4Gemm,

@@ -20,7 +20,7 @@ from kernelgate.tiled import Shape
 from ...define.accumulators import serial
 from ...define.axes import tensor
 from ...define.faults import changed, narrowed
-from ...define.geometry import COUNT, Count, Width, require
+from ...define.geometry import COUNT, Count, Width, require, require_shape
 from ...define.marks import decoded, product
 from ...define.operation import Arrays, Draft, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
@@ -193,10 +193,20 @@ _WRONG: models.Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
 del _WRONG["columns past the last whole 8 are left out"]  # there are none
 _WRONG_IN_F32 = models.WRONG_IN_F32 | {"weights are rounded to x's type": {"weight": narrowed}}
 
+
+def _admit(x: Any, scales: Any, group: int, g_idx: Any = None, **_: Any) -> None:
+    require(x.shape[1] % group == 0, f"groups of {group} do not divide K = {x.shape[1]}")
+    require_shape("scales", scales, x.shape[1] // group, scales.shape[1])
+    is_within = g_idx is None or ((g_idx >= 0) & (g_idx < len(scales))).all()
+    require(is_within, f"g_idx must lie from 0 to {len(scales) - 1}")
+
+
 OPERATION = int4_gemm.using(
     family="gemm",
     separable=["rows", "columns", "columns/8"],
     derives_models=False,
+    input_types={"x": ["f16", "bf16"]},
+    admit=_admit,
     cases=partial(cases.drafts, Int4Gemm, {"dtype": "bf16", "packing": "gptq", "group": 128}),
     at_shape=_at_shape,
     variants=changed(int4_gemm, _CORRECT) + changed(int4_gemm, _CORRECT_IN_HALF, "half"),

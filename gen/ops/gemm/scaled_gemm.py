@@ -25,7 +25,7 @@ from kernelgate.tiled import Shape
 from ...define.accumulators import fp8_tensor_cores
 from ...define.axes import tensor
 from ...define.faults import changed
-from ...define.geometry import Count
+from ...define.geometry import Count, require_shape
 from ...define.marks import product
 from ...define.operation import Arrays, Draft, Stage, operation
 from ...define.roundings import to_bf16, to_f16
@@ -215,11 +215,21 @@ _WRONG = models.WRONG | models.WRONG_WITH_BIAS | {
 }  # fmt: skip
 _WRONG_IF_PROMOTED = {"the short accumulator sums all of K": {"total": _in_one_chain}}
 
+
+def _admit(a: Any, b: Any, a_scale: Any, b_scale: Any, granularity: str, **_: Any) -> None:
+    if granularity == "block":
+        columns, terms = (-(-size // BLOCK) for size in b.shape)
+        require_shape("a_scale", a_scale, len(a), terms)
+        require_shape("b_scale", b_scale, columns, terms)
+
+
 OPERATION = scaled_gemm.using(
     family="gemm",
     profiles=list(_CHAINS),
     separable=["rows", "columns", "column_blocks"],
     derives_models=False,
+    input_types={"a": ["e4m3", "i8"]},
+    admit=_admit,
     cases=partial(
         cases.drafts,
         ScaledGemm,

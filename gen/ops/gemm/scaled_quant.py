@@ -17,6 +17,7 @@ from kernelgate.dtypes import E4M3, F32, F64, I8, cast, rounded
 from kernelgate.rules.scaled import LEAST_PEAK, NEAR_TIE, Scaled, nearest_codes
 
 from ...define.axes import tensor
+from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import fp4, fp8
@@ -205,6 +206,7 @@ OPERATION = operation(
     family="gemm",
     profiles=["f32"],
     expect=expect,  # by hand: the codes that are right depend on the scale that a kernel stored
+    admit=lambda x, **_: require(np.isfinite(x.astype(F32)).all(), "x must be finite"),
     cases=drafts,
     at_shape=at_shape,
     variants=models(scaled_quant, _CORRECT),

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import F16, F32, F64, rounded
+from kernelgate.dtypes import E4M3, F16, F32, F64, U8, rounded
 
 from ...define.axes import index, tensor
 from ...define.faults import changed, narrowed
+from ...define.geometry import require, require_shape
 from ...define.marks import by_expert, decoded, may_narrow, may_quantize, may_split
 from ...define.operation import Stage, operation
 from ...define.roundings import to_bf16, to_f16, truncated, without_f16_subnormals
@@ -223,10 +224,28 @@ _WRONG_IN_FP8: dict[str, Any] = {
     "activations are cast to e4m3 without a scale": _in_fp8(lambda v: v.clip(-448, 448)),
 }  # fmt: skip
 
+
+def _admit(x: Any, w1: Any, w2: Any, format: str | None = None, **more: Any) -> None:
+    scales = more.get("w1_scale"), more.get("w2_scale")
+    wanted = [U8, U8] if format else [x.dtype] if scales[0] is None else [E4M3, F32]
+    k, n, packing = x.shape[1], w2.shape[2] * (2 if format else 1), 2 if format else 1
+    for name, w, scale, rows, terms in ("w1", w1, scales[0], 2 * n, k), ("w2", w2, scales[1], k, n):
+        advice = "x's type without scales, e4m3 with f32 scales, or both uint8 with a format"
+        types = [one.dtype for one in (w, scale) if one is not None]
+        require(types == wanted, f"w1 and w2 must have {advice}")
+        require_shape(name, w, len(w1), rows, terms // packing)
+        if scale is not None:
+            blocks = -(-rows // fp8.BLOCK), -(-terms // fp8.BLOCK)
+            own = (rows, terms // fp4.BLOCKS[format]) if format else blocks
+            require_shape(f"{name}_scale", scale, len(w1), *own)
+
+
 OPERATION = moe.using(
     profiles=["half", "f32", "eager", "fp8"],
     separable=["tokens", "experts", "projections", "projection_blocks", "columns", "column_blocks"],
     derives_models=False,
+    input_types=dict.fromkeys(["w1", "w2", "w1_scale", "w2_scale"], ("e4m3", "u8", "f32")),
+    admit=_admit,
     cases=drafts,
     at_shape=at_shape,
     variants=[

@@ -23,7 +23,14 @@ from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, 
 from ...define.primitives import SINE_ERROR
 from ...define.roundings import to_bf16, to_f16, truncated
 from . import rope_apply
-from .cases import CONTEXT, rope_at_shape, rope_drafts
+from .cases import (
+    CONTEXT,
+    LAST_POSITION,
+    RopeGeometry,
+    explicit_scaling,
+    rope_at_shape,
+    rope_drafts,
+)
 from .rope_apply import Pair, rotate
 
 Scaling = Mapping[str, Any]
@@ -329,6 +336,12 @@ _WRONG_ANGLES: dict[str, Stages] = {
     },
 }
 
+
+def _admit(q: Any, rotary_dim: int | None = None, scaling: Any = None, **_: Any) -> dict[str, Any]:
+    RopeGeometry(1, 1, 1, q.shape[-1], rotary_dim=rotary_dim)
+    return {"scaling": explicit_scaling(scaling or {}, LAST_POSITION + 1)}
+
+
 OPERATION = operation(**rope_apply.TENSORS, positions=tensor("sequences tokens", "i32"))(
     reference
 ).using(
@@ -337,6 +350,7 @@ OPERATION = operation(**rope_apply.TENSORS, positions=tensor("sequences tokens",
     batch="tokens",
     profiles=["f32", "half", "fast"],
     expect=expect,
+    admit=_admit,
     cases=rope_drafts,
     at_shape=rope_at_shape,
     variants=models(reference, _CORRECT_ANGLES)

@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelgate.dtypes import BF16, F16, F32, F64, rounded
 
+from ...define.geometry import require
 from ...define.operation import Arrays, Model, Stage, Stages, models, operation
 from ...define.roundings import truncated, without_f16_subnormals
 from ...define.traced import may_round
@@ -182,11 +183,18 @@ def wrong_turns(reference: Stage, *like_f32: str) -> list[Model]:
     return [*wrong, Model("every layout is read as BSND", partial(_misread, reference))]
 
 
+def _admit(cos: Any, sin: Any, **_: Any) -> None:
+    half = cos.shape[1] // 2
+    is_paired = all(np.array_equal(table[:, :half], table[:, half:]) for table in (cos, sin))
+    require(is_paired, "columns i and i + D/2 of cos and sin must both hold pair i, in either mode")
+
+
 OPERATION = rope_apply.using(
     family="rope",
     batch="tokens",
     separable=["sequences", "tokens", "heads", "kv_heads"],
     multiples={"columns": 2},
+    admit=_admit,
     cases=rope_apply_drafts,
     at_shape=rope_apply_at_shape,
     variants=correct_turns(reference),

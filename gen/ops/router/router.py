@@ -13,7 +13,7 @@ from ...define.bounds import FLUSHED, U32
 from ...define.operation import Model, Stage, Stages, models, operation, varied
 from ...define.roundings import to_bf16, to_f16
 from .bounds import PROFILES, expect
-from .cases import at_shape, drafts
+from .cases import RouterGeometry, at_shape, drafts
 from .reference import (
     CLAMP,
     best_two,
@@ -280,6 +280,11 @@ def _with_bias_of(profile: str, table: dict[str, Stages]) -> list[Model]:
     return models(partial(reference, bias_to=PROFILES[profile].bias_to), table, profile)
 
 
+
+def _admit(logits: Any, bias: Any = None, **options: Any) -> None:
+    RouterGeometry(*logits.shape, bias=bias is not None, **options)
+
+
 OPERATION = operation(
     logits="tokens experts",
     bias=tensor("experts", "f32"),
@@ -290,6 +295,8 @@ OPERATION = operation(
     family="router",
     profiles=list(PROFILES),
     expect=expect,
+    input_types={"logits": ["f32", "bf16"]},
+    admit=_admit,
     cases=drafts,
     at_shape=at_shape,
     variants=list(_variants()),

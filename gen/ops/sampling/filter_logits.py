@@ -20,6 +20,7 @@ from kernelgate.dtypes import F32, F64, I32
 from kernelgate.rules import Filtered
 
 from ...define.axes import tensor
+from ...define.geometry import require
 from ...define.operation import Expected, Model, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16
 from .cases import filter_drafts, filters_at
@@ -243,11 +244,22 @@ def tie_models(reference: Stage) -> tuple[list[Model], list[Model]]:
 
 
 _tie_variants, _tie_mistakes = tie_models(reference)
+
+
+def check_settings(temperature: Any, top_k: Any, top_p: Any, min_p: Any, **_: Any) -> None:
+    require((np.isfinite(temperature) & (temperature >= 0)).all(), "temperature must be 0 or more")
+    require((top_k >= 0).all(), "top_k must be 0 or more")
+    for name, values in ("top_p", top_p), ("min_p", min_p):
+        require(((values >= 0) & (values <= 1)).all(), f"{name} must lie from 0 to 1")
+
+
 OPERATION = operation(**INPUTS, probs=tensor("rows tokens", "f32"))(reference).using(
     name="filter_logits",
     family="sampling",
     profiles=PROFILES,
     expect=expect,
+    input_types={"logits": ["f32", "bf16"]},
+    admit=check_settings,
     cases=filter_drafts,
     at_shape=filters_at,
     variants=models(reference, CORRECT) + _tie_variants,

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.dtypes import F32, I32
+from kernelgate.dtypes import F32, I32, bits_of
 from kernelgate.errors import Unsupported
 from kernelgate.rules import Drawn
+from kernelgate.tiled import Tiled, repeats
 
 from ...define.axes import tensor
 from ...define.draws import Draws
+from ...define.geometry import require
 from ...define.operation import Expected, Stage, Stages, models, operation
 from ...define.roundings import to_bf16
 from . import filter_logits
@@ -143,11 +145,27 @@ _WRONG: dict[str, Stages] = {
 }  # fmt: skip
 
 _tie_variants, _tie_mistakes = filter_logits.tie_models(reference)
+
+
+def _admit(seed: int, **arrays: Any) -> dict[str, Tiled]:
+    """The rows that repeat. A rule on frequencies sees all at once, so one input stays whole."""
+    filter_logits.check_settings(**arrays)
+    periods = range(1, min(len(arrays["logits"]) // 256, 64) + 1)
+    period = next(
+        (n for n in periods if all(repeats(bits_of(a), (n,)) for a in arrays.values())), 0
+    )
+    advice = "repeat up to 64 rows at least 256 times, as np.tile does"
+    require(period, f"draws are judged by their frequencies, so {advice}")
+    return {name: Tiled(a[:period], a.shape) for name, a in arrays.items() if name != "temperature"}
+
+
 OPERATION = operation(**filter_logits.INPUTS, ids=tensor("rows", "i32"))(reference).using(
     name="sample",
     family="sampling",
     profiles=filter_logits.PROFILES,
     expect=expect,
+    input_types=filter_logits.OPERATION.input_types,
+    admit=_admit,
     cases=sample_drafts,
     at_shape=samples_at,
     variants=models(reference, _CORRECT)
