@@ -1,8 +1,10 @@
 """`gate gen --hf-model`, on small random models."""
 
+import re
 import sys
 
 import pytest
+from sources import cases_of
 
 from kernelgate import GateError
 from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
@@ -13,51 +15,34 @@ from kernelgate.gen.sources import from_model
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-SMALL = {
-    "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "vocab_size": 300, "initializer_range": 0.2, "pad_token_id": 0,
-    "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-DENSE = {"rmsnorm", "rope", "attention", "paged_attention", "gemm", "filter_logits", "softmax"}
+from tiny_models import tiny_model  # noqa: E402
+
+DENSE = {"rmsnorm", "rope", "attention", "paged_attention", "gemm"}
+DENSE |= {"filter_logits", "sample", "softmax"}
 MODELS = {
-    "llama": ({}, {"glu"}),
-    "qwen3_moe": (EXPERTS | {"head_dim": 16}, {"router", "moe"}),
-    "deepseek_v3": (
-        {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 32, "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 16, "v_head_dim": 16, "n_routed_experts": 8, "num_experts_per_tok": 2,
-        "n_group": 2, "topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1},
-        {"glu", "router", "moe", "mla"},
-    ),
-    "gpt_oss": (
-        {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 24},
-        {"router", "moe"},
-    ),
-    "qwen3_next": (
-        EXPERTS | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16, "shared_expert_intermediate_size": 32},
-        {"glu", "router", "moe", "gated_delta_rule", "causal_conv1d", "gated_rmsnorm"},
-    ),
-    "gemma2": ({"head_dim": 16, "sliding_window": 24}, {"glu"}),
-    "gemma3_text": (
-        {"head_dim": 16, "sliding_window": 24,
-        "layer_types": ["sliding_attention", "full_attention"]},
-        {"glu"},
-    ),
-    "phi3": ({}, {"glu"}),
-    "glm4": ({"head_dim": 16}, {"glu"}),
-}  # fmt: skip
+    "llama": "kv_append glu",
+    "deepseek_v3": "glu router moe mla",
+    "gpt_oss": "kv_append router moe",
+    "qwen3_next": "kv_append glu router moe gated_delta_rule causal_conv1d gated_rmsnorm "
+    "delta_gates sigmoid_gate row_gate",
+    "qwen3_moe": "kv_append router moe",
+    "gemma2": "kv_append glu multiply cap_logits",
+    "gemma3_text": "kv_append glu multiply",
+    "phi3": "kv_append glu",
+    "glm4": "kv_append glu",
+    "arcee": "kv_append activate",
+}
 
 
 def saved(folder, model_type, dtype=torch.bfloat16, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SMALL | options)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for weight in model.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder)
+    tiny_model(model_type, dtype, **options).save_pretrained(folder)
     return str(folder)
+
+
+def left_out(printed):
+    *found, last = re.findall("left out +(.*)", printed)
+    assert last == "embedding lookups and plain additions"
+    return found
 
 
 def ops_of(source):
@@ -65,21 +50,19 @@ def ops_of(source):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 4)) for i, n in enumerate(MODELS)]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 3)) for i, n in enumerate(MODELS)]
 )
 def test_each_module_is_understood(tmp_path, capsys, name):
-    options, own = MODELS[name]
-    source = from_model.read(saved(tmp_path, name, **options), None)
-    printed = capsys.readouterr().out
-    assert "left out" not in printed, printed
-    assert ops_of(source) >= DENSE | own, printed
+    source = from_model.read(saved(tmp_path, name), None)
+    assert not left_out(capsys.readouterr().out)
+    assert ops_of(source) == DENSE | {*MODELS[name].split()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("name", MODELS)
 def test_correct_variants_pass_a_models_cases(tmp_path, name, dtype):
-    for draft in from_model.read(saved(tmp_path, name, dtype, **MODELS[name][0]), None).drafts:
+    for draft in from_model.read(saved(tmp_path, name, dtype), None).drafts:
         operation = operations()[draft.id.partition("/")[0]]
         case = build_case(operation, draft, 0)
         for profile in case.profiles:
@@ -95,14 +78,41 @@ def test_a_module_that_disagrees_is_left_out_by_name(tmp_path, capsys, monkeypat
     monkeypatch.setattr(code.LlamaRMSNorm, "forward", lambda self, x: usual(self, x) * 1.05)
     source = from_model.read(saved(tmp_path, "llama"), None)
     assert "left out  model.norm: its outputs are not those of rmsnorm" in capsys.readouterr().out
-    assert ops_of(source) == DENSE - {"rmsnorm"} | {"glu"}
+    assert ops_of(source) == DENSE - {"rmsnorm"} | {"glu", "kv_append"}
 
 
-def test_what_no_operation_expresses_is_named(tmp_path, capsys):
-    source = from_model.read(saved(tmp_path, "gpt2"), None)
-    printed = capsys.readouterr().out
-    assert "left out  transformer.h.N.mlp: its activation has no gate" in printed
-    assert {"gemm", "attention", "layer_norm"} <= ops_of(source)
+def test_arithmetic_that_no_operation_expresses_is_named(tmp_path, capsys, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-1, 1)).cumsum(
+            1
+        )
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward)
+    from_model.read(saved(tmp_path, "llama"), None)
+    named = "model.layers.N.mlp: steps that fit no operation: clamp, cumsum"
+    assert left_out(capsys.readouterr().out) == [named]
+
+
+def test_a_scaling_that_rope_lacks_leaves_the_rotation_with_the_models_tables(tmp_path, capsys):
+    factors = {f"{key}_factor": [1.0 + n for n in range(8)] for key in ("short", "long")}
+    options = {"rope_parameters": {"rope_type": "longrope", **factors}}
+    source = from_model.read(saved(tmp_path, "phi3", max_position_embeddings=9000, **options), None)
+    (named,) = left_out(capsys.readouterr().out)
+    assert "rope's angles: scaling of type 'longrope'" in named
+    assert ops_of(source) & {"rope", "rope_apply"} == {"rope_apply"}
+
+
+def test_the_faintest_layer_is_kept_too(tmp_path):
+    """Only the first layer's rows are small enough for eps to show, and they do not stand out."""
+    model = tiny_model("llama")
+    model.model.embed_tokens.weight.data.sign_().mul_(0.01)
+    model.save_pretrained(tmp_path)
+    passed = []
+    for case in cases_of(from_model.read(str(tmp_path), None), "rmsnorm"):
+        x, weight = (case.inputs[name].astype("f4") for name in ("x", "weight"))
+        y = x / (x * x).mean(axis=1, keepdims=True) ** 0.5 * weight
+        passed.append(bool(case.judge(y=y.astype(case.outputs["y"].dtype))))
+    assert not all(passed)
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def activate(x: Any, *, kind: Literal["gelu", "gelu_tanh", "relu2"]) -> Any:
 
 @operation(x="rows n", y="rows n")
 def cap_logits(x: Any, *, cap: Factor) -> Any:
-    return cap * np.tanh(x / cap)
+    return cap * may_round(np.tanh(may_round(x / cap, "half")), "half")
 
 
 @operation(x="rows n", y="rows n")
@@ -126,7 +126,8 @@ def _at_shape(op: Operation, g: Any) -> Iterator[Draft]:
 def _step(op: Operation, wrong: dict[str, Any], **values: list[Any]) -> Operation:
     """`values` are those of its parameter, the usual one first."""
     settings = [{key: value} for key, each in values.items() for value in each] or [{}]
-    op = op.using(family="steps", profiles=["f32"], typical=settings[0])
+    profiles = ["f32", "half"] if op is cap_logits else ["f32"]
+    op = op.using(family="steps", profiles=profiles, typical=settings[0])
     return op.using(
         cases=partial(_cases, op, settings),
         at_shape=partial(_at_shape, op),

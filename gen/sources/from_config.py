@@ -16,7 +16,7 @@ from .from_shape import drafts_at, spec_of
 from .layer_parts import layer_parts
 from .mixing_parts import mixing_parts
 from .model_config import Config, Part, text_config
-from .source import Source, json_object, labelled, reading
+from .source import NEVER_COVERED, Source, json_object, labelled, reading
 
 _BEYOND = {
     "per_layer_config": "sizes of single layers, other than Gemma 4's global heads",
@@ -75,7 +75,7 @@ def table(c: Config, found: list[Covered]) -> list[str]:
             for one in found
         ),
         *(f"  left out  {what}" for what in dict.fromkeys(c.left_out)),
-        "  left out  embedding lookups and plain additions",
+        f"  left out  {NEVER_COVERED}",
     ]
 
 

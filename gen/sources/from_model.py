@@ -20,8 +20,8 @@ from ..build import build_case
 from ..define.geometry import require
 from ..define.operation import Arrays, Draft
 from ..registry import operations
-from .from_arrays import own_draft
-from .source import Source, labelled
+from .from_arrays import check_types, own_draft
+from .source import NEVER_COVERED, Source, labelled
 
 DECODE_STEPS, LONGEST_PROMPT = 4, 2048
 _PROMPT = (
@@ -78,15 +78,12 @@ def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
     return model.eval(), ids[:most]
 
 
-def _run(name: str, model: Any, ids: list[int]) -> Any:
+def record(name: str, model: Any, ids: list[int]) -> Any:
     import torch
 
     from .model_taps import Recorder
 
-    last_only = {"logits_to_keep": 1}
-    options = (
-        last_only if last_only.keys() <= inspect.signature(model.forward).parameters.keys() else {}
-    )
+    taken = inspect.signature(model.forward).parameters
     tokens, cache = torch.tensor([ids]), dict[str, Any]()
     with (
         _loading(name),
@@ -95,7 +92,9 @@ def _run(name: str, model: Any, ids: list[int]) -> Any:
         progress("steps of the model", 1 + DECODE_STEPS) as step,
     ):
         for _ in range(1 + DECODE_STEPS):
-            recorder.begin(tokens.shape[1])
+            positions = torch.tensor([recorder.begin(tokens.shape[1])])  # some would restart at 0
+            options = {"logits_to_keep": 1, "position_ids": positions}
+            options = {name: value for name, value in options.items() if name in taken}
             result = model(input_ids=tokens, use_cache=True, **cache, **options)
             recorder.end(result.logits[0, -1])
             tokens = result.logits[:, -1:].argmax(-1)
@@ -114,51 +113,56 @@ def _passes(case: Case, outputs: Arrays) -> bool:
     )
 
 
-def _understood(seen: Any) -> list[Draft]:
-    """The cases of the first reading that the module's own outputs bear out."""
+def understood(seen: Any) -> tuple[list[Draft], str]:
+    """The cases of the first reading that the module's own outputs bear out, and what they lack."""
     hazard = f"{seen.hazard} It holds what reached {seen.module} in a {seen.stage}."
 
     def built(reading: Any) -> tuple[Draft, Case]:
         operation = operations()[reading.op]
+        check_types(operation, reading.inputs, reading.params)
         draft = own_draft(
             operation, reading.inputs, reading.params, seen.stage, hazard=hazard,
             repeated=reading.repeated,
         )  # fmt: skip
         return draft, build_case(operation, draft, 0)
 
+    causes = []
     for reading in seen.readings:
-        with suppress(GateError):
+        try:
             draft, case = built(reading)
             if reading.outputs and not _passes(case, reading.outputs):
                 continue
             drafts = [draft]
             for other, to_outputs in reading.others:
                 draft, own = built(other)
-                wants = {rule.output: rule.want for rule in own.rules[own.profiles[0]]}  # type: ignore[attr-defined]
-                drafts += [draft] * _passes(case, to_outputs(wants))
-            return drafts
-    return []
+                rules: Any = own.rules[own.profiles[0]]
+                wants = {rule.output: rule.want for rule in rules} if to_outputs else {}
+                drafts += [draft] * (not to_outputs or _passes(case, to_outputs(wants)))
+            return drafts, reading.lacks
+        except GateError as error:
+            causes.append(f"{seen.op}: {error}")
+    is_refused = causes and len(causes) == len(seen.readings)
+    return [], causes[0] if is_refused else f"its outputs are not those of {seen.op}"
 
 
 def read(name: str, prompt: str | None) -> Source:
     model, ids = _load(name, prompt)
-    recorder = _run(name, model, ids)
+    recorder = record(name, model, ids)
     drafts: list[Draft] = []
     lines = [f"{name}: a {model.config.model_type} model, on {len(ids)} tokens"]
-    left_out = dict(recorder.left_out)
+    is_checked = False
     with progress("modules", len(recorder.kept)) as step:
         for number, seen in enumerate(recorder.kept.values(), 1):
-            found = _understood(seen)
+            found, lacks = understood(seen)
             drafts += labelled(found, f"site{number}")
-            lines += [f"  {d.id.partition('/')[0]:18}{seen.stage:9}{seen.module}" for d in found]
-            if not found:
-                left_out[seen.module] = f"its outputs are not those of {seen.op}, or are NaN"
+            ops = (draft.id.partition("/")[0] for draft in found)
+            lines += [f"  covered   {op:17}{seen.stage:9}{seen.module}" for op in ops]
+            is_checked |= bool(found and seen.readings[0].outputs)
+            recorder.leave_out(seen.module, lacks)
             step()
-    if not any(seen.op == "attention" for seen in recorder.kept.values()):
-        left_out["attention"] = "the model has none, or code of its own for it"
-    lines += [f"  left out  {module}: {cause}" for module, cause in left_out.items()]
-    say(*lines)
-    require(any(seen.is_checked for seen in recorder.kept.values()), f"{name}: nothing to test")
+    lines += [f"  left out  {site}: {'; '.join(why)}" for site, why in recorder.left_out.items()]
+    say(*dict.fromkeys(lines), f"  left out  {NEVER_COVERED}")
+    require(is_checked, f"{name}: nothing to test")
     shown = Path(name).resolve().name if Path(name).exists() else name
     origin = {"hf-model": shown, "holds": "a model's weights and activations"}
     return Source(origin, drafts)

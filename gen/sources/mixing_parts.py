@@ -69,6 +69,12 @@ def _context(c: Config, parameters: Mapping[str, Any]) -> int:
     return max(context, int(scaling["factor"] * scaling[CONTEXT]))
 
 
+def scaling_within(parameters: Mapping[str, Any], context: int) -> dict[str, Any] | None:
+    """A dynamic scaling changes nothing until a sequence outgrows the context."""
+    is_dynamic = rope.rope_type_of(parameters) == "dynamic"
+    return None if is_dynamic else rope.explicit_scaling(parameters, context)
+
+
 def _rotations(c: Config) -> Iterator[Part]:
     interleaved = c.architecture.interleaved
     if c.has("rope_interleave"):

@@ -1,11 +1,7 @@
-"""How a call inside a transformers model may be read as one of the operations.
+"""How the large calls inside a transformers model are read as operations."""
 
-Each tap gives sightings: how hard the call is for a kernel, and a function that copies out its
-hardest part. That runs only for the hardest call so far, so a model's run needs little memory.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -15,245 +11,152 @@ import torch
 from kernelgate.dtypes import F32, I32, cast, label
 from kernelgate.errors import GateError
 from kernelgate.host import on_host
-from kernelgate.tiled import Shape
 
+from ..define.geometry import require
 from ..define.operation import Arrays
-from ..ops.rope.cases import explicit_scaling
-from ..registry import operations
-from .source import notable_first
+from .mixing_parts import scaling_within
+from .model_calls import (
+    Call,
+    Reading,
+    Sighting,
+    by_rows,
+    hardest,
+    massive,
+    reading,
+    rows_of,
+    standing_out,
+)
 
-_ROWS, _COLUMNS, _PAGE = 13, 61, 16
+_COLUMNS, _PAGE = 61, 16
 _MOST_OUTPUTS = 1 << 17  # of attention
 _EXPERT_WEIGHTS, _MOST_EXPERT_WEIGHTS = 1 << 23, 1 << 26  # in a case; in its one expert
-_MASSIVE = "Real activations, of the layer and tokens whose largest value stands out most."
+# Temperature, top-k, top-p and min-p, for the logits of each step.
+_SETTINGS = (0.7, 50, 0.9, 0), (1, 0, 0.95, 0), (0.6, 20, 0.95, 0), (1.3, 0, 1, 0.05), (0, 0, 1, 0)
+_DRAWS = 256  # of each row
 
 
-class LeftOut(Exception):
-    """The message says why."""
+def _one_sequence(length: int) -> Arrays:
+    return {"offsets": np.array([0, length], I32), "slots": np.zeros(1, I32)}
 
 
-@dataclass(frozen=True)
-class Call:
-    module: Any
-    args: Sequence[Any]
-    named: Mapping[str, Any]
-    result: Any
-    positions: range
-    products: Sequence["Call"]  # of the module and its children, so far
-    config: Any
+def _first(module: Any, *names: str, default: Any = None) -> Any:
+    found = (getattr(module, name, None) for name in names)
+    return next((value for value in found if value is not None), default)
 
 
-@dataclass(frozen=True)
-class Reading:
-    op: str
-    inputs: Arrays
-    params: Mapping[str, Any]
-    outputs: Arrays  # the model's own, which must pass
-    repeated: Mapping[str, Shape] = field(default_factory=dict)
-    # The same in another operation's form, each with what turns its results into these outputs.
-    others: Sequence[tuple["Reading", Callable[[Arrays], Arrays]]] = ()
-
-
-@dataclass(frozen=True)
-class Sighting:
-    op: str
-    hardness: float
-    read: Callable[[], Iterable[Reading]]
-    hazard: str = _MASSIVE
-    variety: str = ""  # sets apart layers of one site that do different things
-
-
-Tap = Callable[[Call], Iterable[Sighting]]
-
-
-def _reading(op: str, given: Mapping[str, Any], outputs: Mapping[str, Any], **more: Any) -> Reading:
-    """An option that is None or at its default is left out."""
-    operation = operations()[op]
-    inputs = {n: on_host(given[n]).copy() for n in operation.inputs if given.get(n) is not None}
-    signature = operation.signature
-    defaults = {n: v for n, v in signature.options.items() if n not in signature.params}
-    params = {
-        name: value
-        for name, value in given.items()
-        if name not in operation.tensors and value is not None and value != defaults.get(name)
-    }
-    return Reading(op, inputs, params, {n: on_host(v).copy() for n, v in outputs.items()}, **more)
-
-
-def _rows(tensor: Any) -> Any:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _standing_out(rows: Any) -> Any:
-    """Each row's peak, over its mean size."""
-    sizes = rows.float().abs().nan_to_num(0, 0)
-    return sizes.amax(-1) / sizes.mean(-1).clamp(min=1e-30)
-
-
-def _hardest(*scores: Any, most: int = _ROWS) -> Any:
-    """The places that score highest, the ends, and others spread evenly."""
-    return torch.tensor(np.sort(notable_first([on_host(s.float()) for s in scores])[:most]))
-
-
-def _massive(
-    op: str, rows: Any, read: Callable[[Any], Iterable[Reading]], variety: str = ""
-) -> list[Sighting]:
-    scores = _standing_out(rows)
-    peaks = rows.abs().amax(-1).float()
-    return [
-        Sighting(
-            op, float(scores.max()), lambda: read(_hardest(scores, peaks, -peaks)), variety=variety
+def norm(call: Call) -> Iterator[Sighting]:
+    module, (x, *gate), y = call.module, (*call.args, *call.named.values()), call.result
+    weight = _first(module, "weight", default=x.new_ones(x.shape[-1]))
+    require(weight.shape == x.shape[-1:], f"{call.name}, whose weights are not those of one row")
+    eps = _first(module, "eps", "variance_epsilon", default=1e-5)
+    own = {"weight": weight, "eps": float(eps)}
+    if gate:
+        inputs, forms = {"x": x, "gate": gate[0]}, [("gated_rmsnorm", own)]
+    else:
+        types = {
+            f"{name}_dtype": label(on_host(one.flatten()[:1]).dtype)
+            for name, one in (("weight", weight), ("out", y))
+            if one.dtype != x.dtype
+        }
+        inputs, forms = (
+            {"x": x},
+            [("rmsnorm", own | types | {"weight_offset": n}) for n in (0.0, 1.0)],
         )
-    ]
+        own["bias"] = getattr(module, "bias", None)
+        centred = [("layer_norm", own | {"weight": w}) for w in (weight, weight + 1)]
+        forms = centred + forms if "LayerNorm" in call.name else forms
+    yield (found := by_rows(inputs, {"y": y}, *forms))
+    faintest = float(x.float().square().mean(-1).min())
+    hazard = "Real activations, of the layer with the faintest row, where eps matters most."
+    yield replace(found, hardness=-faintest, hazard=hazard)
 
 
-def _offsets(length: int) -> np.ndarray:
-    return np.array([0, length], I32)
-
-
-def rmsnorm(call: Call) -> list[Sighting]:
-    (x,), y, module = map(_rows, call.args), _rows(call.result), call.module
-    weight = getattr(module, "weight", None)
-    weight = torch.ones_like(x[0]) if weight is None or not weight.ndim else weight
-
-    def read(rows: Any) -> Iterator[Reading]:
-        own_type = label(on_host(weight).dtype) if weight.dtype != x.dtype else None
-        given = {"x": x[rows], "weight": weight, "eps": _eps(module), "weight_dtype": own_type}
-        for offset in 0.0, 1.0:
-            whole = dict.fromkeys("xy", tuple(x.shape))
-            yield _reading(
-                "rmsnorm", given | {"weight_offset": offset}, {"y": y[rows]}, repeated=whole
-            )
-
-    return _massive("rmsnorm", x, read, f"{x.shape[1]}")
-
-
-def _by_rows(op: str, call: Call, names: Sequence[str], **fixed: Any) -> list[Sighting]:
-    """For a module whose arguments are these inputs, of the shape of its result."""
-    arrays, y = dict(zip(names, map(_rows, call.args), strict=True)), _rows(call.result)
-
-    def read(rows: Any) -> Iterator[Reading]:
-        given = {name: array[rows] for name, array in arrays.items()} | fixed
-        whole = dict.fromkeys([*names, "y"], tuple(y.shape))
-        yield _reading(op, given, {"y": y[rows]}, repeated=whole)
-
-    return _massive(op, arrays["x"], read)
-
-
-def gated_rmsnorm(call: Call) -> list[Sighting]:
-    own = {"weight": call.module.weight, "eps": _eps(call.module)}
-    return _by_rows("gated_rmsnorm", call, ["x", "gate"], **own)
-
-
-def layer_norm(call: Call) -> list[Sighting]:
-    module = call.module
-    own = {"weight": module.weight, "bias": getattr(module, "bias", None), "eps": _eps(module)}
-    return _by_rows("layer_norm", call, ["x"], **own)
-
-
-def _eps(module: Any) -> float:
-    return float(getattr(module, "eps", None) or module.variance_epsilon)
-
-
-def gemm(call: Call) -> list[Sighting]:
-    x, (weight, bias), y = _rows(call.args[0]), call.args[1:], _rows(call.result)
+def gemm(call: Call) -> Iterator[Sighting]:
+    x, (weight, bias), y = rows_of(call.args[0]), call.args[1:], rows_of(call.result)
 
     def read(rows: Any) -> Iterator[Reading]:
         sizes = y[rows].abs().amax(0).float()
-        columns = _hardest(sizes, -sizes, most=_COLUMNS)
+        columns = hardest(sizes, -sizes, most=_COLUMNS)
         given = {
             "x": x[rows],
             "w": weight[columns],
-            "bias": None if bias is None else bias[columns],
+            "bias": bias if bias is None else bias[columns],
         }
         whole = {"x": x.shape, "w": weight.shape, "y": y.shape, "bias": y.shape[1:]}
         repeated = {name: tuple(shape) for name, shape in whole.items()}
-        yield _reading("gemm", given, {"y": y[rows][:, columns]}, repeated=repeated)
+        yield reading("gemm", given, {"y": y[rows][:, columns]}, repeated=repeated)
 
-    return _massive("gemm", x, read, f"{tuple(weight.shape)}")
-
-
-def glu(call: Call) -> list[Sighting]:
-    """The last product of an MLP is given what GLU makes of the results of those before it."""
-    if len(call.products) < 2:
-        return []  # its parts are a router and experts
-    *first, y = [_rows(one.result) for one in call.products[:-1]] + [
-        _rows(call.products[-1].args[0])
-    ]
-    if sum(one.shape[1] for one in first) != 2 * y.shape[1]:
-        raise LeftOut("its activation has no gate")
-    halves = torch.cat(first, dim=1).chunk(2, dim=1)
-    config = call.config.get_text_config()
-    named = str(getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", ""))
-    kinds = ["gelu", "gelu_tanh", "silu"] if named == "gelu" else ["silu", "gelu_tanh", "gelu"]
-
-    def read(rows: Any) -> Iterator[Reading]:
-        whole = dict.fromkeys(["gate", "up", "y"], tuple(y.shape))
-        for (gate, up), kind in product([halves, halves[::-1]], kinds):
-            given = {"gate": gate[rows], "up": up[rows], "kind": kind}
-            yield _reading("glu", given, {"y": y[rows]}, repeated=whole)
-
-    return _massive("glu", y, read)
+    yield massive("gemm", x, read, f"{len(weight)}")
 
 
-def rope(call: Call) -> list[Sighting]:
+def rope(call: Call) -> Iterator[Sighting]:
     is_pair = isinstance(call.result, tuple)
     turned = [*call.args[:2], *call.result] if is_pair else [call.args[0]] * 2 + [call.result] * 2
-    table, tokens = call.args[1 + is_pair], len(call.positions)
-    if turned[0].shape[1] != tokens or turned[0].shape[2] == tokens == 1:
+    tables, tokens = call.args[1 + is_pair :][:2], len(call.positions)
+    if turned[0].shape[2] == tokens:
         turned = [one.transpose(1, 2) for one in turned]
-    config, dim = call.config.get_text_config(), turned[0].shape[-1]
-    found = config.rope_parameters
+    dim, width = turned[0].shape[-1], tables[0].shape[-1]
+    found = getattr(call.config, "rope_parameters", None) or {"rope_theta": 1e4}
     settings = [own for own in found.values() if isinstance(own, dict)] or [found]
-    spans = [n for n in (table.shape[-1], 2 * table.shape[-1]) if n <= dim and n % 2 == 0]
+    spans = [n for n in (width, 2 * width) if n <= dim and n % 2 == 0]
 
     def read(rows: Any) -> Iterator[Reading]:
         q, k, *results = (one[:, rows] for one in turned)
         # DeepSeek's code leaves neighbours in halves, in q and k alike.
         paired = [torch.stack(one.chunk(2, -1), -1).flatten(-2) for one in results]
         forms = ("half", results), ("interleaved", results), ("interleaved", paired)
-        positions = np.array(call.positions, I32)[None, rows.numpy()]
+        positions, cause = np.array(call.positions, I32)[None, rows.numpy()], "they fit no formula"
         for own, span, (mode, outputs) in product(settings, spans, forms):
             try:
-                scaling = explicit_scaling(own, config.max_position_embeddings)
+                scaling = scaling_within(own, call.config.max_position_embeddings)
             except GateError as error:
-                raise LeftOut(str(error)) from error
+                cause = str(error)
+                continue
             given = {"q": q, "k": k, "positions": positions, "theta": float(own["rope_theta"])}
             given |= {"mode": mode, "rotary_dim": span if span < dim else None, "scaling": scaling}
-            yield _reading("rope", given, dict(zip(["q_out", "k_out"], outputs, strict=True)))
+            yield reading("rope", given, dict(zip(["q_out", "k_out"], outputs, strict=True)))
+        # Else the model's own tables, whose last axis holds each pair once or twice.
+        for span, (mode, outputs), step in product(spans * (len(tables) - 1), forms, (1, 2)):
+            cos, sin = (rows_of(t)[rows, ::step][:, : span // 2].repeat(1, 2) for t in tables)
+            given = {"q": q[..., :span], "k": k[..., :span], "cos": cos, "sin": sin, "mode": mode}
+            own = {"q_out": outputs[0][..., :span], "k_out": outputs[1][..., :span]}
+            yield reading("rope_apply", given, own, lacks=f"rope's angles: {cause}")
 
-    layer = getattr(call.module, "layer_type", None) or getattr(call.module, "is_sliding", "")
-    return _massive("rope", turned[1][0].flatten(1), read, f"{layer} {dim}")
+    layer = _first(call.module, "layer_type", "is_sliding")
+    yield massive("rope", turned[1][0].flatten(1), read, f"{layer} {turned[0].shape[2]}")
 
 
 def attention(call: Call) -> Iterator[Sighting]:
     module, (q, k, v) = call.module, (one[0].transpose(0, 1) for one in call.args[1:4])
     out, probabilities = call.result[0][0], call.result[1][0]
     window = call.named.get("sliding_window") or getattr(module, "sliding_window", None)
+    mask = (*call.args, call.named.get("attention_mask"))[4]
     scale = call.named.get("scaling") or q.shape[-1] ** -0.5
+    seen = len(k) if mask is None else int((mask[0, 0, -1] == 0).sum())
+    if seen < call.positions.stop:  # some models give their window to the mask alone
+        window = seen
     last = slice(-max(_MOST_OUTPUTS // out[0].numel(), 1), None)
 
     def read() -> Iterator[Reading]:
-        sinks = getattr(module, "sinks", None)
-        shared = {"q": q[last], "q_offsets": _offsets(len(q[last])), "scale": float(scale)}
-        shared |= {
-            "sinks": None if sinks is None else sinks.float(),
-            "softcap": call.named.get("softcap"),
-        }
+        sinks, offsets = getattr(module, "sinks", None), np.array([0, len(q[last])], I32)
+        shared = {"q": q[last], "q_offsets": offsets, "scale": float(scale)}
+        shared |= {"sinks": sinks if sinks is None else sinks.float()}
+        shared |= {"softcap": call.named.get("softcap")}
+        pools, new = _paged(k_cache=k, v_cache=v), np.arange(len(k))[-len(q) :]
+        slots = pools["page_table"][0, new // _PAGE] * _PAGE + new % _PAGE
+        stored = {name: pool.flip(0) for name, pool in pools.items() if name.endswith("cache")}
+        stored |= {"k": k[-len(q) :], "v": v[-len(q) :], "slots": slots}
         for own in dict.fromkeys([window, None]):
             given = shared | {"window": own}
-            paged = given | _paged(k_cache=k, v_cache=v)
-            others = [(_reading("paged_attention", paged, {}), lambda o: {"out": o["out"]})]
-            others += _absorbed(call, shared, k)
-            given |= {"k": k, "v": v, "kv_offsets": _offsets(len(k)), "causal": True}
-            yield _reading("attention", given, {"out": out[last]}, others=others)
+            others = [(reading("paged_attention", given | pools, {}), lambda o: {"out": o["out"]})]
+            others += _absorbed(call, shared, k) or [(reading("kv_append", stored, {}), None)]
+            given |= {"k": k, "v": v, "kv_offsets": np.array([0, len(k)], I32), "causal": True}
+            yield reading("attention", given, {"out": out[last]}, others=others)
 
     sink = float(probabilities[:, last, 0].float().mean())
-    reach = float(q.abs().amax() * k.abs().amax())
-    yield Sighting(
-        "attention", sink, read, "The layer whose first key draws most weight.", f"{window}"
-    )
-    yield Sighting("attention", reach, read, "The layer with the largest q and k.", f"{window}")
+    reach, variety = float(q.abs().amax() * k.abs().amax()), f"{window} {q.shape[1:]} {v.shape[1:]}"
+    yield Sighting("attention", sink, read, "The layer whose first key draws most weight.", variety)
+    yield Sighting("attention", reach, read, "The layer with the largest q and k.", variety)
 
 
 def _paged(**pools: Any) -> dict[str, Any]:
@@ -273,7 +176,7 @@ def _paged(**pools: Any) -> dict[str, Any]:
 def _absorbed(call: Call, shared: Mapping[str, Any], k: Any) -> list[Any]:
     """Latent attention as engines run it: the keys' projection goes into q, the values' last."""
     weight = getattr(getattr(call.module, "kv_b_proj", None), "weight", None)
-    latents = [_rows(one.args[0]) for one in call.products if one.args[1] is weight]
+    latents = [rows_of(x) for x, w, _ in call.products if w is weight]
     if not latents or len(latents[0]) != len(k):
         return []
     q, plain = shared["q"], call.module.qk_nope_head_dim
@@ -286,60 +189,61 @@ def _absorbed(call: Call, shared: Mapping[str, Any], k: Any) -> list[Any]:
     def projected(results: Arrays) -> Arrays:
         return {"out": np.einsum("thc,hdc->thd", results["out"], values)}
 
-    return [(_reading("mla", given | {"value_dim": latents[0].shape[1]}, {}), projected)]
+    return [(reading("mla", given | {"value_dim": latents[0].shape[1]}, {}), projected)]
 
 
 def router(call: Call) -> Iterator[Sighting]:
     """Its rule is for float32 weights, so the module is run again in that type."""
-    module, x = call.module, _rows(call.args[0])
-    k, bias = module.top_k, getattr(module, "e_score_correction_bias", None)
-    ranked = _rows(call.result[0]).float().sort(descending=True).values
+    module, (x, *rest) = call.module, call.args
+    x, k, holder = rows_of(x), module.top_k, getattr(module, "moe_statics", module)
+    bias = _first(holder, "e_score_correction_bias", default=(*rest, None)[0])
+    ranked = rows_of(call.result[0]).float().sort(descending=True).values
     closeness = ranked[:, min(k, ranked.shape[1] - 1)] - ranked[:, k - 1]
 
     def read() -> Iterator[Reading]:
-        rows = _hardest(closeness, most=64)
+        rows = hardest(closeness, most=64)
         rows = torch.cat([rows, closeness.argsort(descending=True)[:16]]).unique()
         wide = {name: own.float() for name, own in module.state_dict().items()}
-        logits, weights, ids = torch.func.functional_call(module, wide, (x[rows].float(),))
-        given = {"logits": logits, "k": k, "bias": None if bias is None else bias.float()}
-        given["scale"] = float(getattr(module, "routed_scaling_factor", 1))
-        given |= {
-            "groups": getattr(module, "num_group", 1),
-            "top_groups": getattr(module, "topk_group", 1),
-        }
-        for scoring, renormalize in product(["softmax", "sigmoid"], [True, False]):
-            own = given | {"scoring": scoring, "renormalize": renormalize}
-            yield _reading("router", own, {"ids": ids.int(), "weights": weights})
+        logits, weights, ids = torch.func.functional_call(module, wide, (x[rows].float(), *rest))
+        given = {"logits": logits, "k": k, "bias": bias if bias is None else bias.float().flatten()}
+        scales = "routed_scaling_factor", "router_scaling_factor", "route_scale"
+        given["scale"] = float(_first(module, *scales, default=1))
+        groups = {"groups": _first(module, "num_group", "n_group")}
+        groups["top_groups"] = _first(module, "topk_group")
+        for scoring, renormalize, more in product(
+            ["softmax", "sigmoid"], [True, False], [groups, {}]
+        ):
+            own = given | more | {"scoring": scoring, "renormalize": renormalize}
+            yield reading("router", own, {"ids": ids.int(), "weights": weights})
 
     yield Sighting("router", float(closeness.max()), read, "The layer with the nearest tie.")
 
 
-def moe(call: Call) -> list[Sighting]:
+def moe(call: Call) -> Iterator[Sighting]:
     """A case holds few experts, so the module is run again on just their tokens."""
     module, (x, ids, weights) = call.module, (*call.args, *call.named.values())
-    x, first, second = _rows(x), module.gate_up_proj, module.down_proj
+    x, first, second = rows_of(x), module.gate_up_proj, module.down_proj
     each = first[0].numel() + second[0].numel()
-    if each > _MOST_EXPERT_WEIGHTS:
-        raise LeftOut(f"an expert has over {_MOST_EXPERT_WEIGHTS:,} weights")
+    require(each <= _MOST_EXPERT_WEIGHTS, f"experts of over {_MOST_EXPERT_WEIGHTS:,} weights each")
 
     def read(rows: Any) -> Iterator[Reading]:
         room = max(_EXPERT_WEIGHTS // each, 1)
         if len(first) > room:
-            rows = _standing_out(x).argsort(descending=True)[: max(room // ids.shape[1], 1)]
+            rows = standing_out(x).argsort(descending=True)[: max(room // ids.shape[1], 1)]
         chosen, shares = ids[rows, :room], weights[rows, :room]
         used, renamed = chosen.unique(return_inverse=True)
         given = {"x": x[rows], "ids": renamed.int(), "weights": shares.float()}
         y = {"y": module(x[rows], chosen, shares)}
         w1, w2 = first[used], second[used]
         if w1.shape[2] == x.shape[1] == w2.shape[1]:
-            yield _reading("moe", given | {"w1": w1, "w2": w2}, y)
+            yield reading("moe", given | {"w1": w1, "w2": w2}, y)
         if hasattr(module, "gate_up_proj_bias"):  # gpt-oss: transposed, and gates alternate
             order = torch.arange(w1.shape[2]).view(-1, 2).T.flatten()
             given |= {"w1": w1.mT[:, order], "b1": module.gate_up_proj_bias[used][:, order]}
             given |= {"w2": w2.mT, "b2": module.down_proj_bias[used], "beta": 1.0}
-            yield _reading("moe", given | {"limit": module.limit, "alpha": module.alpha}, y)
+            yield reading("moe", given | {"limit": module.limit, "alpha": module.alpha}, y)
 
-    return _massive("moe", x, read)
+    yield massive("moe", x, read)
 
 
 def delta_rule(call: Call) -> Iterator[Sighting]:
@@ -347,57 +251,40 @@ def delta_rule(call: Call) -> Iterator[Sighting]:
     g, beta = (call.named[name][0, :80].float() for name in ("g", "beta"))
 
     def read() -> Iterator[Reading]:
-        heads = _hardest(g.amax(0), -g.amin(0), most=4)
+        heads = hardest(g.amax(0), -g.amin(0), most=4)
         of_keys = heads // (v.shape[1] // k.shape[1])
         state = call.named.get("initial_state")
         state = torch.zeros(1, v.shape[1], k.shape[2], v.shape[2]) if state is None else state
         given = {"q": q[:, of_keys], "k": k[:, of_keys], "v": v[:, heads], "g": g[:, heads]}
-        given |= {
-            "beta": beta[:, heads],
-            "state": state[:, heads].float(),
-            "scale": k.shape[2] ** -0.5,
-        }
-        given |= {"offsets": _offsets(len(q)), "slots": np.zeros(1, I32)}
+        given |= {"beta": beta[:, heads], "state": state[:, heads].float()}
+        given |= {"scale": k.shape[2] ** -0.5, **_one_sequence(len(q))}
         given["l2norm"] = bool(call.named.get("use_qk_l2norm_in_kernel"))
-        yield _reading("gated_delta_rule", given, {"out": call.result[0][0, :80, heads]})
+        yield reading("gated_delta_rule", given, {"out": call.result[0][0, :80, heads]})
 
     yield Sighting("gated_delta_rule", float(-g.min()), read, "The layer with the strongest decay.")
 
 
-def convolution(call: Call) -> list[Sighting]:
-    x, weight, *rest = call.args
-    return _convolved(call, x, x.new_zeros(1, *weight.shape), weight, *rest)
-
-
-def convolution_step(call: Call) -> list[Sighting]:
-    return _convolved(call, *call.args)
-
-
-def _convolved(call: Call, x: Any, state: Any, weight: Any, bias: Any = None) -> list[Sighting]:
-    x, y = x[0].T[:80], call.result[0].T[:80]
-
-    def read(_: Any) -> Iterator[Reading]:
-        given = {"x": x, "weight": weight, "bias": bias, "state": state[..., 1 - weight.shape[1] :]}
-        given |= {"offsets": _offsets(len(x)), "slots": np.zeros(1, I32)}
-        yield _reading(
-            "causal_conv1d", given | {"silu": bool(call.named.get("activation"))}, {"y": y}
-        )
-
-    return _massive("causal_conv1d", x, read)
+def convolution(call: Call) -> Iterator[Sighting]:
+    x, *rest = call.args
+    state = rest.pop(0) if call.name.endswith("update") else x.new_zeros(1, *rest[0].shape)
+    (weight, bias, activation, *_), x, y = (*rest, None, None), x[0].T[:80], call.result[0].T[:80]
+    given = {"x": x, "weight": weight, "bias": bias, "state": state[..., 1 - weight.shape[1] :]}
+    given |= {"silu": bool(call.named.get("activation", activation)), **_one_sequence(len(x))}
+    yield massive("causal_conv1d", x, lambda _: [reading("causal_conv1d", given, {"y": y})])
 
 
 def sampling(call: Call) -> Iterator[Sighting]:
     """The model does not filter its logits, so there is nothing to check."""
     logits = call.args[0].float()
-    settings = [
-        (0.7, 50, 0.9, 0),
-        (1, 0, 0.95, 0),
-        (0.6, 20, 0.95, 0),
-        (1.3, 0, 1, 0.05),
-        (0, 0, 1, 0),
-    ]
-    temperature, top_k, top_p, min_p = np.resize(np.array(settings, F32), (len(logits), 4)).T
+    temperature, top_k, top_p, min_p = np.resize(np.array(_SETTINGS, F32), (len(logits), 4)).T
     given = {"logits": logits, "temperature": temperature, "top_k": cast(top_k, I32)}
     given |= {"top_p": top_p, "min_p": min_p}
-    for one in _reading("filter_logits", given, {}), _reading("softmax", {"x": logits}, {}):
+    rows = _DRAWS * len(logits)
+    whole = {name: (rows, *one.shape[1:]) for name, one in given.items()} | {"ids": (rows,)}
+    drawn = given | {"temperature": np.tile(temperature, _DRAWS), "seed": 1}
+    for one in (
+        reading("filter_logits", given, {}),
+        reading("sample", drawn, {}, repeated=whole),
+        reading("softmax", {"x": logits}, {}),
+    ):
         yield Sighting(one.op, len(logits), [one].copy, "Real logits.")

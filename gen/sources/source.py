@@ -16,6 +16,8 @@ from ..define.draws import Draws
 from ..define.geometry import require
 from ..define.operation import Arrays, Draft, Operation
 
+NEVER_COVERED = "embedding lookups and plain additions"
+
 
 @dataclass(frozen=True)
 class Source:

@@ -280,7 +280,6 @@ def _with_bias_of(profile: str, table: dict[str, Stages]) -> list[Model]:
     return models(partial(reference, bias_to=PROFILES[profile].bias_to), table, profile)
 
 
-
 def _admit(logits: Any, bias: Any = None, **options: Any) -> None:
     RouterGeometry(*logits.shape, bias=bias is not None, **options)
 
