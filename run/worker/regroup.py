@@ -40,12 +40,13 @@ class Regrouping:
         source, batch = self.source, self.source.batch
         inputs = {**source.inputs, **self._taken(source.inputs)}
         for name in batch.offsets:
-            ends = np.cumsum([0, *np.resize(self._lengths[name], self.size)])
-            inputs[name] = narrowed(name, ends, source.inputs[name].tile.dtype)
+            lengths = self._lengths[name]
+            starts = (np.cumsum(lengths) - lengths).astype(source.inputs[name].dtype)
+            inputs[name] = _ascending(name, starts, int(lengths.sum()), 0, self.size + 1)
         for name, axis in batch.written_pools.items():
             inputs[name] = repeated_pool(source.inputs[name].whole(), axis, self._repeats)
         for name in self._written_indices:
-            inputs[name] = self._with_places_of_their_own(name, inputs[name].whole())
+            inputs[name] = self._with_places_of_their_own(name, inputs[name])
         outputs = {
             name: inputs[name].layout if name in inputs else self._layout(name, layout)
             for name, layout in source.outputs.items()
@@ -118,27 +119,40 @@ class Regrouping:
         tile = resized(layout.tile, axis, len(rows))
         return Layout(layout.dtype, resized(layout.shape, axis, length), tile)
 
-    def _with_places_of_their_own(self, name: str, index: np.ndarray) -> Tiled:
+    def _with_places_of_their_own(self, name: str, index: Tiled) -> Tiled:
         """Each repeat points into a copy of the pool of its own."""
-        batch, (rows, length) = self.source.batch, self._rows(name)
-        repeat = np.arange(length) // max(len(rows), 1)
-        shift = repeat.reshape(resized((1,) * index.ndim, batch.axes[name], length))
-        return shifted(name, index, shift * batch.extent(name))
+        batch = self.source.batch
+        axis = batch.axes[name]
+        first = Tiled(index.tile, resized(index.shape, axis, index.tile.shape[axis])).whole()
+        return _ascending(name, first, batch.extent(name), axis, index.shape[axis])
+
+
+def _ascending(name: str, first: np.ndarray, step: int, axis: int, length: int) -> Tiled:
+    """Repeats of `first`, each a step higher but for its padding. They may be millions."""
+    period, shape = first.shape[axis], resized(first.shape, axis, length)
+    if not first.size:
+        return Tiled(np.empty(shape, first.dtype), shape)
+    repeats = -(-length // period)
+    _check_range(name, int(first.max()) + (repeats - 1) * step, first.dtype)
+    rises = np.repeat((step * np.arange(repeats)).astype(first.dtype), period)[:length]
+    values = Tiled(first >= 0, shape).whole() * rises.reshape(resized((1,) * first.ndim, axis, -1))
+    return Tiled(np.add(values, Tiled(first, shape).whole(), out=values), shape)
 
 
 def repeated_pool(pool: np.ndarray, axis: int, copies: int) -> Tiled:
     return Tiled(pool, resized(pool.shape, axis, pool.shape[axis] * copies))
 
 
-def shifted(name: str, index: np.ndarray, by: np.ndarray | int) -> Tiled:
+def shifted(name: str, index: np.ndarray, by: int) -> Tiled:
     """Padding stays what it is."""
-    return narrowed(name, np.where(index < 0, index, index.astype(I64) + by), index.dtype)
+    values = np.where(index < 0, index, index.astype(I64) + by)
+    _check_range(name, values.max(initial=0), index.dtype)
+    return Tiled(values.astype(index.dtype), values.shape)
 
 
-def narrowed(name: str, values: np.ndarray, dtype: np.dtype) -> Tiled:
-    if values.max(initial=0) > np.iinfo(dtype).max:
+def _check_range(name: str, largest: int, dtype: np.dtype) -> None:
+    if largest > np.iinfo(dtype).max:
         raise Unavailable(f"the type of {name} cannot count so far")
-    return Tiled(values.astype(dtype), values.shape)
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
