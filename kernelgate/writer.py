@@ -34,11 +34,11 @@ def write_in_place(path: Path, cases: Iterable[Case], origin: Mapping[str, Any])
         fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
     ):
         tensors = _Tensors(file.create_group("tensors"))
-        operations, entries, candidates = {}, {}, []
+        signatures, entries, candidates = {}, {}, []
         for case in cases:
             if case.id in entries:
                 raise GateError(f"two cases are called {case.id}")
-            operations[case.op] = asdict(case.signature)
+            signatures[case.op] = case.signature
             entries[case.id] = _record(case, tensors)
             entry = Entry.from_record(entries[case.id], tensors.index)
             try:
@@ -53,7 +53,7 @@ def write_in_place(path: Path, cases: Iterable[Case], origin: Mapping[str, Any])
             "format_version": fileformat.VERSION,
             "generator": f"kernelgate {__version__}",
             "origin": origin,
-            "operations": operations,
+            "operations": {op: asdict(signature) for op, signature in signatures.items()},
             "case_count": len(entries),
             "cases": list(entries.values()),
             "tensors": tensors.index,

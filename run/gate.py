@@ -2,9 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from kernelgate.errors import GateError
 from kernelgate.terminal import progress, say
@@ -55,10 +57,7 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
             open_pool(options, runner, plan.tasks) as pool,
             nullcontext(lambda: None) if options.in_process else bar as step,
         ):
-            for tasks in plan.by_kernel():
-                _run_kernel(pool, options, tasks, files.known, step, findings)
-                if _ends_run(options, results[-1]):
-                    break
+            _run_kernels(pool, options, plan.by_kernel(), files.known, step, findings)
             endings = pool.finish()
     has_all = len(results) == len(plan.tasks)
     if baseline := options.baseline and baseline_for(options.baseline, files.earlier, whole.tasks):
@@ -83,36 +82,29 @@ def _ends_run(options: Options, result: Result) -> bool:
     return result.failed and (options.stop_at_failure or is_lost)
 
 
-def _run_kernel(
-    pool: Pool,
-    options: Options,
-    tasks: Sequence[Task],
-    known: Mapping[str, str],
-    step: Callable[[], None],
-    findings: Findings,
-) -> None:
-    """Adds to `findings`. Failures print by cause at the end; if that is far, one is announced."""
-    finished: list[Finished] = []
-    notice, first = None, len(results := findings.results)
-    try:
-        for one in pool.run_tasks(options, tasks, known):
-            finished.append(one)
-            results.append(result := one.result)
-            step()
-            for note in (note for note in one.notes if note not in findings.notes):
-                findings.notes = [*findings.notes, note]
-                say(f"note: {note}")
-            if _ends_run(options, result):
-                break
-            if result.failed and not notice:
-                notice = threading.Timer(_NOTICE_SECONDS, _announce, [result])
-                notice.start()
-    finally:  # an interrupted run still says what it has found
-        if notice:
-            notice.cancel()
-        places = {task.entry.id: place for place, task in enumerate(tasks)}
-        finished.sort(key=lambda one: places[one.result.id])
-        named, causes = find_causes(finished, options.ops)
+@dataclass
+class _Tally:
+    """Of one kernel on one file."""
+
+    tasks: Sequence[Task]
+    finished: list[Finished] = field(default_factory=list)
+    notice: threading.Timer | None = None
+
+    def add(self, one: Finished) -> None:
+        """Failures print by cause at the end; if that is far, one is announced."""
+        self.finished.append(one)
+        if one.result.failed and not self.notice:
+            self.notice = threading.Timer(_NOTICE_SECONDS, _announce, [one.result])
+            self.notice.start()
+
+    def close(self, options: Options, findings: Findings) -> None:
+        if self.notice:
+            self.notice.cancel()
+        places = {task.entry.id: place for place, task in enumerate(self.tasks)}
+        self.finished.sort(key=lambda one: places[one.result.id])
+        first = len(results := findings.results)
+        results += [one.result for one in self.finished]  # in case the diagnosis is interrupted
+        named, causes = find_causes(self.finished, options.ops)
         remarks = {cause.smallest.id: cause.remarks for cause in causes}
         results[first:] = [
             replace(one, remarks=remarks[one.id], rerun=rerun_command(options, one))
@@ -120,8 +112,37 @@ def _run_kernel(
             else one
             for one in named
         ]
+        self.finished.clear()  # it holds the wrong outputs
         for cause in causes:
             say(*failure_lines(options, cause.smallest, cause.remarks))
+
+
+def _run_kernels(
+    pool: Pool,
+    options: Options,
+    by_kernel: Sequence[Sequence[Task]],
+    known: Mapping[str, str],
+    step: Callable[[], None],
+    findings: Findings,
+) -> None:
+    """Adds to `findings`. No worker waits for a kernel's last case, but they report in order."""
+    tallies = {tasks[0].group: _Tally(tasks) for tasks in by_kernel}
+    waiting = deque(tallies.values())
+    try:
+        for one in pool.run_tasks(options, list(chain(*by_kernel)), known):
+            tallies[one.task.group].add(one)
+            step()
+            for note in (note for note in one.notes if note not in findings.notes):
+                findings.notes = [*findings.notes, note]
+                say(f"note: {note}")
+            if _ends_run(options, one.result):
+                break
+            while waiting and len(waiting[0].finished) == len(waiting[0].tasks):
+                waiting.popleft().close(options, findings)
+    finally:  # an interrupted run still says what it has found
+        with ExitStack() as stack:
+            for tally in reversed(waiting):
+                stack.callback(tally.close, options, findings)
 
 
 def _announce(result: Result) -> None:

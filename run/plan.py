@@ -33,6 +33,11 @@ class Task:
     skip: str | None = None  # why the kernel cannot take the case
     copy: int = 1  # which of the selected cases with this id it is
 
+    @property
+    def group(self) -> tuple[VectorFile, int]:
+        """What the tasks of one kernel on one file share."""
+        return self.vectors, self.kernel_index
+
     def is_huge(self, options: Options) -> bool:
         """Whether it is or gets a huge batch. Those must take turns for the device's memory."""
         is_marked = options.stress or not HUGE.isdisjoint(self.entry.marks)
@@ -49,7 +54,7 @@ class Plan:
         """The tasks of each kernel on each file."""
         groups: dict[tuple[VectorFile, int], list[Task]] = {}
         for task in self.tasks:
-            groups.setdefault((task.vectors, task.kernel_index), []).append(task)
+            groups.setdefault(task.group, []).append(task)
         return list(groups.values())
 
 

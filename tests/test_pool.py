@@ -110,6 +110,28 @@ def test_the_report_is_that_of_one_worker(gate, impl, path):
     assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in three.cases]
 
 
+def test_no_worker_waits_for_the_last_case_of_a_kernel(gate, impl, vectors):
+    mine = impl("""
+        import os, time
+        from kernelgate.kernels.cpu import act
+
+        @kernelgate.kernel("cast_e4m3")
+        def first(x, a):
+            while not os.path.exists("begun"):
+                time.sleep(0.01)
+            act.cast_e4m3(-x, a)
+
+        @kernelgate.kernel("cast_e4m3")
+        def second(x, a):
+            open("begun", "w").close()
+            act.cast_e4m3(2 * x, a)
+    """)
+    ran = gate("run", vectors("cast_e4m3/tails/*"), "--impl", mine, "--workers", 3, "--timeout", 20)
+    assert set(ran.verdicts) == {"fail"}
+    kernels = [case["kernel"] for case in ran.cases]
+    assert kernels == sorted(kernels) and len(set(kernels)) == 2
+
+
 @pytest.mark.parametrize(
     ("later", "words"),
     [

@@ -1,11 +1,11 @@
-"""Keeps one worker or several busy on a kernel's cases, while the gate judges those that are done.
+"""Keeps one worker or several busy on a run's cases, while the gate judges those that are done.
 
 A small case costs far more on the host than on the GPU, and so does compiling. Several workers can
 therefore share one GPU.
 """
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -68,15 +68,14 @@ class Pool:
         for task in tasks:
             (huge if task.is_huge(options) and len(shares) > 1 else shares[0]).append(task)
         running: dict[Future[Answered], int] = {}
-        huge_to_come = sum(task.is_huge(options) for task in tasks)
+        huge_to_come = Counter(task.group for task in tasks if task.is_huge(options))
 
         def start_next(place: int) -> None:
-            nonlocal huge_to_come
             own = huge if huge and place == 0 else shares[place]
             if not is_over() and (task := _take(own, max(shares, key=len))):
                 case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
-                huge_to_come -= task.is_huge(options)
-                work = self.runners[place], options, task, case, huge_to_come > 0
+                huge_to_come[task.group] -= task.is_huge(options)
+                work = self.runners[place], options, task, case, huge_to_come[task.group] > 0
                 running[threads.submit(launch, *work)] = place
 
         for place in range(len(self.runners)):
