@@ -232,6 +232,16 @@ def test_correct_variants_pass_any_chain_of_steps(chain, seed, dtype, n, offset)
         lambda x: np.take_along_axis(x, np.arange(24).reshape(4, 6) % 5, 1) - x.min(),
         lambda x: np.logaddexp(x, 1) + 2**x + np.log2(abs(x) ** 1.3 + 1) + (x > 0) * np.round(x, 1),
         lambda x: x / np.linalg.norm(x, axis=1, keepdims=True) + np.outer(x @ x[0], x.cumsum(0)[2]),
+        lambda x: np.hypot(x, x[0]) + np.trunc(3 * x) + np.log10(abs(x)),
+        lambda x: np.select([x < 0, x < 1], [x[0], x * x], 7) + np.count_nonzero(x > 0, axis=0),
+        lambda x: x * (x > 1).any(1)[:, None] + (x > -1).all(axis=1, keepdims=True) * x[1],
+        lambda x: np.add.accumulate(x) + np.add.reduce(x) * np.minimum.reduce(x, 1, keepdims=True),
+        lambda x: np.logaddexp.reduce(x) + np.logaddexp.reduce(x, axis=-1, keepdims=True),
+        lambda x: np.inner(x, x) @ x + (np.vecdot(x, x) + np.tensordot(x, x[0], 1))[:, None],
+        lambda x: np.tensordot(x[:, :, None] * x[0], x[:, :, None] * x[:, None], ([2, 0], [1, 0]))[
+            :4
+        ],
+        lambda x: np.column_stack([x[:, -1], x[:, :-1]]) * np.add.reduce(np.arange(3)),
     ],
 )
 def test_a_formula_is_read_as_numpy_runs_it(formula):

@@ -1,6 +1,5 @@
 """The known mistakes and the correct variants that follow from a formula's primitive steps."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from kernelgate.errors import Unsupported
 
 from .accumulators import summed_in
 from .bounds import U32, row_sum
-from .operation import Arrays, Model, Operation, Stage
+from .operation import Arrays, Model, Operation, Stage, apply_change
 from .reading import FormulaError, read
 from .replay import replay, roundable
 from .roundings import in_lanes, to_bf16, to_f16, truncated, without_f16_subnormals
@@ -36,11 +35,8 @@ def changed(
         known = operation.with_defaults(given) | {"dtype": operation.case_type(case)}
 
         def new(name: str, **more: Any) -> Any:
-            needs, scope = inspect.signature(changes[name]).parameters, known | more
-            scope["value"] = scope.get(name)
-            if any(scope.get(need) is None for need in needs):
-                raise Unsupported
-            return changes[name](**{need: scope[need] for need in needs})
+            scope = known | more
+            return apply_change(changes[name], scope | {"value": scope.get(name)})
 
         def change(step: Step, _: list[np.ndarray], value: np.ndarray) -> Any:
             names = [name for name, one in variables.items() if one is step]

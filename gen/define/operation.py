@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import cached_property, wraps
+from functools import cached_property, lru_cache, wraps
 from typing import Any
 
 import numpy as np
 
 from kernelgate.case import Signature
 from kernelgate.dtypes import BF16, F32
+from kernelgate.errors import Unsupported
 from kernelgate.roles import Role
 from kernelgate.rules import Rule
 from kernelgate.tiled import Shape, Tiled
@@ -270,6 +271,23 @@ def operation(**tensors: Axes | Tensor) -> Callable[[Callable[..., Any]], Operat
     """
     declared = {name: t if isinstance(t, Tensor) else Tensor(t) for name, t in tensors.items()}
     return lambda formula: Operation(formula, declared, formula.__name__, formula.__name__)
+
+
+def apply_change(change: Stage, known: Mapping[str, Any]) -> Any:
+    """Call it with the values that it names. Where one is missing, its model does not apply."""
+    needs = _needs(change)
+    if any(known.get(need) is None for need in needs):
+        raise Unsupported
+    return change(**{need: known[need] for need in needs})
+
+
+@lru_cache(maxsize=4096)
+def _needs(change: Stage) -> list[str]:
+    return [
+        name
+        for name, one in inspect.signature(change).parameters.items()
+        if one.default is one.empty
+    ]
 
 
 def names_profile(function: Callable[..., Any]) -> bool:

@@ -13,6 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from kernelgate.dtypes import F32, F64
 from kernelgate.tiled import Shape
 
+from .spellings import SPELLINGS
 from .trace import RECORDING, Mark, Refused, Step, record
 
 ARITHMETIC = {"add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "absolute"}
@@ -25,7 +26,7 @@ _MOVES = {
     "roll", "flip", "tril", "triu", "diagonal", "matrix_transpose",
 }  # fmt: skip
 _GATHERS = {"take", "take_along_axis", "repeat", "tile", "broadcast_to", "sliding_window_view"}
-_JOINS = {"concatenate", "stack", "hstack", "vstack"}
+_JOINS = {"concatenate", "stack", "hstack", "vstack", "column_stack"}
 _NO_VALUES = "a floating tensor has no values while the formula is read"
 
 
@@ -91,11 +92,12 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         name, (out,) = ufunc.__name__, options.pop("out", [None])
-        if method != "__call__" or options:
-            how = f".{method}" if method != "__call__" else f" with {', '.join(options)}="
-            raise Refused(f"np.{name}{how} has no error model")
-        result = _known(ufunc, args, {}) if name != "matmul" else None
-        result = _ufunc(name, args) if result is None else result
+        if method != "__call__":
+            name, ufunc = f"{name}.{method}", getattr(ufunc, method)
+        elif options:
+            raise Refused(f"np.{name} with {', '.join(options)}= has no error model")
+        result = _known(ufunc, args, options) if name != "matmul" and method != "at" else None
+        result = _ufunc(name, args, options) if result is None else result
         if isinstance(out, Traced):
             out.step = result.step
         return out if isinstance(out, Traced) else result
@@ -171,9 +173,9 @@ def rearranged(function: Callable[[np.ndarray], np.ndarray], value: Any) -> Any:
     return _move(function, [value]) if isinstance(value, Traced) else function(value)
 
 
-def _ufunc(name: str, args: Sequence[Any]) -> Traced:
+def _ufunc(name: str, args: Sequence[Any], options: dict[str, Any]) -> Traced:
     if name in _COMPOSED:
-        return _COMPOSED[name](*args)
+        return _COMPOSED[name](*args, **options)
     if name in COMPARISONS or (name in LOGIC and all(constant(a).step.is_truth for a in args)):
         return _step(name, *args, is_truth=True)
     if name not in ARITHMETIC | FUNCTIONS | STAIRS:
@@ -325,21 +327,6 @@ def _where(condition: Any, a: Any, b: Any) -> Traced:
     return _step("where", condition if condition.step.is_truth else condition != 0, a, b)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for limit, nearer in (
-        (a_min, np.maximum),
-        (min, np.maximum),
-        (a_max, np.minimum),
-        (max, np.minimum),
-    ):
-        a = a if limit is None else nearer(a, limit)
-    return a
-
-
-def _round(a: Traced, decimals: int = 0) -> Any:
-    return np.rint(a * 10**decimals) / 10**decimals
-
-
 def _full_like(a: Traced, fill_value: Any, dtype: Any = None, shape: Any = None) -> Traced:
     is_float = dtype is None or np.dtype(dtype).kind == "f"
     filling = constant(fill_value).astype(F64 if is_float else dtype)
@@ -348,29 +335,21 @@ def _full_like(a: Traced, fill_value: Any, dtype: Any = None, shape: Any = None)
 
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "positive": lambda a: Traced(a.step),
-    "fabs": np.absolute,
-    "square": lambda a: a * a,
-    "reciprocal": lambda a: 1 / a,
     "power": _power,
     "exp2": lambda a: np.exp(_inner(a * math.log(2))),
     "log2": lambda a: _inner(np.log(a)) / math.log(2),
-    "logaddexp": lambda a, b: np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))),
-    "fmax": np.maximum,
-    "fmin": np.minimum,
-    "clip": _clip,
-    "round": _round,
+    "log10": lambda a: _inner(np.log(a)) / math.log(10),
+    "erf": lambda a: _step("erf", a),
     "where": _where,
     "sum": partial(_reduced, "sum"),
     "max": partial(_reduced, "max"),
     "min": lambda a, *rest, **options: -_reduced("max", -a, *rest, **options),
     "mean": _mean,
     "var": _var,
-    "std": lambda *args, **options: np.sqrt(_var(*args, **options)),
     "norm": _norm,
     "cumsum": _cumsum,
     "matmul": _matmul,
     "dot": _dot,
-    "outer": lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
     "einsum": _einsum,
     "split": partial(_split, np.split),
     "array_split": partial(_split, np.array_split),
@@ -379,11 +358,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "zeros_like": lambda a, dtype=None, shape=None: _full_like(a, 0.0, dtype, shape),
     "ones_like": lambda a, dtype=None, shape=None: _full_like(a, 1.0, dtype, shape),
 }
-_COMPOSED |= {
-    "amax": _COMPOSED["max"],
-    "amin": _COMPOSED["min"],
-    "empty_like": _COMPOSED["zeros_like"],
-}
+_COMPOSED |= SPELLINGS | {"empty_like": _COMPOSED["zeros_like"]}
 
 
 class TracingNumPy:

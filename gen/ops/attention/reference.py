@@ -13,7 +13,7 @@ from kernelgate.dtypes import F32
 from kernelgate.errors import Unsupported
 from kernelgate.tiled import Tiled
 
-from ...define.operation import Arrays, Stage
+from ...define.operation import Arrays, Stage, apply_change
 
 _ABSENT = dict.fromkeys(
     ["sinks", "mask", "window", "softcap", "k_scale", "v_scale", "page_table", "kv_offsets"]
@@ -45,11 +45,7 @@ class Stages:
         known = vars(self)
         known[name] = known["value"] = value
         if change := self.changes.get(name):
-            code = change.__code__
-            needs = code.co_varnames[: code.co_argcount - len(change.__defaults__ or ())]
-            if any(known.get(need) is None for need in needs):
-                raise Unsupported
-            known[name] = change(*(known[need] for need in needs))
+            known[name] = apply_change(change, known)
 
 
 def _common_form(case: Mapping[str, Any], real: np.dtype) -> dict[str, Any]:
