@@ -1,4 +1,4 @@
-"""The keys of six models' config.json that bear on their kernels."""
+"""The keys of six models' config.json that bear on their kernels and are not the defaults."""
 
 BF16 = {"torch_dtype": "bfloat16"}
 PUBLISHED = {
@@ -26,7 +26,10 @@ PUBLISHED = {
             "type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32,
             "beta_slow": 1, "original_max_position_embeddings": 4096,
         },
-        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "quantization_config": {
+            "quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+        },
     },
     "gemma-3": BF16 | {
         "model_type": "gemma3",
@@ -43,6 +46,9 @@ PUBLISHED = {
             "rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
             "truncate": False, "original_max_position_embeddings": 4096,
         },
-        "quantization_config": {"quant_method": "mxfp4"},
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
+        },
     },
 }  # fmt: skip

@@ -103,12 +103,22 @@ def test_a_file_gives_its_tensors_and_its_model(gate, tmp_path):
     assert gate("run", "v", "--impl", "cpu", "--shard", "1/4").status == 0
 
 
+def test_tensors_tell_of_head_norms_and_an_unread_key_is_named(tmp_path):
+    keys = TINY | {"vocab_size": 9, "clamp_kqv": 8.0}
+    for names in ["blk.0.attn_q.weight"], ["blk.0.attn_q_norm.weight"]:
+        tensors, metadata = header_of(write(tmp_path / "a.gguf", "command-r", keys, names))
+        config = config_of(metadata, tensors)
+        assert (("layer_norm", "head") in geometries(config)) == ("norm" in names[0])
+        assert "clamp_kqv" in config.left_out[0]
+
+
 @pytest.mark.parametrize(
     ("architecture", "keys", "cause"),
     [
         ("mamba", TINY, "the architecture 'mamba' is none of"),
         ("llama", {}, "no single number for llama.embedding_length"),
         ("llama", TINY | {"head_count": [2, 4]}, "for llama.attention.head_count"),
+        ("llama", TINY | {"vocab_size": 9, "head_count_kv": [1, 2]}, "head_count_kv"),
         ("llama", TINY, "for llama.vocab_size"),
     ],
 )

@@ -34,6 +34,8 @@ TINY = {
     "intermediate_size": 40,
 }  # fmt: skip
 MODEL_TYPES = [name for name in ARCHITECTURES if name != "kimi_k2"]  # not in transformers
+# The helpers below cannot read these models' modules. test_config_and_model.py runs them.
+UNUSUAL = r"gpt(2|j|_bigcode|_neox)|codegen|falcon|phimoe|hybrid|nemotron|jamba|bamba|lfm|v1_moe"
 LACKING = {  # these have no default that transformers can run
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "num_experts_per_tok": 6, "n_shared_experts": 2},
@@ -164,7 +166,7 @@ def test_a_partial_rotary_factor_that_the_model_ignores_is_named(model_type):
     ("changes", "named", "lost"),
     [
         ({"rope_scaling": {"type": "longrope"}}, "'longrope'", {"rope"}),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'", {"rope"}),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "a dynamic scaling", set()),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor", {"rope"}),
         ({"rope_parameters": {"mrope_section": [4, 6, 6]}}, "mrope_section", set()),
         ({"rope_scaling": LLAMA3, "partial_rotary_factor": 0.5}, "partial_rotary", {"rope"}),
@@ -268,6 +270,76 @@ def test_caps_and_multipliers():
     assert [g.factor for g in of(found, "multiply")] == [12, 0.22, 1 / 8]
 
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def compressed(format, inputs, **weights):
+    group = {"weights": weights, "input_activations": inputs and {"num_bits": weights["num_bits"]}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"0": group}}
+
+
+@pytest.mark.parametrize(
+    ("given", "product", "quantizer", "experts"),
+    [
+        (FP8, "scaled_gemm e4m3 block", "e4m3 128 False", "e4m3"),
+        (FP8 | {"scale_fmt": "ue8m0"}, "scaled_gemm e4m3 block", "e4m3 128 True", "e4m3"),
+        ({"quant_method": "fp8"}, "scaled_gemm e4m3 tensor", None, None),
+        ({"quant_method": "gptq", "bits": 4}, "int4_gemm f16 gptq 128", None, None),
+        (
+            {"quant_method": "gptq", "bits": 4, "group_size": -1},
+            "int4_gemm f16 gptq 256", None, None,
+        ),
+        (
+            {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"},
+            "int4_gemm f16 awq 64", None, None,
+        ),
+        (
+            compressed("pack-quantized", None, num_bits=4, type="int", group_size=32),
+            "int4_gemm f16 gptq 32", None, None,
+        ),
+        (
+            compressed("int-quantized", True, num_bits=8, type="int", strategy="channel"),
+            "scaled_gemm i8 row", "int8 256 False", None,
+        ),
+        (
+            compressed("nvfp4-pack-quantized", True, num_bits=4, type="float", group_size=16),
+            "fp4_gemm e2m1 nvfp4", "nvfp4 None False", None,
+        ),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemm f16", None, "plain"),
+    ],
+)  # fmt: skip
+def test_a_quantized_model_gets_its_products(given, product, quantizer, experts):
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 128}
+    found, left_out = reading(TINY | sizes | {"quantization_config": given})
+    keys = "dtype", "granularity", "packing", "format", "group"
+    (op, g), *rest = ((op, vars(g)) for (op, label), g in found.items() if label == "q")
+    assert " ".join([op, *(str(g[key]) for key in keys if key in g)]) == product
+    assert [f"{g['format']} {g['group']} {g['ceil']}" for _, g in rest] == [quantizer][
+        : bool(quantizer)
+    ]
+    assert found["moe", "experts"].format == (experts or "plain")
+    assert ("moe is made with plain weights" in left_out) == (not experts)
+    assert ("products of awq" in left_out) == (op == "gemm")
+
+
+def test_layers_that_a_quantization_exempts_get_plain_products_too():
+    def has_gemm(*names):
+        given = FP8 | {"modules_to_not_convert": ["lm_head", "model.layers.0.mlp.gate", *names]}
+        return ("gemm", "q") in reading(TINY | {"quantization_config": given})[0]
+
+    assert has_gemm("model.layers.*.self_attn") and not has_gemm()
+
+
+def test_a_scaling_that_rope_lacks_leaves_the_rotation():
+    values = {
+        "model_type": "phi3",
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope"},
+    }
+    found, left_out = reading(values)
+    assert found["rope_apply", "full-attention"].turned == 72 and "rope's angles" in left_out
+
+
 def test_experts_past_the_limit_of_a_tensor_are_halved():
     found, _ = reading(
         {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
@@ -321,19 +393,20 @@ def test_transformers_agrees(torch, name):
     if name in ("glm4_moe", "glm4v_moe_text"):  # their defaults would turn 21 of 42 elements
         values["head_dim"] = 128
     values |= LACKING.get(name, {})
-    config, saved = text_config_of(values)
+    (config, saved), (found, _) = text_config_of(values), reading(values)
+    assert reading(saved)[0] == found  # in the new spellings, with every default written out
+    if re.search(UNUSUAL, name):
+        return
     if "gemma" not in values["model_type"]:
         config.num_hidden_layers = 6  # enough for every kind of layer
     with torch.device("meta"):
         model = model_of(config)
-    found, _ = reading(values)
-    assert reading(saved)[0] == found  # in the new spellings, with every default written out
     assert ("rope", "sliding-attention" if "gemma4" in name else "full-attention") in found
     assert_agrees(torch, found, model)
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(60, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", [t for t in MODEL_TYPES if not re.search(UNUSUAL, t)])
 def test_transformers_agrees_on_any_config_that_it_can_run(torch, model_type, count):
     runnable = 0
     for seed in range(20 * count):

@@ -17,20 +17,21 @@ transformers = pytest.importorskip("transformers")
 
 from tiny_models import tiny_model  # noqa: E402
 
-DENSE = {"rmsnorm", "rope", "attention", "paged_attention", "gemm"}
+DENSE = {"rmsnorm", "rope", "attention", "gemm"}
 DENSE |= {"filter_logits", "sample", "softmax"}
+PAGED = "paged_attention kv_append"
 MODELS = {
-    "llama": "kv_append glu",
+    "llama": f"{PAGED} glu",
     "deepseek_v3": "glu router moe mla",
-    "gpt_oss": "kv_append router moe",
-    "qwen3_next": "kv_append glu router moe gated_delta_rule causal_conv1d gated_rmsnorm "
+    "gpt_oss": f"{PAGED} router moe",
+    "qwen3_next": f"{PAGED} glu router moe gated_delta_rule causal_conv1d gated_rmsnorm "
     "delta_gates sigmoid_gate row_gate",
-    "qwen3_moe": "kv_append router moe",
-    "gemma2": "kv_append glu multiply cap_logits",
-    "gemma3_text": "kv_append glu multiply",
-    "phi3": "kv_append glu",
-    "glm4": "kv_append glu",
-    "arcee": "kv_append activate",
+    "qwen3_moe": f"{PAGED} router moe",
+    "gemma2": f"{PAGED} glu multiply cap_logits",
+    "gemma3_text": f"{PAGED} glu multiply",
+    "phi3": f"{PAGED} glu",
+    "glm4": f"{PAGED} glu",
+    "arcee": f"{PAGED} activate",
 }
 
 
@@ -78,7 +79,7 @@ def test_a_module_that_disagrees_is_left_out_by_name(tmp_path, capsys, monkeypat
     monkeypatch.setattr(code.LlamaRMSNorm, "forward", lambda self, x: usual(self, x) * 1.05)
     source = from_model.read(saved(tmp_path, "llama"), None)
     assert "left out  model.norm: its outputs are not those of rmsnorm" in capsys.readouterr().out
-    assert ops_of(source) == DENSE - {"rmsnorm"} | {"glu", "kv_append"}
+    assert ops_of(source) == DENSE - {"rmsnorm"} | {"glu", *PAGED.split()}
 
 
 def test_arithmetic_that_no_operation_expresses_is_named(tmp_path, capsys, monkeypatch):

@@ -19,7 +19,8 @@ _SMALL = {
     "linear_value_head_dim": 16, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8,
     "mamba_chunk_size": 16, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8,
     "num_kv_shared_layers": 0, "laurel_rank": 4, "attn_layer_period": 2, "attn_layer_offset": 1,
-    "attn_layer_indices": [1],
+    "attn_layer_indices": [1], "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8,
+    "moe_shared_expert_intermediate_size": 56,
 }  # fmt: skip
 _HYBRIDS = {"lfm2": "conv", "lfm2_moe": "conv", "granitemoehybrid": "linear_attention"}
 
@@ -29,6 +30,8 @@ def tiny_config(model_type, **changes):
     keys = {
         key: value for key, value in _SMALL.items() if key in {*vars(usual), *usual.attribute_map}
     }
+    if "n_inner" in vars(usual):
+        keys["n_inner"] = 48
     if kinds := vars(usual).get("layer_types"):  # one layer of each kind
         keys["layer_types"] = [*dict.fromkeys(kinds), *kinds][:2]
     if kind := _HYBRIDS.get(model_type):

@@ -23,6 +23,9 @@ _BEYOND = {
     "rope_interleaved": "a pairing that transformers ignores; the vectors follow transformers",
     "use_bidirectional_attention": "the vectors are causal",
     "clip_qkv": "the clamp of q, k and v",
+    "alibi": "the slopes that are added to attention's scores",
+    "scale_attn_by_inverse_layer_idx": "attention has the first layer's scale",
+    "moe_latent_size": "the projections around the experts",
 }
 
 

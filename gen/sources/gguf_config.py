@@ -5,6 +5,7 @@ norms' weights. Activations are float32, and the cache and the experts are made 
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from .model_config import Config
 # By general.architecture, the model_type.
 _TURNING_NEIGHBOURS = {
     "llama": "llama", "llama4": "llama4_text", "mistral3": "ministral3", "deepseek2": "deepseek_v3",
-    "granite": "granite", "granitemoe": "granitemoe", "smollm3": "smollm3", "olmo": "olmo",
+    "granite": "granite", "granitemoe": "granitemoeshared", "smollm3": "smollm3", "olmo": "olmo",
     "command-r": "cohere", "cohere2": "cohere2", "arcee": "arcee", "glm4": "glm4",
     "ernie4_5": "ernie4_5", "ernie4_5-moe": "ernie4_5_moe",
 }  # fmt: skip
@@ -28,6 +29,8 @@ _TURNING_HALVES = {
     "glm4moe": "glm4_moe", "phi2": "phi", "phi3": "phi3", "olmo2": "olmo2", "olmoe": "olmoe",
     "exaone4": "exaone4", "seed_oss": "seed_oss", "minimax-m2": "minimax_m2", "dots1": "dots1",
     "hunyuan-dense": "hunyuan_v1_dense", "starcoder2": "starcoder2", "stablelm": "stablelm",
+    "gpt2": "gpt2", "starcoder": "gpt_bigcode", "gptneox": "gpt_neox", "falcon": "falcon",
+    "nemotron": "nemotron", "phimoe": "phimoe", "exaone": "exaone", "hunyuan-moe": "hunyuan_v1_moe",
 }  # fmt: skip
 _NEEDED = {
     "embedding_length": "hidden_size",
@@ -71,8 +74,10 @@ _ABSENT: dict[str, Any] = {
     "num_key_value_heads": None, "head_dim": None, "q_lora_rank": None, "rope_theta": 1e4,
     "rope_parameters": {}, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1,
     "n_shared_experts": 0, "first_k_dense_replace": 0, "use_sliding_window": True,
+    "sliding_window": None,
 }  # fmt: skip
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # these scale by the width of hidden / heads
+_UNREAD = r"clamp|alibi|(attn|ext)_factor|sections|temperature|indexer"
 _SIGMOID = 2  # as an expert_gating_func
 
 
@@ -89,9 +94,8 @@ def _model_type(name: str, own: Mapping[str, Any]) -> str:
 
 
 def _scaling(own: Mapping[str, Any]) -> dict[str, Any] | None:
-    if (kind := own.get("rope.scaling.type", "linear")) == "none" or not own.get(
-        "rope.scaling.factor"
-    ):
+    kind = own.get("rope.scaling.type", "linear")
+    if kind == "none" or not own.get("rope.scaling.factor"):
         return None
     keys = {"factor": "factor", "original_context_length": "original_max_position_embeddings"}
     keys |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
@@ -129,9 +133,8 @@ def _derived(name: str, own: Mapping[str, Any]) -> dict[str, Any]:
         is_27b = own.get("block_count") == _GEMMA_27B_LAYERS[name]
         values["query_pre_attn_scalar"] = even if is_27b else width
     if "logit_scale" in own:  # Granite's divides
-        values["logits_scaling" if name.startswith("granite") else "logit_scale"] = own[
-            "logit_scale"
-        ]
+        key = "logits_scaling" if name.startswith("granite") else "logit_scale"
+        values[key] = own["logit_scale"]
     if "expert_feed_forward_length" not in own:
         values["moe_intermediate_size"] = own.get("feed_forward_length")
     if name == "phi3":  # llama.cpp ignores its window
@@ -149,22 +152,22 @@ def config_of(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> Config:
     }
     model_type, shapes = _model_type(name, own), {t.name: t.shape for t in tensors}
     own = {"vocab_size": (*shapes.get("token_embd.weight", ()), None)[0], **own}
-    for key in *_NEEDED, "vocab_size":
-        require(own.get(key), f"the file has no single number for {name}.{key}")
+    for key in *_NEEDED, *(key for key in _KEYS if key in own):  # an array is None
+        require(own.get(key) is not None, f"the file has no single number for {name}.{key}")
     values = {new: own[old] for old, new in _KEYS.items() if old in own} | _derived(name, own)
 
+    values["use_qk_norm"] = any(".attn_q_norm." in key for key in shapes)
+
     known = ARCHITECTURES[model_type]
-    absent = {key: value for key, value in _ABSENT.items() if key in known.defaults}
+    absent = _ABSENT | {"norm_topk_prob": name in ("qwen3moe", "qwen3next")}
+    if name in ("gemma2", "gpt-oss"):
+        del absent["sliding_window"]
+    if known.defaults["hidden_act"] == "gelu":  # ggml_gelu takes the tanh
+        absent["hidden_act"] = "gelu_new"
+    if model_type == "olmo3":
+        absent["rope_local_base_freq"] = values.get("rope_theta", 1e4)
+    absent = {key: value for key, value in absent.items() if key in known.defaults}
     absent |= {"partial_rotary_factor": 1.0} if "kv_lora_rank" not in known.defaults else {}
-    absent |= {"sliding_window": None} if name not in ("gemma2", "gpt-oss") else {}
-    absent |= (
-        {"norm_topk_prob": name in ("qwen3moe", "qwen3next")}
-        if "norm_topk_prob" in known.defaults
-        else {}
-    )
-    absent |= (
-        {"rope_local_base_freq": values.get("rope_theta", 1e4)} if model_type == "olmo3" else {}
-    )
     architecture = known.reading(**absent).but(
         spellings={},
         interleaved=name in _TURNING_NEIGHBOURS,
@@ -173,10 +176,10 @@ def config_of(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> Config:
         narrow_type="f16",
     )
     config = Config(model_type, values | {"dtype": "float32"}, architecture)
-    if factors := [key for key in shapes if key.startswith(("rope_freqs", "rope_factors"))]:
-        config.left_out.append(
-            f"{factors[0]}: rope is made without these factors of its frequencies"
-        )
+    for key in [key for key in shapes if key.startswith(("rope_freqs", "rope_factors"))][:1]:
+        config.left_out.append(f"{key}: rope is made without these factors of its frequencies")
+    unread = (key for key, value in own.items() if re.search(_UNREAD, key) and value != 0)
+    config.left_out.extend(f"{name}.{key}: the vectors are made without it" for key in unread)
     if model_type == "deepseek_v2" and values.get("n_group", 1) != 1:
         config.left_out.append("the router's groups, which rank by their largest score")
     return config

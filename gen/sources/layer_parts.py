@@ -1,5 +1,6 @@
 """What a model does to each token alone: norms, projections, experts and sampling."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,8 @@ from .model_config import (
     dtype_of,
     dtypes,
     heads_of,
-    json_map,
 )
+from .quantization import quantization_of
 
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
@@ -79,7 +80,7 @@ def _mlp_widths(c: Config) -> dict[str, int]:
 
 def _has_bias(c: Config, role: str) -> bool:
     rule = c.architecture.biases.get(role, False)
-    return rule if isinstance(rule, bool) else bool(c.get(rule, click.BOOL))
+    return rule if isinstance(rule, bool) else c.flag(rule)
 
 
 def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
@@ -114,6 +115,9 @@ def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
         joined = {"qkvz": 2 * keys_width + 2 * values, "ba": 2 * sizes["heads"]}
         yield from ((f"linear-{label}", n, hidden, False) for label, n in (apart | joined).items())
         yield "linear-out", hidden, values, False
+    if c.has("conv_L_cache"):
+        yield "conv-in", 3 * hidden, hidden, c.flag("conv_bias")
+        yield "conv-out", hidden, hidden, c.flag("conv_bias")
     for label, width in _mlp_widths(c).items():
         yield f"{label}-up", width, hidden, mlp
         if c.architecture.has_glu:
@@ -121,46 +125,77 @@ def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
         yield f"{label}-down", hidden, width, mlp
 
 
-def _quantization(c: Config) -> tuple[str | None, dict[str, Any]]:
-    """The product of the quantized layers, and its options."""
-    given = json_map("quantization_config", c.values.get("quantization_config"))
-    method = given.get("quant_method")
-    if method == "fp8" and given.get("weight_block_size") == [128, 128]:
-        return "scaled_gemm", {"dtype": "e4m3", "granularity": "block", "out_dtype": _half(c)}
-    if method in ("gptq", "awq") and given.get("bits") == 4:
-        options = {"dtype": _half(c), "packing": method, "g_idx": bool(given.get("desc_act"))}
-        return "int4_gemm", options | {"group": given.get("group_size", 128)}
-    if method == "mxfp4":  # of the experts alone
-        return "fp4_gemm", {}
-    if given:
-        c.left_out.append(f"the quantized products of {method}: --safetensors reads their layouts")
-    return None, {}
+def _quantized(c: Config) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The product of the quantized layers, its options, and those of their inputs' quantizer."""
+    q = quantization_of(c.values, {})
+    bits, inputs = 0 if q.unknown else q.first("bits", "num_bits"), q.first("input_activations")
+    is_fp8 = q.method == "fp8" and not q.unknown
+    is_float = is_fp8 or q.first("type") == "float"
+    if bits == 4 and is_float:
+        format = "nvfp4" if q.first("group_size") == 16 else "mxfp4"
+        quantizer = {"format": format, "global_scale": format == "nvfp4"}
+        options = {"format": format, "alpha": format == "nvfp4"}
+        options["dtype"] = "e2m1" if inputs else q.dtype
+        return "fp4_gemm", options, quantizer if inputs else {}
+    if bits == 4 and q.method and not inputs:
+        packing = "awq" if q.method == "awq" or q.first("symmetric") is False else "gptq"
+        group = q.first("group_size") or (-1 if q.first("strategy") else 128)
+        is_reordered = bool(q.first("desc_act")) or q.first("actorder") in ("group", True)
+        options = {"packing": packing, "group": group, "dtype": q.dtype, "g_idx": is_reordered}
+        return "int4_gemm", options, {}
+    if is_fp8 or (bits == 8 and inputs):
+        has_blocks = q.first("weight_block_size", "block_structure")
+        options = {"dtype": "e4m3" if is_float else "i8", "out_dtype": q.dtype}
+        if not has_blocks and q.first("strategy") != "channel":
+            c.left_out.append("the quantizer of the activations, with one scale for all of them")
+            return "scaled_gemm", options | {"granularity": "tensor"}, {}
+        options["granularity"] = "block" if has_blocks else "row"
+        quantizer = {"format": "e4m3" if is_float else "int8", "group": 128 if has_blocks else -1}
+        return "scaled_gemm", options, quantizer | {"ceil": q.first("scale_fmt") == "ue8m0"}
+    if q.method not in ("", "mxfp4"):  # that is of the experts alone
+        c.left_out.append(f"the quantized products of {q.method}: gemm is made in their place")
+    return "gemm", {}, {}
+
+
+def _has_plain_layers(c: Config) -> bool:
+    """Whether it exempts any that is not always left as it is."""
+    keys = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "dynamic"
+    lists = (
+        one for one in quantization_of(c.values, {}).said(*keys) if isinstance(one, list | dict)
+    )
+    usual = r"lm_head|embed|norm|gate\W*$|router|vis|multi_modal|conv1d"
+    return any(not re.search(usual, str(name)) for one in lists for name in one)
+
+
+def _projections(c: Config) -> Iterator[Part]:
+    hidden, (op, options, quantizer) = c.need("hidden_size"), _quantized(c)
+    has_plain_layers = _has_plain_layers(c)
+    for label, n, k, bias in _layers(c):
+        is_plain = op == "gemm" or label.startswith("absorbed")
+        if is_plain or has_plain_layers:
+            yield by_tokens("gemm", label, "m", n=n, k=k, bias=bias, dtype=dtype_of(c))
+        if is_plain:
+            continue
+        own: dict[str, Any] = {"bias": bias} if op == "scaled_gemm" else {}
+        own |= {"group": k, "g_idx": False} if options.get("group") in (-1, k) else {}
+        yield by_tokens(op, label, "m", n=n, k=k, **options | own)
+        if quantizer:
+            own = {"ceil": False, "global_scale": False, "dtype": _half(c), **quantizer}
+            own |= {"group": k} if own.get("group") == -1 else {}
+            yield by_tokens("scaled_quant", label, "m", k=k, **own)
+    plain = {"k": hidden, "dtype": dtype_of(c)}
+    if experts := _experts(c):
+        for dtype in dict.fromkeys([dtype_of(c), "f32"]):  # many models route in float32
+            own = plain | {"dtype": dtype, "bias": _has_bias(c, "experts")}
+            yield by_tokens("gemm", "router", "m", n=experts, **own)
+        if c.architecture.gates_shared:
+            yield by_tokens("gemm", "shared-gate", "m", n=1, bias=False, **plain)
+    logits = {"m": TOKENS, "n": c.need("vocab_size"), "bias": _has_bias(c, "head"), **plain}
+    yield Part("gemm", "logits", logits, [{"m": 1}])  # prefill needs only the last token's
 
 
 def _half(c: Config) -> str:
     return "f16" if dtype_of(c) == "f16" else "bf16"
-
-
-def _projections(c: Config) -> Iterator[Part]:
-    hidden, (op, options) = c.need("hidden_size"), _quantization(c)
-    for label, n, k, bias in _layers(c):
-        if op == "scaled_gemm" and not label.startswith("absorbed"):
-            yield by_tokens(op, label, "m", n=n, k=k, bias=bias, **options)
-            if k % 128 == 0:
-                values = {"format": "e4m3", "group": 128, "ceil": False, "global_scale": False}
-                yield by_tokens("scaled_quant", label, "m", k=k, dtype=_half(c), **values)
-        elif op == "int4_gemm":
-            whole = {"group": k, "g_idx": False} if options["group"] in (-1, k) else {}
-            yield by_tokens(op, label, "m", n=n, k=k, **options | whole)
-        else:
-            yield by_tokens("gemm", label, "m", n=n, k=k, bias=bias, dtype=dtype_of(c))
-    plain = {"k": hidden, "dtype": dtype_of(c)}
-    if experts := _experts(c):
-        yield by_tokens("gemm", "router", "m", n=experts, bias=_has_bias(c, "experts"), **plain)
-        if c.own("shared_expert_intermediate_size", NATURAL):
-            yield by_tokens("gemm", "shared-gate", "m", n=1, bias=False, **plain)
-    logits = {"m": TOKENS, "n": c.need("vocab_size"), "bias": _has_bias(c, "head"), **plain}
-    yield Part("gemm", "logits", logits, [{"m": 1}])  # prefill needs only the last token's
 
 
 def _activations(c: Config) -> Iterator[Part]:
@@ -174,11 +209,13 @@ def _router(c: Config) -> Iterator[Part]:
     values = {"experts": _experts(c), "k": c.need("num_experts_per_tok")}
     values |= c.architecture.router or {}
     if c.has("norm_topk_prob"):
-        values["renormalize"] = bool(c.get("norm_topk_prob", click.BOOL))
+        values["renormalize"] = c.flag("norm_topk_prob")
+    if c.has("use_expert_bias"):
+        values["bias"] = c.flag("use_expert_bias")
     if c.has("routed_scaling_factor"):
         values["scale"] = c.need("routed_scaling_factor", click.FLOAT)
-        is_biased = values.get("bias")
-        usual = ("sigmoid", "noaux_tc") if is_biased else ("softmax", "greedy")
+        is_sigmoid = values.get("scoring") == "sigmoid"
+        usual = ("sigmoid", "noaux_tc") if is_sigmoid else ("softmax", "greedy")
         for key, known in zip(("scoring_func", "topk_method"), usual, strict=True):
             if (found := c.get(key, None)) not in (None, known):
                 c.left_out.append(f"the router: its {key} is {found!r}, not {known!r}")
@@ -193,12 +230,19 @@ def _mixture(c: Config) -> Iterator[Part]:
         return
     yield from _router(c)
     hidden, n, top_k = map(c.need, ("hidden_size", "moe_intermediate_size", "num_experts_per_tok"))
-    form = {"scaled_gemm": "e4m3", "fp4_gemm": "mxfp4"}.get(_quantization(c)[0] or "", "plain")
+    if not c.architecture.has_glu:
+        c.left_out.append("the experts, which have no gate")
+        return
+    method, (op, product, _) = quantization_of(c.values, {}).method, _quantized(c)
+    is_fp8 = (product.get("dtype"), product.get("granularity")) == ("e4m3", "block")
+    form = "e4m3" if is_fp8 else "mxfp4" if "mxfp4" in (method, product.get("format")) else "plain"
+    if op != "gemm" and form == "plain":
+        c.left_out.append(f"the experts in {method}: moe is made with plain weights")
     dtype = c.architecture.narrow_type or (dtype_of(c) if form == "plain" else _half(c))
     each = 2 * n * hidden * {"e4m3": 1, "mxfp4": 0.5}.get(form, 4 if dtype == "f32" else 2)
     while experts * each > _MOST_EXPERT_BYTES and experts > 2 * top_k:
         experts = -(-experts // 2)  # as on one of several GPUs
-    gating = {key: c.own(f"swiglu_{key}", click.FLOAT) for key in ("limit", "alpha")}
+    gating = {key: c.number(f"swiglu_{key}") for key in ("limit", "alpha")}
     gating["beta"] = float(c.has("swiglu_alpha"))
     options = {"format": form, "bias": "biases" if _has_bias(c, "experts") else "none", **gating}
     sizes = {"k": hidden, "n": n, "experts": experts, "top_k": top_k}
@@ -208,27 +252,21 @@ def _mixture(c: Config) -> Iterator[Part]:
     yield by_tokens("glu", "experts", "t", n=n, dtype=dtype, kind="silu", **gating)
     if (name := c.get("hidden_act", click.STRING)) not in ("silu", "swish"):
         c.left_out.append(f"the experts' {name}: moe is made with silu")
-    if c.own("shared_expert_intermediate_size", NATURAL):
+    if c.architecture.gates_shared:
         yield by_tokens("row_gate", "shared", "rows", n=hidden, dtype=dtype_of(c))
 
 
 def _ends(c: Config) -> Iterator[Part]:
     """What scales the embeddings, the residual stream and the logits; and sampling."""
     hidden, vocabulary, dtype = c.need("hidden_size"), c.need("vocab_size"), dtype_of(c)
-    embedding, residual, logits = (
-        c.own(key, click.FLOAT)
-        for key in ("embedding_multiplier", "residual_multiplier", "logit_scale")
-    )
-    if divisor := c.own("logits_scaling", click.FLOAT):
-        logits = 1 / divisor
-    embedding = hidden**0.5 if c.architecture.scales_embedding else embedding
-    for label, factor in ("embedding", embedding), ("residual", residual):
-        if factor and factor != 1:
+    keys = {"embedding": "embedding_multiplier", "residual": "residual_multiplier"}
+    for label, key in (keys | {"last": "hidden_scale"}).items():
+        if (factor := c.number(key)) not in (None, 1):
             yield by_tokens("multiply", label, "rows", n=hidden, dtype=dtype, factor=factor)
     row = {"rows": 2, "n": vocabulary, "dtype": dtype}
-    if logits and logits != 1:
-        yield Part("multiply", "logits", row | {"factor": logits})
-    if cap := c.own("final_logit_softcapping", click.FLOAT):
+    if (factor := c.number("logit_scale")) not in (None, 1):
+        yield Part("multiply", "logits", row | {"factor": factor})
+    if cap := c.number("final_logit_softcapping"):
         yield Part("cap_logits", "logits", row | {"cap": cap})
     for op in "filter_logits", "sample":
         yield Part(op, "vocabulary", {"rows": 4, "vocabulary": vocabulary, "dtype": "f32"})

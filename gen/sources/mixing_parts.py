@@ -76,9 +76,10 @@ def scaling_within(parameters: Mapping[str, Any], context: int) -> dict[str, Any
 
 
 def _rotations(c: Config) -> Iterator[Part]:
-    interleaved = c.architecture.interleaved
-    if c.has("rope_interleave"):
-        interleaved = c.get("rope_interleave", click.BOOL)
+    if not c.flag("has_rope"):
+        return
+    may_choose = c.has("rope_interleave")
+    interleaved = c.flag("rope_interleave") if may_choose else c.architecture.interleaved
     for layer, parameters in _rope_parameters(c).items():
         theta = converted("rope_theta", parameters.pop("rope_theta"), click.FLOAT)
         share = converted(SHARE, parameters.pop(SHARE), click.FloatRange(0, 1))
@@ -86,12 +87,15 @@ def _rotations(c: Config) -> Iterator[Part]:
         if c.architecture.stretches_theta and is_dynamic and (alpha := parameters.get("alpha")):
             width, parameters = max(heads_of(c)[1], 3), {}
             theta *= converted("alpha", alpha, click.FloatRange(1, 1e9)) ** (width / (width - 2))
+        op, scaling = "rope", None
         try:
-            scaling = rope.explicit_scaling(parameters, c.need("max_position_embeddings"))
+            scaling = scaling_within(parameters, c.need("max_position_embeddings"))
             require(share == 1 or c.has(SHARE) or not scaling, f"{SHARE} breaks its scaling")
-        except GateError as error:
-            c.left_out.append(f"rope of {layer}: {error}")
-            continue
+        except GateError as error:  # the rotation itself takes any tables
+            c.left_out.append(f"rope's angles in {layer}: {error}")
+            op, scaling, parameters, share = "rope_apply", None, {}, share if c.has(SHARE) else 1
+        if rope.rope_type_of(parameters) == "dynamic":
+            c.left_out.append("positions past the context, where a dynamic scaling starts")
         if share != 1 and not c.has(SHARE):
             c.left_out.append(f"{SHARE}: {c.model_type} turns whole heads")
             share = 1
@@ -104,7 +108,8 @@ def _rotations(c: Config) -> Iterator[Part]:
         kv_heads, head_dim = heads_of(c, layer)
         # GLM-4V's tables follow head_dim, although its attention does not.
         spanned = c.values.get("head_dim") if c.has(SHARE) else None
-        rotary_dim = int(converted("head_dim", spanned or head_dim, COUNT) * share)
+        spanned = converted("head_dim", spanned or head_dim, COUNT)
+        rotary_dim = c.own("rotary_dim") or int(spanned * share)
         for dtype in dtypes(c):
             values = {
                 "batch": 1, "heads": c.need("num_attention_heads"),
@@ -112,16 +117,12 @@ def _rotations(c: Config) -> Iterator[Part]:
                 "context": min(context, LAST_POSITION + 1), "rotary_dim": rotary_dim,
                 "mode": "interleaved" if interleaved else "half", "scaling": scaling,
             }  # fmt: skip
-            yield by_tokens("rope", layer.replace("_", "-"), "tokens", **values)
+            yield by_tokens(op, layer.replace("_", "-"), "tokens", **values)
 
 
-def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float | None:
-    if not c.architecture.scales_attention:
-        return None
-    if c.has("attention_multiplier"):
-        return float(c.need("attention_multiplier", click.FLOAT))
-    if c.has("query_pre_attn_scalar"):
-        return 1 / math.sqrt(c.need("query_pre_attn_scalar", click.FloatRange(1)))
+def _attention_scale(c: Config, parameters: Mapping[str, Any]) -> float:
+    if scale := c.number("attention_multiplier"):
+        return float(scale)
     if not c.has("qk_rope_head_dim"):
         return 1 / math.sqrt(max(heads_of(c)[1], 1))
     factor, weight = (
@@ -150,7 +151,7 @@ def _softmaxes(c: Config) -> Iterator[Part]:
 
 def _windows(c: Config) -> dict[str, int | None]:
     """Of each kind of attention layer."""
-    is_off = c.has("use_sliding_window") and not c.get("use_sliding_window", click.BOOL)
+    is_off = c.has("use_sliding_window") and not c.flag("use_sliding_window")
     window = None if is_off else c.own("sliding_window", NATURAL)
     windows: dict[str, int | None] = {FULL: None, **({SLIDING: window} if window else {})}
     kinds = c.values.get("layer_types") or [SLIDING] * c.architecture.always_slides
@@ -162,7 +163,7 @@ def _attention(c: Config) -> Iterator[Part]:
     parameters = _rope_parameters(c).get(FULL, {})
     context, heads = min(_context(c, parameters), LONGEST_ATTENTION), c.need("num_attention_heads")
     dtype = c.architecture.narrow_type or dtype_of(c)
-    common = {"dtype": dtype, "heads": heads, "scale": _attention_scale(c, parameters) or 1.0}
+    common = {"dtype": dtype, "heads": heads, "scale": _attention_scale(c, parameters)}
     for layer, window in _windows(c).items():
         label, (kv_heads, head_dim) = layer.replace("_", "-"), heads_of(c, layer)
         own: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim}
@@ -172,7 +173,7 @@ def _attention(c: Config) -> Iterator[Part]:
             own = {"kv_heads": heads, "head_dim": whole, "value_dim": c.need("v_head_dim")}
             cached = {"kv_heads": 1, "head_dim": rank, "value_dim": head_dim}
             op, paged = "mla", {"head_dim": rank + head_dim, "value_dim": rank}
-        softcap = c.own("attn_logit_softcapping", click.FLOAT)
+        softcap = c.number("attn_logit_softcapping")
         own = {**own, "window": window, "softcap": softcap, "sinks": c.architecture.sinks}
         keys, whole_prefill = min(_SHORT + (window or 0), context), min(_PREFILL, context)
         chunk = {"sequences": 2, "queries": min(TOKENS, keys), "keys": keys}
@@ -198,19 +199,21 @@ def recurrent_sizes(c: Config) -> dict[str, int]:
 
 
 def _recurrences(c: Config) -> Iterator[Part]:
-    if not c.has("linear_conv_kernel_dim"):
-        return
-    sizes, dtype = recurrent_sizes(c), dtype_of(c)
-    channels = 2 * sizes["key_heads"] * sizes["key_dim"] + sizes["heads"] * sizes["value_dim"]
-    convolution = {"channels": channels, "width": c.need("linear_conv_kernel_dim")}
-    for op, values in ("causal_conv1d", convolution), ("gated_delta_rule", sizes):
-        values = {**values, "dtype": dtype}
+    dtype, found = dtype_of(c), {}
+    if width := c.own("conv_L_cache"):
+        own = {"silu": False, "bias": c.flag("conv_bias")}
+        found["causal_conv1d"] = {"channels": c.need("hidden_size"), "width": width, **own}
+    if width := c.own("linear_conv_kernel_dim"):
+        sizes = recurrent_sizes(c)
+        channels = 2 * sizes["key_heads"] * sizes["key_dim"] + sizes["heads"] * sizes["value_dim"]
+        found = {"causal_conv1d": {"channels": channels, "width": width}, "gated_delta_rule": sizes}
+        yield by_tokens("delta_gates", "linear-attention", "rows", n=sizes["heads"], dtype=dtype)
+        norm = {"n": sizes["value_dim"], "eps": c.need("rms_norm_eps", click.FloatRange(0))}
+        yield by_tokens("gated_rmsnorm", "linear-attention", "rows", dtype=dtype, **norm)
+    for op, own in found.items():
+        values, prefill = {**own, "dtype": dtype}, {"sequences": 1, "length": _PREFILL}
         yield Part(op, "decode", values | {"sequences": 5, "length": 1})
-        prefill = {"sequences": 1, "length": _PREFILL}
         yield Part(op, "prefill", values | {"sequences": 2, "length": 70}, [prefill])
-    yield by_tokens("delta_gates", "linear-attention", "rows", n=sizes["heads"], dtype=dtype)
-    norm = {"n": sizes["value_dim"], "eps": c.need("rms_norm_eps", click.FloatRange(0))}
-    yield by_tokens("gated_rmsnorm", "linear-attention", "rows", dtype=dtype, **norm)
 
 
 def mixing_parts(c: Config) -> Iterator[Part]:

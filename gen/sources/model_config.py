@@ -17,7 +17,8 @@ FULL, SLIDING = LAYERS = "full_attention", "sliding_attention"
 NATURAL = click.IntRange(0)
 
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_SHARED_KEYS = "dtype", "torch_dtype", "quantization_config"  # may stand beside text_config
+# These may stand beside text_config.
+_SHARED_KEYS = "dtype", "torch_dtype", "quantization_config", "compression_config"
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,24 @@ class Config:
         """A null stays None, as in transformers; only a missing key takes the default."""
         spellings = self.architecture.spellings.get(key, [key])
         name = next((name for name in spellings if name in self.values), None)
-        value = self.values[name] if name else self.architecture.defaults.get(key)
+        default = self.architecture.defaults.get(key)
+        value = self.values[name] if name else default
+        if callable(default) and (value is None or not name):
+            return default(self)
         if value is None:
             return None
-        self.read[name or key] = json.dumps(value) + ("" if name else " (default)")
+        if kind and isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # of each layer
+        if spellings:
+            shown = name or spellings[-1]
+            self.read[shown] = json.dumps(value) + ("" if name else " (default)")
         return converted(name or key, value, kind) if kind else value
+
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key, click.BOOL))
+
+    def number(self, key: str) -> Any:
+        return self.own(key, click.FLOAT)
 
     def own(self, key: str, kind: click.ParamType[Any] | None = COUNT) -> Any:
         """None, if the model's code does not look at the key."""
@@ -117,7 +131,7 @@ def _global_layer(c: Config) -> dict[str, Any]:
         by_layer = json_map("per_layer_config", c.values["per_layer_config"])
         return json_map("a layer's config", next(reversed(by_layer.values()), None))
     own = {"head_dim": c.need("global_head_dim")}
-    if c.get("attention_k_eq_v", click.BOOL) and (count := c.get("num_global_key_value_heads")):
+    if c.flag("attention_k_eq_v") and (count := c.get("num_global_key_value_heads")):
         own["num_key_value_heads"] = count
     return own
 

@@ -149,7 +149,10 @@ def attention(call: Call) -> Iterator[Sighting]:
         for own in dict.fromkeys([window, None]):
             given = shared | {"window": own}
             others = [(reading("paged_attention", given | pools, {}), lambda o: {"out": o["out"]})]
-            others += _absorbed(call, shared, k) or [(reading("kv_append", stored, {}), None)]
+            others = _absorbed(call, shared, k) or [
+                *others,
+                (reading("kv_append", stored, {}), None),
+            ]
             given |= {"k": k, "v": v, "kv_offsets": np.array([0, len(k)], I32), "causal": True}
             yield reading("attention", given, {"out": out[last]}, others=others)
 

@@ -4,6 +4,7 @@ Names, types and shapes of tensors tell most layouts apart. The rest look alike 
 whatever these files name must be a layout that is known.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,9 @@ class Quantization:
     def said(self, *keys: str) -> list[Any]:
         return [one[key] for one in self.settings for key in keys if one.get(key) is not None]
 
+    def first(self, *keys: str) -> Any:
+        return next(iter(self.said(*keys)), None)
+
     @property
     def unknown(self) -> str | None:
         """The name of what no reader knows."""
@@ -68,11 +72,15 @@ def _objects(*values: Any) -> list[dict[str, Any]]:
 
 
 def quantization_in(folder: Path) -> Quantization:
-    config = _json(folder / "config.json")
+    own = {method: found for name, method in _OWN_FILES.items() if (found := _json(folder / name))}
+    return quantization_of(_json(folder / "config.json"), own)
+
+
+def quantization_of(config: Mapping[str, Any], own: Mapping[str, Any]) -> Quantization:
+    """`own` holds the older tools' files, by method."""
     configs = _objects(config, config.get("text_config"))
     keys = "quantization_config", "compression_config"
     tops = _objects(*(one.get(key) for one in configs for key in keys))
-    own = {method: found for name, method in _OWN_FILES.items() if (found := _json(folder / name))}
     tops += _objects(*own.values(), *(top.get("quantization") for top in own.values()))
     named = [top[key] for top in tops for key in ("quant_method", "method") if top.get(key)]
     method = str([*named, *own, ""][0]).lower().replace("_tensors", "-tensors")
@@ -80,13 +88,9 @@ def quantization_in(folder: Path) -> Quantization:
     groups = _objects(
         *(g for top in tops for all_ in _objects(top.get("config_groups")) for g in all_.values())
     )
-    spellings = [
-        "format",
-        "checkpoint_format",
-        "fmt",
-        "quant_algo",
-        *["version"] * (method == "awq"),
-    ]
+    spellings = ["format", "checkpoint_format", "fmt", "quant_algo"] + ["version"] * (
+        method == "awq"
+    )
     formats = {str(one[key]).lower() for one in tops + groups for key in spellings if one.get(key)}
     formats |= {"marlin" for top in tops if top.get("is_marlin_format")}
     formats |= {"llm-awq" for top in tops if top.get("backend") == "llm-awq"}
