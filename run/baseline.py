@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelgate.terminal import count
 
 from .options import Options
-from .plan import Selection, Task
+from .plan import Plan, Selection, Task
 from .report.summary import grouped
 from .results import AT_EXIT, Result
 
@@ -22,32 +22,47 @@ class Baseline:
     cases: Mapping[str, Sequence[Result]]  # by id: a result for each kernel
     kernels: frozenset[tuple[str, str]]  # those of this run, each with its operation
 
-    def before(self, result: Result) -> Result | None:
+    def before(self, case_id: str, kernel: str) -> Result | None:
         """The same kernel's result, or else that of one which has been renamed or replaced."""
-        olds = self.cases.get(result.id, ())
-        own = [old for old in olds if old.kernel == result.kernel]
+        olds = self.cases.get(case_id, ())
+        own = [old for old in olds if old.kernel == kernel]
         return next(iter(own or [old for old in olds if self._is_gone(old)]), None)
 
     def _is_gone(self, old: Result) -> bool:
         return (old.op, old.kernel) not in self.kernels
 
+    def with_old_profiles(self, plan: Plan) -> Plan:
+        """A case that passed must still pass in the profile that it had then."""
+
+        def held(task: Task) -> Task:
+            old = self.before(task.entry.id, task.kernel.name)
+            is_moved = old and old.verdict == "pass" and old.profile != task.profile
+            return replace(task, old_profile=old.profile) if old and is_moved else task
+
+        return replace(plan, tasks=list(map(held, plan.tasks)))
+
     def held_to(
-        self, options: Options, case_id: str, results: Sequence[Result], planned: int
+        self, options: Options, case_id: str, results: Sequence[Result], planned: Sequence[str]
     ) -> list[Result]:
         """One case's results, where a pass that no longer runs has become a failure.
 
-        planned: how many results it has in all shards together.
+        planned: the kernels that are offered the case, in all shards together.
         """
-        results = list(results)
-        for old in (old for old in self.cases.get(case_id, ()) if old.verdict == "pass"):
-            heirs = [one for one in results if self._is_gone(old) or one.kernel == old.kernel]
-            is_elsewhere = planned > len(results) and (self._is_gone(old) or not heirs)
-            if is_elsewhere or any(heir.verdict != "skip" for heir in heirs):
-                continue
-            if heirs:
-                results.remove(lost := heirs[0])
+        results, olds = list(results), self.cases.get(case_id, ())
+        skips = {one.kernel: one for one in results if one.verdict == "skip"}
+        # A kernel that did not run the case then may take it over from one that is gone.
+        heirs = [k for k in planned if all(o.kernel != k or o.verdict == "skip" for o in olds)]
+        heirs.sort(key=skips.__contains__, reverse=True)
+        is_first_shard = not planned or any(one.kernel == planned[0] for one in results)
+        for old in (old for old in olds if old.verdict == "pass"):
+            kernel = heirs.pop() if heirs and self._is_gone(old) else old.kernel
+            if lost := skips.pop(kernel, None):
+                results.remove(lost)
+            elif kernel not in planned and is_first_shard:
+                why = f"{kernel} is {'gone' if self._is_gone(old) else 'not offered it'}"
+                lost = replace(old, impl=options.impl, lines=[why], guards=())
             else:
-                lost = replace(old, impl=options.impl, lines=["no kernel is offered it"], guards=())
+                continue
             headline = f"it passed in {self.path}, and does not run now: {lost.lines[0]}"
             lost = replace(lost, verdict="fail", lines=[headline], used=None, outside_domain=False)
             results.append(lost)
@@ -55,9 +70,16 @@ class Baseline:
 
     def lines(self, results: Sequence[Result]) -> Iterator[str]:
         results = [result for result in results if result.id != AT_EXIT]
-        pairs = [(old, new) for new in results if (old := self.before(new))]
+        pairs = [(old, new) for new in results if (old := self.before(new.id, new.kernel))]
         broken = [new.id for old, new in pairs if _is_wrong(new) and not _is_wrong(old)]
-        fixed = [new.id for old, new in pairs if _is_wrong(old) and new.verdict == "pass"]
+        mended = [(old, new) for old, new in pairs if _is_wrong(old) and new.verdict == "pass"]
+        fixed = [new.id for old, new in mended if old.profile == new.profile]
+        excused = [new.id for old, new in mended if old.profile != new.profile]
+        yield from dict.fromkeys(
+            f"{new.op}: {new.kernel} had profile {old.profile}, and has {new.profile} now"
+            for old, new in pairs
+            if old.profile != new.profile and old.profile and new.profile
+        )
         grown = [
             (new.used - old.used, f"{new.id} ({old.used:.2f} to {new.used:.2f})")
             for old, new in pairs
@@ -67,6 +89,7 @@ class Baseline:
         ]
         yield from listed("newly fails", broken)
         yield from listed("fixed", fixed)
+        yield from listed("failed then, and passes in its new profile", excused)
         yield from listed("uses more of its bound", [text for _, text in sorted(grown)[::-1]])
         still = sum(_is_wrong(old) and _is_wrong(new) for old, new in pairs)
         yield (
@@ -105,6 +128,6 @@ def with_lost_passes(
         result
         for case_id in dict.fromkeys([*own, *unplanned * (options.shard[0] == 1)])
         for result in baseline.held_to(
-            options, case_id, own.get(case_id, ()), len(tasks.get(case_id, ()))
+            options, case_id, own.get(case_id, ()), [t.kernel.name for t in tasks.get(case_id, ())]
         )
     ]

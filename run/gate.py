@@ -46,7 +46,8 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
     files = read_side_files(options)
     with selected(options, may_fork=True) as selection:
         whole = make_plan(options, selection, loaded := runner.load())
-        plan = sharded(whole, options.shard)
+        baseline = options.baseline and baseline_for(options.baseline, files.earlier, whole.tasks)
+        plan = sharded(baseline.with_old_profiles(whole) if baseline else whole, options.shard)
         if options.delivered and not options.again:
             refuse_judged(options, options.delivered, [task.entry for task in plan.tasks])
         findings.planned, findings.notes = whole.tasks, plan.notes
@@ -60,7 +61,7 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
             _run_kernels(pool, options, plan.by_kernel(), files.known, step, findings)
             endings = pool.finish()
     has_all = len(results) == len(plan.tasks)
-    if baseline := options.baseline and baseline_for(options.baseline, files.earlier, whole.tasks):
+    if baseline:
         ran = set(map(id, results))
         if has_all:
             results[:] = with_lost_passes(options, baseline, selection, whole.tasks, results)

@@ -32,6 +32,7 @@ class Task:
     profile: str
     skip: str | None = None  # why the kernel cannot take the case
     copy: int = 1  # which of the selected cases with this id it is
+    old_profile: str | None = None  # another one, in which it passed in the --baseline
 
     @property
     def group(self) -> tuple[VectorFile, int]:

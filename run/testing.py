@@ -73,6 +73,7 @@ def _running(options: Options, config: pytest.Config) -> Iterator[_RunCase]:
         with exit_is_a_failure(options):
             plan = make_plan(options, selection, runner.load())
         baseline = options.baseline and baseline_for(options.baseline, files.earlier, plan.tasks)
+        plan = baseline.with_old_profiles(plan) if baseline else plan
         latest: list[Result] = []
         untold = list(plan.notes)
 
@@ -87,7 +88,7 @@ def _running(options: Options, config: pytest.Config) -> Iterator[_RunCase]:
             notes = [*untold, *(note for one in finished for note in one.notes)]
             untold.clear()
             if baseline:
-                results = baseline.held_to(options, case_id, results, len(own))
+                results = baseline.held_to(options, case_id, results, [t.kernel.name for t in own])
             return results, notes
 
         yield run_case

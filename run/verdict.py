@@ -140,6 +140,11 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)
+    for outputs in outcome.outputs if task.old_profile in case.rules else ():
+        if not (judgement := case.judge_tiled(outputs, str(task.old_profile))):
+            headline = f"it no longer passes in profile {task.old_profile!r}, as in the baseline"
+            lines = [headline, judgement.lines[0]]
+            return Finished(task, replace(result, verdict="fail", lines=lines))
     trivial = is_trivial(case, outcome.outputs[0])
     return Finished(task, replace(result, verdict="pass", is_trivial=trivial))
 

@@ -21,23 +21,57 @@ def baseline(*olds, kernels=("one",)):
     return Baseline(Path("old.json"), {"a": olds}, frozenset(("op", name) for name in kernels))
 
 
+def by(kernel, result=PASS):
+    return replace(result, kernel=kernel)
+
+
 @pytest.mark.parametrize(
-    ("kernels", "results", "planned", "is_lost"),
+    ("olds", "kernels", "results", "is_lost"),
     [
-        (["one"], [PASS], 1, False),
-        (["one"], [SKIPPED], 1, True),
-        (["one"], [replace(SKIPPED, outside_domain=True)], 1, True),
-        (["one"], [], 0, True),
-        (["renamed"], [replace(PASS, kernel="renamed")], 1, False),
-        (["renamed"], [replace(SKIPPED, kernel="renamed")], 1, True),
-        (["one", "new"], [PASS, replace(SKIPPED, kernel="new")], 2, False),
-        (["one", "new"], [SKIPPED, replace(PASS, kernel="new")], 2, True),
-        (["one", "new"], [replace(SKIPPED, kernel="new")], 2, False),  # another shard has `one`
+        ([PASS], ["one"], [PASS], False),
+        ([PASS], ["one"], [SKIPPED], True),
+        ([PASS], ["one"], [replace(SKIPPED, outside_domain=True)], True),
+        ([PASS], [], [], True),
+        ([PASS], ["renamed"], [by("renamed")], False),
+        ([PASS], ["renamed"], [by("renamed", SKIPPED)], True),
+        ([PASS], ["a", "b", "c"], [by("a", SKIPPED), by("b"), by("c", SKIPPED)], False),
+        ([PASS], ["one", "new"], [PASS, by("new", SKIPPED)], False),
+        ([PASS], ["one", "new"], [SKIPPED, by("new")], True),
+        ([PASS], ["one", "new"], [by("new", SKIPPED)], False),  # another shard has `one`
+        ([PASS, by("deleted")], ["one"], [PASS], True),
+        ([PASS, by("deleted")], ["merged"], [by("merged")], True),
+        ([SKIPPED, by("deleted")], ["one"], [PASS], False),  # `one` has taken the case over
+        ([PASS, by("two"), by("deleted")], ["one", "two"], [PASS], True),
+        ([PASS, by("two"), by("deleted")], ["one", "two"], [by("two")], False),  # one shard says it
     ],
 )
-def test_a_pass_that_no_longer_runs_is_a_failure(kernels, results, planned, is_lost):
-    held = baseline(PASS, kernels=kernels).held_to(Options([]), "a", results, planned)
-    assert any(result.failed for result in held) == is_lost
+def test_a_pass_that_no_longer_runs_is_a_failure(olds, kernels, results, is_lost):
+    held = baseline(*olds, kernels=kernels).held_to(Options([]), "a", results, kernels)
+    assert sum(result.failed for result in held) == is_lost
+
+
+def test_a_failure_that_a_looser_profile_admits_is_not_called_fixed():
+    old = replace(PASS, verdict="fail", profile="f32")
+    *lines, last = baseline(old).lines([replace(PASS, profile="half")])
+    assert "op: one had profile f32, and has half now" in lines and "0 fixed" in last
+
+
+def test_a_looser_profile_hides_no_loss(gate, impl, vectors, tmp_path):
+    def run(profile, held_in, *flags):
+        mine = impl(f"""
+            @kernelgate.kernel("softmax", profile="{profile}")
+            def mine(x, y):
+                terms = np.exp((x - x.max(1, keepdims=True).astype("f4")).astype({held_in}))
+                y[:] = terms / terms.sum(1, keepdims=True, dtype="f4")
+        """)
+        return gate("run", vectors("softmax/f16/tails/?x25?"), "--impl", mine, *flags)
+
+    assert run("f32", "'f4'").status == 0
+    (tmp_path / "results.json").rename(tmp_path / "old.json")
+    ran = run("half", "'f4'", "--baseline", "old.json")
+    assert ran.status == 0 and "mine had profile f32, and has half now" in ran.out
+    ran = run("half", "x.dtype", "--baseline", "old.json")
+    assert ran.status == 1 and "no longer passes in profile 'f32'" in ran.out, ran.out
 
 
 @pytest.mark.parametrize(("used", "has_grown"), [(0.25, False), (0.6, True)])
