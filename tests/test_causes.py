@@ -66,6 +66,11 @@ def test_noise_is_no_gain_and_has_no_period(seed, size):
     assert "every" not in text
 
 
+def test_a_remainder_is_a_condition():
+    failing, passing = ([{WIDTH: n} for n in range(99) if (n % 8 == 3) == side] for side in (1, 0))
+    assert only_when(failing, passing) == "only when y has 8k + 3 columns"
+
+
 def condition(fails):
     cases = [
         {TYPE: dtype, ROWS: rows, WIDTH: width}

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from conftest import GATE
+from programs import c_example
 
 SOFTMAX = """
     @kernelgate.kernel("softmax", {promises})
@@ -88,6 +89,28 @@ def test_a_formula_is_hunted_within_a_domain(gate, impl):
     ran = gate("hunt", "--impl", mine, "--ops", impl(OPS, "ops.py"), "--cases", 2000, "-x")
     assert "fails for: n 104 to 296, flip True only\n" in ran.out, ran.out + ran.err
     assert gate("run", "finds", "--impl", mine).verdicts == ["fail"]
+
+
+def test_a_program_is_hunted_and_its_find_replays(gate, tmp_path):
+    wrong = c_example(tmp_path / "wrong", "rstd = 1 /", "rstd = (n % 8 != 3) /")
+    ran = gate("hunt", "rmsnorm", "--cases", 300, "-x", "--", wrong)
+    assert ran.status == 1 and "fails for: n 3 past a multiple of 8\n" in ran.out, ran.out + ran.err
+    assert f" -- {wrong}\n" in ran.out
+    assert gate("run", "finds", "--", wrong).verdicts == ["fail"]
+    assert gate("run", "finds", "--", c_example(tmp_path / "right")).verdicts == ["pass"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "region"),
+    [
+        ("if x.shape[1] % 8 == 3: y[:, -1] *= 0.5", "n 3 past a multiple of 8"),
+        ("if 3000 < x.size < 9000: y[:] = np.nan", "rows * n 3,001 to 8,999"),
+    ],
+)
+def test_one_fault_is_one_find(gate, softmax, fault, region):
+    ran = gate("hunt", "--impl", softmax(fault), "--cases", 500)
+    assert ran.out.count("fails for: ") == 1 and f"fails for: {region}\n" in ran.out, ran.out
 
 
 def test_a_stopped_hunt_keeps_what_it_found(gate, softmax, tmp_path):

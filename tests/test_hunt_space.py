@@ -110,11 +110,23 @@ def test_the_edges_of_a_range_are_exact(low, more, data):
             "n at least 112 (a multiple of 16 but not of 32)",
         ),
         (lambda n: 256 < n < 900 if n % 128 == 0 else None, 512, "n 384 to 896"),
+        (lambda n: n % 8 == 3, 59, "n 3 past a multiple of 8"),
+        (lambda n: n % 8 == 3 and 99 < n < 999, 515, "n 107 to 995 (3 past a multiple of 8)"),
+        (lambda n: n % 3 == 1, 4, "n 1 past a multiple of 3"),
+        (lambda n: n % 32 > 16, 90, "n 17 to 31 past a multiple of 32"),
+        (lambda n: n % 64 == 1 and n > 200, 1025, "n at least 257 (1 past a multiple of 64)"),
+        (lambda n: n % 128 == 40 if n % 8 == 0 else None, 168, "n 40 past a multiple of 128"),
         (lambda n: n.bit_length() % 2 == 0, 3, "only some sizes of n"),
     ],
 )
 def test_alignments_are_told_from_ranges(fails, start, words):
     assert edges("n", start, fails)[0].words.partition(", from ")[0] == words
+
+
+@given(st.sampled_from([4, 8, 16, 32, 64, 128, 256]), st.integers(1, 5000))
+def test_a_remainder_is_one_region(period, start):
+    condition, _ = edges("n", start, lambda n: (n - start) % period == 0)
+    assert all(condition.holds(n) == ((n - start) % period == 0) for n in range(1, 9000))
 
 
 def test_a_size_that_does_not_matter_gets_no_condition():

@@ -176,9 +176,10 @@ def _shown(cause: _Cause) -> list[_Place]:
 
 
 def _is_one(old: _Place, new: _Place) -> bool:
-    """Faults that look alike are two if one has a path of its own: a closed range of a size."""
-    names = old.result.looks_like, new.result.looks_like
-    if names[0] != names[1] if all(names) else not old.symptom.is_like(new.symptom):
+    """Without names, faults that look alike are two if one has a closed range of a size."""
+    if old.result.looks_like and new.result.looks_like:
+        return old.result.looks_like == new.result.looks_like
+    if not old.symptom.is_like(new.symptom):
         return False
     return not any(
         a.region.shuts_out(b.point) and not 1 < (a.result.used or 0) < _MARGINAL

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from kernelgate.case import Case
@@ -13,7 +14,7 @@ from ..symptoms import Symptom, symptom_of
 from ..verdict import Finished
 from .points import Point
 from .quarry import Quarry
-from .region import Condition, Region, among, edges, near
+from .region import TIMES, Condition, Region, among, edges, near
 
 SMALL = 4  # a smaller size would hide where and how an output is wrong
 # Work is counted, in small cases, so that the hunt goes on alike on a loaded machine.
@@ -112,6 +113,9 @@ class Lead:
         def fails_with(name: str, value: Any) -> bool | None:
             return self._fails(self.point.moved(**{name: value}))
 
+        def fails_in_one(one: str, other: str, size: int) -> bool | None:
+            return self._fails(self.point.moved(**{one: 1, other: size}))
+
         def is_fickle(name: str, size: int) -> bool:
             others = (replace(self.point.moved(**{name: size}), seed=n) for n in _OTHER_SEEDS)
             return bool(self.failure.wrong) and any(map(self._fails, others))
@@ -123,6 +127,13 @@ class Lead:
                 note(name, condition)
                 if size > lowest >= SMALL:
                     self._move([self.point.moved(**{name: lowest})])
+        for a, b in permutations([name for name in self._points.sizes if name in conditions], 2):
+            if a in conditions and b in conditions and not conditions[a].holds(1):
+                whole = self.point.values[a] * self.point.values[b]
+                if fails_in_one(a, b, whole):  # so only their product matters
+                    del conditions[a], conditions[b]
+                    name = a + TIMES + b
+                    note(name, edges(name, whole, partial(fails_in_one, a, b))[0])
         for name, choices in self._points.options.items():
             note(name, among(name, {value: fails_with(name, value) for value in choices}))
         ordinary, *others = (offer.kind for offer in self._points.offers(self.point.values))
