@@ -75,8 +75,9 @@ def _facts(batch: Batch, inputs: Mapping[str, Tiled], member: int) -> Iterator[s
             yield count(int(end - start), role.over[0])
         elif _is_told(role, tiled):
             row = tiled.whole().take(member, batch.axes[name]).reshape(-1)
-            what = f" ({plural(role.over[0])})" if role.over and len(tiled.shape) > 1 else ""
-            yield f"{name}{what} {_listed(row)}"
+            noun = role.over[0] if role.over and len(tiled.shape) > 1 else ""
+            what = noun and f"{plural(noun) if len(row) > 1 else noun} "
+            yield f"{name}[{':,' * batch.axes[name]}{member}] = {what}{_listed(row)}"
 
 
 def _is_told(role: Role, tiled: Tiled) -> bool:

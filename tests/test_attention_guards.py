@@ -116,7 +116,8 @@ def test_a_failure_names_the_sequence_the_query_the_head_and_the_pages():
     wrong = run(kernel, case("few"))[0]
     assert "wrong in 1 of 3 sequences: 1" in wrong
     assert f"sequence 1, query 1 of its {ends[2] - ends[1]}, head 5" in wrong
-    assert f"kv_lens {one['kv_lens'][1]}; page_table (pages) {one['page_table'][1, 0]}" in wrong
+    assert f"kv_lens[1] = {one['kv_lens'][1]}; " in wrong
+    assert f"page_table[1] = page {one['page_table'][1, 0]}" in wrong
 
 
 def test_a_cache_is_restored_and_keeps_the_bits_that_are_not_written():
