@@ -1,14 +1,16 @@
 """Faults from public reports, as NumPy kernels, and what the gate says that they do.
 
-python benchmarks/public_faults.py [WORD...]
+python benchmarks/public_faults.py VECTORS [WORD...]
 
-Each was written by a model from its report, after the descriptions were, and runs on the default
-cases of up to 2^16 elements (attention: 2^19). The reader judges what is true.
+A model wrote each from its report. It runs on cases from the folder VECTORS, or of the formulas
+below: the smaller half, and all up to 2^16 elements. The reader judges what is true.
 """
 
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import cache
+from inspect import signature
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelgate.catalog import load_catalog
+from kernelgate.files import vector_files
 from kernelgate.gen import index, operation, tensor
 from kernelgate.gen.audit.diagnose import diagnose
 from kernelgate.gen.build import build_cases
 from kernelgate.gen.define.derive import Unbounded
 from kernelgate.gen.registry import operations
-from kernelgate.kernels.cpu import attention, rope, router
+from kernelgate.kernels.cpu import attention, gemm, moe, recurrent, rope, router, sampling, steps
+from kernelgate.reader import VectorFile
 from kernelgate.run.hunt.held import Held
 from kernelgate.tiled import corner
 
@@ -71,6 +75,24 @@ def linear(x, w, bias):
 @operation(x="rows blocks 32", w="n blocks 32", scale="n blocks", y="rows n")
 def block_linear(x, w, scale):
     return x.reshape(len(x), -1) @ (w * scale[..., None]).reshape(len(w), -1).T
+
+
+@operation(x="rows n", y="rows n")
+def softplus(x, *, beta=0.5, threshold=20.0):
+    return np.where(x * beta > threshold, x, np.logaddexp(beta * x, 0) / beta)
+
+
+@operation(x="rows n", y="rows n")
+def selu(x, *, alpha=1.6732632, scale=1.050701):
+    return scale * np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
+def centred(root):
+    def kernel(x, weight, eps, bias=0):
+        c = x - x.mean(**ROW)
+        return c / root((c * c).mean(**ROW) + F32(eps)) * weight + bias
+
+    return kernel
 
 
 def padded_variance(x, weight, eps, bias=0):
@@ -148,20 +170,36 @@ def sine_at_padded_offset(q, k, cos, sin):
     return turned(q, k, np.tile(cos[:, :half], 2), np.tile(late[:, :half], 2))
 
 
-def bundled(function, change):
-    """The bundled kernel on changed arguments."""
+def called(function, given):
+    return function(**{name: given[name] for name in signature(function).parameters})
+
+
+def bundled(function, **changes):
+    """The bundled kernel on changed arguments. Each change takes those that it names."""
 
     def kernel(*, case, **_):
-        outputs = {name: np.empty(one.shape, one.dtype) for name, one in case.outputs.items()}
-        given = case.signature.options | case.inputs | case.params
-        function(**given | change(given), **outputs)
-        return outputs
+        given = {name: np.empty(one.shape, one.dtype) for name, one in case.outputs.items()}
+        given |= case.signature.options | case.params
+        given |= {name: array.copy() for name, array in case.inputs.items()}
+        called(function, given | {name: called(one, given) for name, one in changes.items()})
+        return {name: given[name] for name in case.outputs}
 
-    return kernel
+    return function.__name__, kernel
 
 
-def routed(change):
-    return bundled(router.router, change)
+def by_kv_heads(a, q):
+    """Query head h reads KV head h div Hk."""
+    return a[:, (np.arange(q.shape[1]) // a.shape[1]).clip(0, a.shape[1] - 1)]
+
+
+def one_token_stride(q, q_offsets):
+    lengths = np.diff(q_offsets)
+    return q.take(np.arange(len(q)) + np.repeat(np.arange(len(lengths)) - q_offsets[:-1], lengths),
+                  axis=0, mode="clip")  # fmt: skip
+
+
+def first_of_each_tile(a, group):
+    return a[np.arange(len(a)) // max(128 // group, 1) * max(128 // group, 1)]
 
 
 # fmt: off
@@ -208,44 +246,90 @@ FAULTS = {
     "raiyanyahya/how-to-train-your-gpt#7 frequencies are interleaved, and pairs are not":
         ("rope", with_angles(lambda p, i, d, theta: p * theta ** (-2 * i.repeat(2) / d))),
     "mirage-project/mirage#398 positions are one too large":
-        ("rope", bundled(rope.rope, lambda given: {"positions": given["positions"] + 1})),
+        bundled(rope.rope, positions=lambda positions: positions + 1),
     "vllm-project/vllm-ascend#12723 sin starts at the padded half":
         ("rope_apply", sine_at_padded_offset),
     "sgl-project/sglang-jax#1282 scale only with renormalize":
-        ("router", routed(lambda given: {} if given["renormalize"] else {"scale": 1.0})),
+        bundled(router.router, scale=lambda scale, renormalize: scale if renormalize else 1.0),
     "sgl-project/sglang#31449 scale only without renormalize":
-        ("router", routed(lambda given: {"scale": 1.0} if given["renormalize"] else {})),
+        bundled(router.router, scale=lambda scale, renormalize: 1.0 if renormalize else scale),
     "vllm-project/vllm#45037 scale is applied twice":
-        ("router", routed(lambda given: {"scale": given["scale"] ** 2})),
-    "MetaX-MACA/vLLM-metax#270 softmax for sigmoid at 128 experts": ("router", routed(
-        lambda given: {"scoring": "softmax"} if given["logits"].shape[1] == 128 else {})),
-    "kekzl/imp#688 softcap is lost unless heads have 128 channels": ("attention", bundled(
-        attention.attention, lambda a: {} if a["q"].shape[2] == 128 else {"softcap": None})),
-    "zml/zml#763 the window is one too long": ("attention", bundled(
-        attention.attention, lambda given: {"window": given["window"] and given["window"] + 1})),
+        bundled(router.router, scale=lambda scale: scale**2),
+    "MetaX-MACA/vLLM-metax#270 softmax for sigmoid at 128 experts": bundled(router.router,
+        scoring=lambda scoring, logits: "softmax" if logits.shape[1] == 128 else scoring),
+    "kekzl/imp#688 softcap is lost unless heads have 128 channels": bundled(
+        attention.attention, softcap=lambda softcap, q: softcap if q.shape[2] == 128 else None),
+    "zml/zml#763 the window is one too long":
+        bundled(attention.attention, window=lambda window: window and window + 1),
+    # The second set.
+    "PSAL-POSTECH/ONNXim#34 the head is divided by the number of KV heads": bundled(
+        attention.attention, k=lambda k, q: by_kv_heads(k, q), v=lambda v, q: by_kv_heads(v, q)),
+    "flashinfer-ai/flashinfer#3800 sequence b's queries start at token b":
+        bundled(attention.attention, q=one_token_stride),
+    "mlc-ai/mlc-llm#3426 scale is left at 1": bundled(attention.attention, scale=lambda: 1.0),
+    "golang-design/accel#10 the page table is ignored": bundled(attention.paged_attention,
+        page_table=lambda page_table, k_cache: np.indices(page_table.shape)[1] % len(k_cache)),
+    "gittensor-ai-lab/sparkinfer#289 another sequence's row of the table is read": bundled(
+        attention.paged_attention, page_table=lambda page_table: np.roll(page_table, -1, axis=0)),
+    "ROCm/aiter#3498 the stride of a page is half of what it should be":
+        bundled(attention.paged_attention, page_table=lambda page_table: page_table // 2),
+    "flashinfer-ai/flashinfer#787 exp2 without log2(e) in the scale":
+        bundled(attention.mla, scale=lambda scale: scale * np.log(2)),
+    "AI-Hypercomputer/maxtext#3138 scale is applied twice":
+        bundled(attention.mla, scale=lambda scale: scale**2),
+    "sgl-project/sglang#35045 the parts' lse is in base 2":
+        bundled(attention.merge_attention, part_lse=lambda part_lse: part_lse * F32(1.442695)),
+    "RL-Align/RL-Kernel#81 temperature is applied twice":
+        bundled(sampling.filter_logits, temperature=lambda temperature: temperature**2),
+    "vllm-project/tpu-inference#1386 top_k 0 becomes 1":
+        bundled(sampling.filter_logits, top_k=lambda top_k: np.maximum(top_k, 1)),
+    "vllm-project/vllm#39705 a tile of 128 uses its first group's scales and zeros": bundled(
+        gemm.int4_gemm, scales=lambda scales, group: first_of_each_tile(scales, group),
+        qzeros=lambda qzeros, group: first_of_each_tile(qzeros, group)),
+    "sgl-project/sglang#20819 the scales never advance along K": bundled(gemm.scaled_gemm,
+        a_scale=lambda a_scale: a_scale[:, :1] + 0 * a_scale,
+        b_scale=lambda b_scale: b_scale[:, :1] + 0 * b_scale),
+    "1bit-MONSTER/1bit-MONSTER#1273 the first 16 of x serve every tile of K":
+        bundled(gemm.gemm, x=lambda x: x[:, np.arange(x.shape[1]) % 16]),
+    "vllm-project/vllm#41935 limit is lost with quantized weights":
+        bundled(moe.moe, limit=lambda limit, w1_scale: limit if w1_scale is None else None),
+    "tile-ai/tilelang-ascend#926 bias is never added":
+        bundled(recurrent.causal_conv1d, bias=lambda: None),
+    "jianlin-cheng/DProQA#3 the sigmoid is applied twice":
+        bundled(steps.sigmoid_gate, gate=lambda gate: 1 / (1 + np.exp(-gate.astype(F32)))),
+    "VeriSilicon/TIM-VX#589 eps is always 0": bundled(steps.layer_norm, eps=lambda: 0.0),
+    "deepspeedai/DeepSpeed#581 variance + eps is cast to f16":
+        ("layernorm", centred(lambda v: np.sqrt(v.astype(np.float16).astype(F32)))),
+    "131250208/TPlinker-joint-extraction#37 a square for the root":
+        ("layernorm", centred(np.square)),
+    "brainpy/BrainPy#580 the linear part has slope beta": ("softplus", lambda x, beta, threshold:
+        np.where(x > threshold, x * beta, np.logaddexp(beta * x, 0) / beta)),
+    "tenstorrent/tt-metal#55550 the two parameters are swapped":
+        ("selu", lambda x, alpha, scale: selu(x, alpha=scale, scale=alpha)),
 }
 # fmt: on
 
 
 @cache
-def small_cases(op: str) -> Held:
-    own, cases = (operations(HERE).get(op) or operations()[op]), []
-    most = 1 << (19 if op == "attention" else 16)
+def cases_of(op: str) -> VectorFile:
+    if not (own := operations(HERE).get(op)):
+        files = map(VectorFile, vector_files([Path(sys.argv[1])]))
+        return next(one for one in files if op in one.signatures)
+    cases = []
     for draft in own.drafts():
-        if sum(prod(n or 1 for n in shape) for shape in draft.repeated.values()) <= most:
-            try:
+        if sum(prod(n or 1 for n in shape) for shape in draft.repeated.values()) <= 1 << 16:
+            with suppress(Unbounded):
                 cases += build_cases(own, draft, 0)
-            except Unbounded:
-                continue
-    small = (c for c in cases if sum(prod(t.shape) for t in c.tiles.values()) <= most)
-    return Held(load_catalog([HERE]).space(op), 0, small)
+    return Held(load_catalog([HERE]).space(op), 0, cases)
 
 
 def said(op: str, kernel: Any) -> str:
-    vectors, wrong, passed = small_cases(op), {}, set()
+    vectors, wrong, passed = cases_of(op), {}, set()
     profile, code = vectors.signatures[op].profiles[0], kernel.__code__
     takes = code.co_varnames[: code.co_argcount]
-    for case in map(vectors.read, vectors.entries):
+    own = sorted((one for one in vectors.entries if one.op == op), key=lambda one: one.elements)
+    most = max(1 << 16, own[len(own) // 2].elements)
+    for case in (vectors.read(one) for one in own if one.elements <= most):
         floats = {n: a if a.dtype.kind == "i" else a.astype(F32) for n, a in case.inputs.items()}
         given = {"case": case} if code.co_kwonlyargcount else {**floats, **case.params}
         if profile in case.rules and (not takes or given.keys() <= set(takes)):
@@ -267,5 +351,5 @@ def said(op: str, kernel: Any) -> str:
 if __name__ == "__main__":
     with threadpool_limits(1), np.errstate(all="ignore"):
         for title, fault in FAULTS.items():
-            if any(word in f"{title} {fault[0]}" for word in sys.argv[1:] or [""]):
+            if any(word in f"{title} {fault[0]}" for word in sys.argv[2:] or [""]):
                 print(f"{title}\n    {said(*fault)}", flush=True)

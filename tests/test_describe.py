@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ from kernelgate.catalog import load_catalog
 from kernelgate.dtypes import BF16
 from kernelgate.gen.audit.describe import describe
 from kernelgate.kernels.cpu import rope as cpu_rope
+from kernelgate.kernels.cpu.attention import merge_attention, paged_attention
+from kernelgate.reader import VectorFile
 from kernelgate.run.hunt.held import Held
 from kernelgate.run.hunt.points import Points, Wish
+from kernelgate.tiled import corner
 
 F32 = np.float32
 ROWS = [{"rows": rows, "n": n} for rows, n in ((3, 96), (5, 200), (4, 130), (7, 256))]
@@ -61,6 +65,7 @@ def past(values, start, change):
     [
         ({"eps": lambda _: 1e-4}, "behaves as if eps were 1e-4"),
         ({"squares": lambda s: s[:, :-64]}, "the sum of `squares` lacks its last 64 terms"),
+        ({"squares": lambda s: s[:, :-20]}, "the sum of `squares` lacks its last 20 terms"),
         ({"rstd": lambda r: r.astype(BF16).astype(F32)}, "`rstd` is rounded to bf16"),
         ({"y": lambda y: y * F32(1.03)}, "behaves as if y were multiplied by 1.03"),
         (
@@ -127,3 +132,47 @@ def test_a_row_that_is_not_stored_is_not_blamed_on_the_slots():
     assert len(wrong) > 2
     names = set(describe(vectors, case.profiles[0], wrong).values()) - {None}
     assert all(name.endswith("keeps its old values") for name in names)
+
+
+def explained(path, function, **changes):
+    """The names of a bundled kernel's failures, where some of its arguments are changed."""
+    wrong = {}
+    with VectorFile(path) as vectors, np.errstate(all="ignore"):
+        for case in map(vectors.read, vectors.entries):
+            given = case.inputs | case.params
+            new = {name: change(SimpleNamespace(**given)) for name, change in changes.items()}
+            got = {name: np.empty(one.shape, one.dtype) for name, one in case.outputs.items()}
+            function(**given | new, **got)
+            if not case.judge(**got):
+                wrong[case.id] = {n: got[n][corner(one.tile)] for n, one in case.outputs.items()}
+        names = load_catalog().diagnose(vectors, case.profiles[0], wrong, ())
+    assert len(wrong) > 2
+    return set(names.values()) - {None}
+
+
+def last_page_twice(a):
+    last = (a.kv_lens[:, None] - 1) // a.k_cache.shape[1]
+    entries = np.arange(a.page_table.shape[1])
+    return np.take_along_axis(a.page_table, entries - (entries == last) * (last > 0), axis=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        (last_page_twice, "the last page of each sequence is replaced by that of the entry before"),
+        # Most small cases have two sequences, where the next is also the one before.
+        (lambda a: np.roll(a.page_table, -1, 0), "page_table is read from the next sequence"),
+        # No guess is right, though several are where the cache has one page.
+        (lambda a: a.page_table // 3, None),
+    ],
+)
+def test_a_wrong_page_is_named_truly_or_not_at_all(vectors, table, words):
+    path = vectors("paged_attention/f16/*/*x??-*", "paged_attention/f16/*/*x???-*")
+    assert explained(path, paged_attention, page_table=table) == {words} - {None}
+
+
+def test_one_description_replaces_a_mistake_that_matches_only_some_cases(vectors):
+    path = vectors("merge_attention/f32/*")
+    names = explained(path, merge_attention, part_lse=lambda a: a.part_lse * F32(np.log2(np.e)))
+    assert names == {"behaves as if `part_lse` were multiplied by log2(e)"}

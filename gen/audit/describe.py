@@ -6,7 +6,7 @@ So a guess is made on one case, and must then predict the errors on others.
 
 import math
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -26,9 +26,13 @@ _SEARCH_WORK, _CLAIM_WORK = 60 << 20, 20 << 20  # as in diagnose.py
 _HANDY, _LARGEST = 1 << 12, 1 << 19  # stored elements of a case
 _WITNESSES = 16
 _SEEDS = 3
-_MOST_RIVALS = 48
+_MOST_RIVALS, _MOST_TIES = 48, 3
+_MISSES = 4  # on which guesses are told apart
+_STRAY = 8  # explained cases for each other one, which then is no reason for doubt
 _VARIED = 12  # different wrong values, which no guess predicts by chance
 _LEFT, _LEFT_ALONE = 0.25, 0.05  # of the error; the second for a guess with little else to show
+
+_Suspects = Callable[[Budget], Iterator[Suspect]]
 
 
 @dataclass
@@ -46,6 +50,10 @@ class _Rival:
                 self.losses.append(suspect.loss(outputs))
         return suspect.case.id in self.fits
 
+    def differs(self, other: "_Rival", suspect: Suspect) -> bool:
+        ours, theirs = (suspect.outputs(one.guess) for one in (self, other))
+        return bool(ours and theirs and not suspect.are_close(ours, theirs))
+
     @property
     def left(self) -> float:
         return float(np.mean([one.left for one in self.fits.values()]))
@@ -53,38 +61,78 @@ class _Rival:
 
 @np.errstate(all="ignore")
 def describe(
-    vectors: VectorFile, profile: str, wrong: Mapping[str, Arrays], ops: Sequence[Path] = ()
+    vectors: VectorFile,
+    profile: str,
+    wrong: Mapping[str, Arrays],
+    ops: Sequence[Path] = (),
+    faults: int = _SEEDS,
 ) -> dict[str, str | None]:
-    """As `diagnose`. It answers only if it can describe some of the cases."""
+    """As `diagnose`. It answers only if it can describe some cases, by at most so many faults."""
     entries = sorted((entry for entry in vectors.entries if entry.id in wrong), key=_order)
     operation = operation_of(vectors, entries[0].op, ops)
     if not (operation and in_profile(operation.variants, profile)):
         return {}
     budget, names, tried = Budget(_SEARCH_WORK), dict[str, str | None](), set[str]()
 
-    def suspects(most: int | None, budget: Budget) -> list[Suspect]:
+    def suspects(budget: Budget) -> Iterator[Suspect]:
         """A fault that lies past the first tile leaves nothing to fit."""
         left = (e for e in entries if not names.get(e.id) and e.stored_elements <= _LARGEST)
         each = (Suspect(operation, profile, vectors.read(e), wrong[e.id], budget) for e in left)
-        return list(islice((one for one in each if one.wrong), most))
+        return (one for one in each if one.wrong)
 
-    for _ in range(_SEEDS):
-        witnesses = suspects(_WITNESSES, budget)
+    for _ in range(faults):
+        witnesses = list(islice(suspects(budget), _WITNESSES))
         if names:  # what is left of the tiled cases may just be that fault, past their first tile
             witnesses = [one for one in witnesses if not _is_tiled(one)]
         fresh = [one for one in witnesses if one.case.id not in tried and _variety(one) > 2]
         if not fresh or budget.work < 0:
             break
         tried.add((seed := min(fresh, key=_as_seed)).case.id)
-        if rival := _best(seed, witnesses, budget):
-            words = "where it is wrong: " * rival.is_local + rival.guess.words
-            claim = Budget(_CLAIM_WORK)
-            for one in suspects(_CLAIM_WORK >> 15, claim):
-                if (outputs := one.outputs(rival.guess)) is not None or claim.work >= 0:
-                    is_close = outputs is not None and one.fit(outputs, rival.is_local).close
-                    if is_close or not _is_tiled(one):
-                        names[one.case.id] = words if is_close else None
+        if ties := _best(seed, witnesses, budget):
+            names |= _claimed(ties, suspects)
     return names
+
+
+def _claimed(ties: Sequence[_Rival], suspects: _Suspects) -> dict[str, str | None]:
+    """The cases that the first of these describes, or another that does better on all of them.
+
+    Where an axis has one or two places, many changes are alike: the next row is the one before.
+    So cases that are left over cast doubt on a guess, unless the others single it out.
+    """
+    leader, *others = ties
+    hits, misses = _tried(leader, suspects)
+    some = misses[:: 1 + len(misses) // _MISSES]
+    distinct = (one for one in others if any(one.differs(leader, miss) for miss in some))
+    scores = [(len(_tried(one, suspects)[0]), one) for one in islice(distinct, _MOST_TIES)]
+    score, best = max(scores, key=lambda pair: pair[0], default=(0, leader))
+    if score > len(hits):
+        return _claimed([best, *(one for one in others if one is not best)], suspects)
+    if _STRAY * len(misses) > len(hits) and (score == len(hits) or _is_corner(hits, misses)):
+        return {}
+    words = "where it is wrong: " * leader.is_local + leader.guess.words
+    unnamed = dict.fromkeys(one.case.id for one in misses if not _is_tiled(one))
+    return unnamed | {one.case.id: words for one in hits}
+
+
+def _tried(rival: _Rival, suspects: _Suspects) -> tuple[list[Suspect], list[Suspect]]:
+    """The cases that it comes close on and the others, as far as the work lasts."""
+    budget, hits, misses = Budget(_CLAIM_WORK), list[Suspect](), list[Suspect]()
+    for one in suspects(budget):
+        if (outputs := one.outputs(rival.guess)) is None and budget.work < 0:
+            break
+        (hits if outputs and one.fit(outputs, rival.is_local).close else misses).append(one)
+    budget.work = _CLAIM_WORK  # for further questions to these cases
+    return hits, misses
+
+
+def _is_corner(hits: Sequence[Suspect], misses: Sequence[Suspect]) -> bool:
+    """Whether some axis is tiny in all of the first, and longer in most of the others."""
+
+    def tiny(one: Suspect) -> set[tuple[str, int]]:
+        return {(n, i) for n in one.case.tiles for i, size in enumerate(one.shape(n)) if size <= 2}
+
+    shared = set.intersection(*map(tiny, hits)) if hits else set()
+    return any(2 * sum(axis in tiny(one) for one in misses) < len(misses) for axis in shared)
 
 
 def _order(entry: Entry) -> tuple[float, ...]:
@@ -115,8 +163,8 @@ def _as_seed(suspect: Suspect) -> tuple[float, ...]:
     )
 
 
-def _best(seed: Suspect, witnesses: Collection[Suspect], budget: Budget) -> _Rival | None:
-    """The plainest guess that explains as many cases as any, and about as closely."""
+def _best(seed: Suspect, witnesses: Collection[Suspect], budget: Budget) -> list[_Rival]:
+    """Those that explain as many cases as any, and about as closely. The plainest is first."""
     rivals: dict[str, _Rival] = {}
     reserve, budget.work = budget.work // 3, budget.work - budget.work // 3
     for guess in guesses(seed):
@@ -144,9 +192,9 @@ def _best(seed: Suspect, witnesses: Collection[Suspect], budget: Budget) -> _Riv
     best = [one for one in best if one.left <= 1.5 * min(r.left for r in best) + 0.003]
     losses = [np.mean(rival.losses) for rival in best]
     near = [one for one, loss in zip(best, losses, strict=True) if loss <= min(losses) + 0.75]
-    chosen = min(near, key=lambda rival: rival.is_local, default=None)
+    near.sort(key=lambda rival: rival.is_local)
     is_few = len(asked) < min(len(witnesses), 4)
-    return chosen if chosen and not is_few and _is_proved(chosen, asked) else None
+    return near if near and not is_few and _is_proved(near[0], asked) else []
 
 
 def _is_proved(rival: _Rival, asked: Sequence[Suspect]) -> bool:

@@ -52,15 +52,17 @@ def diagnose(
     wrong: Mapping[str, Arrays],
     passed: Collection[str],
     ops: Sequence[Path] = (),
+    among: Collection[str] = (),
 ) -> dict[str, str | None]:
     """A mistake's name, or None, for each case that could be examined.
 
-    `wrong` holds one kernel's outputs, one tile of each, by case id.
+    `wrong` holds one kernel's outputs, one tile of each, by case id. `among` limits the mistakes.
     """
     op = next(entry.op for entry in vectors.entries if entry.id in wrong)
     if not (operation := operation_of(vectors, op, ops)):
         return {}
     mistakes = {model.name: model for model in in_profile(operation.mistakes, profile)}
+    mistakes = {name: mistakes[name] for name in among or mistakes}
     table = dict(_examine(vectors, _Guesser(operation, profile, _FAILING_WORK), wrong, mistakes))
     names: dict[str, str | None] = dict.fromkeys(table)
     unclaimed, guesser = dict(table), _Guesser(operation, profile, _PASSING_WORK)

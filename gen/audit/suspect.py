@@ -1,6 +1,7 @@
 """A kernel's wrong outputs on one case, and how well a guess predicts them."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from kernelgate.case import Case
 from kernelgate.dtypes import F64, cast, type_of, ulp
-from kernelgate.tiled import Tiled
+from kernelgate.tiled import Shape, Tiled
 
 from ..define.operation import Arrays, Model, Operation, Stage, call
 from ..define.reading import read
@@ -20,7 +21,8 @@ from .trials import findings, in_profile, judged_by, tiles_of
 
 _CALL_WORK, _STEP_WORK = 4000, 200  # in elements, as in diagnose.py
 _SAMPLE = 2048
-_NO_STEPS = ("move", "gather", "may_round", "mark", "either")
+CARRIERS = ("move", "gather", "may_round", "mark", "either")
+_CONSTANTS = {math.log(2): "ln 2", math.log2(math.e): "log2(e)"}  # lost beside an exp2
 _FACTORS = sorted(
     {2.0**power for power in range(-30, 31)}
     | {1 + sign * 2.0**-power for power in range(2, 11) for sign in (1, -1)}
@@ -28,17 +30,19 @@ _FACTORS = sorted(
 )
 
 
+Edit = Callable[["Suspect"], Mapping[str, Any]]  # new values by name, for any case
+
+
 @dataclass(frozen=True)
 class Guess:
-    """One change to the operation. Each function gets the usual value; a step's, its arguments."""
+    """One change to the operation."""
 
     words: str
-    argument: tuple[str, Stage | None] | None = None
-    step: tuple[Step, Stage] | None = None  # it stands for all those of its place in the formula
-    output: tuple[str, Stage | None] | None = None
-    copies: str | None = None  # the input whose values it takes, in place of a function
-    swaps: tuple[str, str] | None = None
-    pads: bool = False  # the step's function also gets its terms as they would be for inputs of 0
+    arguments: Edit | None = None
+    outputs: Edit | None = None
+    # For all the steps of one place in the formula: from the usual value and the step's arguments.
+    step: tuple[Step, Stage] | None = None
+    pads: bool = False  # that function also gets its terms as they would be for inputs of 0
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Budget:
 def spelled(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
+    if value in _CONSTANTS:
+        return _CONSTANTS[value]
     if 0 < abs(value) < 1e-3:
         return np.format_float_scientific(value, 5, trim="-", exp_digits=1)
     return f"{value:.7g}"
@@ -69,6 +75,14 @@ class Suspect:
             if not one.passed
         }
         self.size = sum(map(np.size, (*self.arguments.values(), *got.values())))
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument, or else its default."""
+        return self.operation.with_defaults(self.arguments)[name]
+
+    def shape(self, name: str) -> Shape:
+        """At its full size. Arguments and outputs hold one tile of that."""
+        return (self.case.tiles.get(name) or self.case.outputs[name]).shape
 
     @cached_property
     def _program(self) -> Program | None:
@@ -105,7 +119,7 @@ class Suspect:
         places: dict[object, Step] = {}
         for step in self.values:
             is_real = step.op != "constant" or (step.known is None and not step.is_inner)
-            if is_real and step.op not in _NO_STEPS:
+            if is_real and step.op not in CARRIERS:
                 old = places.setdefault(_key(step), step)
                 places[_key(step)] = max(old, step, key=lambda one: self.values[one].size)
         return list(places.values())
@@ -131,22 +145,17 @@ class Suspect:
     def _computed(self, guess: Guess) -> Arrays:
         """Not yet rounded."""
         given, program = dict(self.arguments), self._program
-        if guess.output:
-            name, change = guess.output
-            value = change(self.right[name]) if change else given[str(guess.copies)]
-            return self.right | {name: np.broadcast_to(value, self.right[name].shape)}
-        if guess.swaps:
-            a, b = guess.swaps
-            given[a], given[b] = given[b], given[a]
-        if guess.argument:
-            name, change = guess.argument
-            old = self.operation.with_defaults(given)[name]
-            new = change(old) if change else given[str(guess.copies)]
-            is_array = isinstance(old, np.ndarray) and new is not None
-            given[name] = np.asarray(new).astype(old.dtype) if is_array else new
-            if program and not (is_array and type_of(old.dtype).is_float):
-                self._budget.work -= 10 * _STEP_WORK * len(program.steps)
-                program = read(self.operation, given, 4 * program.work)
+        if guess.outputs:
+            new = guess.outputs(self)
+            return self.right | {n: np.broadcast_to(new[n], self.right[n].shape) for n in new}
+        is_reshaped = False  # the formula may branch on anything but floating tensors
+        for name, value in guess.arguments(self).items() if guess.arguments else ():
+            is_array = isinstance(old := self[name], np.ndarray) and value is not None
+            given[name] = np.asarray(value).astype(old.dtype) if is_array else value
+            is_reshaped |= not (is_array and type_of(old.dtype).is_float)
+        if program and is_reshaped:
+            self._budget.work -= 10 * _STEP_WORK * len(program.steps)
+            program = read(self.operation, given, 4 * program.work)
         if not program:
             self._budget.work -= 2 * _CALL_WORK + 2 * self.size
             copies = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in given.items()}
@@ -211,8 +220,13 @@ class Suspect:
         self._budget.work -= 2 * _CALL_WORK + 2 * sum(map(np.size, self.got.values()))
         if is_local:
             outputs = {n: np.where(self._box(n), outputs[n], self.right[n]) for n in outputs}
-        stored = {name: cast(outputs[name], got.dtype) for name, got in self.got.items()}
-        return fit(self.rules, self.got, stored)
+        return fit(self.rules, self.got, self._stored(outputs))
+
+    def are_close(self, a: Arrays, b: Arrays) -> bool:
+        return fit(self.rules, self._stored(a), self._stored(b)).close
+
+    def _stored(self, outputs: Arrays) -> Arrays:
+        return {name: cast(outputs[name], got.dtype) for name, got in self.got.items()}
 
     def _box(self, name: str) -> np.ndarray:
         box = np.full(self.got[name].shape, name in self.wrong)
@@ -227,14 +241,14 @@ class Suspect:
             return False
         return bool((self.got[name] == old)[self.wrong[name]].mean() > 0.5)
 
-    def sources(self, name: str, axis: int) -> list[int]:
+    def source(self, name: str, axis: int) -> int:
         """The place along an axis whose right values are nearest to the first wrong ones."""
         got, right, wrong = (
             np.moveaxis(a[name], axis, 0) for a in (self.got, self.right, self.wrong)
         )
         first = int(np.argmax(wrong.reshape(len(wrong), -1).any(axis=1)))
         gaps = np.abs(right.astype(F64) - got[first].astype(F64)) * wrong[first]
-        return [int(np.argmin(np.nan_to_num(gaps).reshape(len(wrong), -1).sum(axis=1)))]
+        return int(np.argmin(np.nan_to_num(gaps).reshape(len(wrong), -1).sum(axis=1)))
 
     def search(self, guess_with: Callable[[float], Guess], usual: float) -> float | None:
         """The number that fits best, of any magnitude."""
@@ -272,8 +286,9 @@ class Suspect:
 
     def roundest(self, guess_with: Callable[[float], Guess], best: float) -> Iterator[Guess]:
         """With one digit, then two, and so on. The cases decide how many are needed."""
-        for number in dict.fromkeys(float(f"{best:.{digits}g}") for digits in range(1, 7)):
-            yield guess_with(number)
+        known = (number for number in _CONSTANTS if abs(best / number - 1) < 0.01)
+        rounded = (float(f"{best:.{digits}g}") for digits in range(1, 7))
+        return map(guess_with, dict.fromkeys([*known, *rounded]))
 
 
 def _key(step: Step) -> tuple[object, ...]:
