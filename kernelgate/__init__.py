@@ -7,12 +7,12 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from kernelgate.decorator import kernel
-from kernelgate.errors import GateError, Mismatch, Unsupported
+from kernelgate.errors import GateError, Mismatch, OutsideDomain, Unsupported
 
 if TYPE_CHECKING:
     from kernelgate.case import Case
 
-__all__ = ["GateError", "Mismatch", "Unsupported", "kernel", "load"]
+__all__ = ["GateError", "Mismatch", "OutsideDomain", "Unsupported", "kernel", "load"]
 __version__ = "0.1.0"
 
 

@@ -13,5 +13,9 @@ class Unsupported(Exception):
     """Raised by a kernel to skip a case; the message is the reason."""
 
 
+class OutsideDomain(Unsupported):
+    """A skip that is by design, as those that a kernel's `takes` asks for."""
+
+
 class Mismatch(AssertionError):
     """Raised by `Case.check` when outputs break a rule."""

@@ -3,14 +3,7 @@
 A test fails when its engine has been mended: then the finding leaves the page.
 """
 
-import subprocess
-import sys
-
-import numpy as np
 import pytest
-
-from kernelgate import GateError
-from kernelgate.kernels.engines.ggml import library
 
 pytestmark = pytest.mark.slow
 GPU = pytest.mark.gpu
@@ -19,23 +12,6 @@ GPU = pytest.mark.gpu
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
-
-
-def ggml_on(name):
-    try:
-        library.choose(name)
-    except GateError as error:
-        pytest.skip(str(error))
-
-
-def flash_attn_ext(k, v, mask, softcap=0.0):
-    """One query of ones, in 16 heads."""
-    q = np.ones((16, 1, k.shape[1]), np.float32)
-    with library.new_graph() as graph:
-        tensors = map(graph.tensor, (q, *(x.astype(np.float16) for x in (k, v, mask))))
-        out = graph.op("flash_attn_ext", *tensors, 1.0, 0.0, softcap)
-        graph.sum_in_float32(out, "ggml_flash_attn_ext_set_prec")
-        return graph.compute(out, (16, v.shape[1]))
 
 
 def test_pytorch_gives_nan_for_no_keys_when_the_queries_sum_overflows(torch):
@@ -66,40 +42,6 @@ def test_pytorchs_ragged_decode_raises_for_an_empty_sequence(torch):
     offsets = torch.tensor([0, 1, 1], dtype=torch.int32, device="cuda")
     with pytest.raises(RuntimeError, match="is invalid for input of size"):
         torch.ops.aten._flash_attention_forward(q, k, k, offsets, offsets, 1, 1, 0, False, False)
-
-
-@pytest.mark.parametrize(("name", "want"), [("cpu", 0), pytest.param("cuda", np.nan, marks=GPU)])
-def test_ggml_on_cuda_gives_nan_for_a_row_without_keys(name, want):
-    ggml_on(name)
-    ones = np.ones((256, 128))
-    np.testing.assert_equal(flash_attn_ext(ones, ones, np.full((1, 256), -np.inf)), want)
-
-
-@pytest.mark.parametrize(("name", "want"), [("cpu", 1), pytest.param("cuda", 0, marks=GPU)])
-def test_ggml_on_cuda_reads_k_for_v_at_576_channels(name, want):
-    ggml_on(name)
-    out = flash_attn_ext(np.zeros((256, 576)), np.ones((256, 512)), np.zeros((1, 256)))
-    np.testing.assert_equal(out, want)
-
-
-@GPU
-def test_ggml_on_cuda_aborts_for_a_softcap_at_64_channels():
-    ggml_on("cuda")
-    code = (
-        f"from runpy import run_path; globals().update(run_path({__file__!r})); ggml_on('cuda');"
-        "flash_attn_ext(np.ones((256, 64)), np.ones((256, 64)), np.zeros((1, 256)), 30.0)"
-    )
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert ran.returncode < 0
-    assert "CUDA error" in ran.stderr
-
-
-def test_ggml_looks_gelu_up_by_the_gate_in_f16():
-    ggml_on("cpu")
-    gate = np.array([[1, 1 + 2**-12]], np.float32)
-    with library.new_graph() as graph:
-        y = graph.op("geglu_split", graph.tensor(gate), graph.tensor(np.ones_like(gate)))
-        assert graph.compute(y, (2,)).tolist() == [np.float16(0.841192)] * 2
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A kernel's declared domain: the cases, and the batches made from them, that it is for."""
 
 from kernelgate.decorator import Kernel
-from kernelgate.errors import Unsupported
+from kernelgate.errors import OutsideDomain, Unsupported
 
 from ..job import Job
 from .arrays import Library
@@ -9,10 +9,6 @@ from .buffers import Buffer, Placement
 from .call import bound, parameters, takes_any_name
 
 OUTSIDE = "outside the kernel's domain"
-
-
-class OutsideDomain(Unsupported):
-    """Unlike another skip, it was declared beforehand."""
 
 
 def check_domain(kernel: Kernel, library: Library, job: Job) -> None:

@@ -4,13 +4,13 @@ from bdb import BdbQuit
 from collections.abc import Callable
 
 from kernelgate.decorator import Kernel
-from kernelgate.errors import GateError, Stopped, Unsupported
+from kernelgate.errors import GateError, OutsideDomain, Stopped, Unsupported
 
 from ..job import Job
 from ..protocol import NextLaunch, Outcome
 from .arrays import open_library
 from .buffers import Fault
-from .domain import OutsideDomain, check_domain
+from .domain import check_domain
 from .guards import run_guarded
 from .guards.trial import Trial
 from .tracebacks import explain

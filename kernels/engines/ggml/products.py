@@ -1,65 +1,58 @@
 """ggml_mul_mat, and the graph of ggml_mul_mat_id that llama.cpp builds for a layer of experts."""
 
-from ctypes import c_void_p
+from typing import Any
 
 import numpy as np
 
 import kernelgate
 
 from .._engine import require
-from .library import Graph, new_graph
+from .graph import Node, Stored, fill, op, plus
+from .library import backend, has
 
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
 
 
-def _activation(graph: Graph, array: np.ndarray) -> c_void_p:
-    """llama.cpp keeps them in float32."""
-    return graph.tensor(array.astype(np.float32))
-
-
 @kernelgate.kernel("matvec", profile="q8")
-def matvec(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
-    with new_graph() as graph:
-        y = graph.op("mul_mat", graph.tensor(w, qtype), graph.tensor(x))
-        return graph.compute(y, (len(x), len(w)))
+def matvec(w: np.ndarray, x: np.ndarray, y: np.ndarray, qtype: str) -> None:
+    product = op("mul_mat", Stored(w, qtype), x)
+    if backend().name == "vulkan":  # by default its tiles sum in f16, which no profile admits
+        product = product.summed_in_float32("ggml_mul_mat_set_prec")
+    fill((y, product))
 
 
 @kernelgate.kernel("gemm")
-def mul_mat(x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    with new_graph() as graph:
-        y = graph.op("mul_mat", graph.tensor(w), _activation(graph, x))
-        graph.sum_in_float32(y, "ggml_mul_mat_set_prec")
-        if bias is not None:
-            y = graph.op("add", y, _activation(graph, bias))
-        return graph.compute(y, (len(x), len(w))).astype(x.dtype)
+def mul_mat(x: np.ndarray, w: np.ndarray, y: np.ndarray, bias: np.ndarray | None = None) -> None:
+    fill((y, plus(op("mul_mat", Stored(w), x).summed_in_float32("ggml_mul_mat_set_prec"), bias)))
 
 
 def _takes_gate(limit: float | None, alpha: float, beta: float, kind: str = "silu") -> bool:
-    is_gpt_oss = kind == "silu" and limit is not None and beta == 1
-    return require(is_gpt_oss or (limit, alpha, beta) == (None, 1, 0), "a plain gate, or gpt-oss's")
-
-
-def _gated(
-    graph: Graph, halves: list[c_void_p], kind: str, limit: float | None, alpha: float
-) -> c_void_p:
     if limit is None:
-        return graph.op(_GATES[kind], *halves)
-    return graph.op("swiglu_oai", *halves, float(alpha), float(limit))
+        return require((alpha, beta) == (1, 0), "alpha and beta come with a limit")
+    require(kind == "silu", "only SiLU has a limit")
+    is_clamped = (alpha, beta) == (1, 0) and has("ggml_swiglu_clamp")
+    return require(is_clamped or beta == 1, "a clamped gate, or gpt-oss's")
+
+
+def _gated(gate: Any, up: Any, kind: str, limit: float | None, alpha: float, beta: float) -> Node:
+    if limit is None:
+        return op(_GATES[kind], gate, up)
+    if beta:
+        return op("swiglu_oai", gate, up, float(alpha), float(limit))
+    return op("swiglu_clamp", gate, up, float(limit))
 
 
 @kernelgate.kernel("glu", takes=_takes_gate)
 def glu(
     gate: np.ndarray,
     up: np.ndarray,
+    y: np.ndarray,
     kind: str,
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-) -> np.ndarray:
-    with new_graph() as graph:
-        y = _gated(graph, [_activation(graph, half) for half in (gate, up)], kind, limit, alpha)
-        with np.errstate(over="ignore"):
-            return graph.compute(y, gate.shape).astype(gate.dtype)
+) -> None:
+    fill((y, _gated(gate, up, kind, limit, alpha, beta)))
 
 
 def _moe_takes(
@@ -77,22 +70,19 @@ def mul_mat_id(
     w2: np.ndarray,
     ids: np.ndarray,
     weights: np.ndarray,
+    y: np.ndarray,
     b1: np.ndarray | None = None,
     b2: np.ndarray | None = None,
     limit: float | None = None,
     alpha: float = 1.0,
     beta: float = 0.0,
-) -> np.ndarray:
-    with new_graph() as graph:
-        chosen, tokens = graph.tensor(ids), _activation(graph, x[:, None])
+) -> None:
+    def project(rows: Any, w: np.ndarray, bias: np.ndarray | None) -> Node:
+        product = op("mul_mat_id", Stored(w), rows, ids)
+        return product if bias is None else op("add_id", product, bias, ids)
 
-        def project(rows: c_void_p, w: np.ndarray, bias: np.ndarray | None) -> c_void_p:
-            y = graph.op("mul_mat_id", graph.tensor(w), rows, chosen)
-            return y if bias is None else graph.op("add_id", y, _activation(graph, bias), chosen)
-
-        biases = [None, None] if b1 is None else np.split(b1, 2, 1)
-        halves = [project(tokens, w, b) for w, b in zip(np.split(w1, 2, 1), biases, strict=True)]
-        outs = project(_gated(graph, halves, "silu", limit, alpha), w2, b2)
-        outs = graph.op("mul", outs, graph.tensor(weights[..., None]))
-        y = graph.op("sum_rows", graph.op("cont", graph.op("transpose", outs)))
-        return graph.compute(y, x.shape).astype(x.dtype)
+    tokens, biases = x[:, None], [None, None] if b1 is None else np.split(b1, 2, 1)
+    gate, up = (project(tokens, w, b) for w, b in zip(np.split(w1, 2, 1), biases, strict=True))
+    outs = project(_gated(gate, up, "silu", limit, alpha, beta), w2, b2)
+    weighted = op("mul", outs, weights[..., None])
+    fill((y, op("sum_rows", op("cont", op("transpose", weighted)))))

@@ -1,0 +1,129 @@
+"""Each of ggml's findings in docs/findings.md, on a small input and without the gate.
+
+A test fails when ggml has been mended: then the finding leaves the page.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from kernelgate import GateError
+from kernelgate.kernels.engines.ggml import library
+from kernelgate.kernels.engines.ggml.graph import Stored, compute, op
+
+SLOW = pytest.mark.slow
+GPU = [pytest.mark.gpu, SLOW]
+
+
+def ggml_on(name):
+    try:
+        return library.choose(name)
+    except GateError as error:
+        pytest.skip(str(error))
+
+
+def values_of(node):
+    return compute(node)[0].tolist()
+
+
+def abort_message(name, code):
+    """Of a process that runs `code` with this file's names."""
+    ggml_on(name)
+    start = f"from runpy import run_path; globals().update(run_path({__file__!r}))"
+    quiet = "import os; os.environ['GGML_NO_BACKTRACE'] = '1'"
+    program = f"{start}; {quiet}; ggml_on({name!r}); {code}"
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ran.returncode < 0
+    return ran.stderr
+
+
+def flash_attn_ext(k, v, mask, softcap=0.0):
+    """One query of ones, in 16 heads."""
+    q, halves = np.ones((16, 1, k.shape[1])), [Stored(x.astype(np.float16)) for x in (k, v, mask)]
+    out = op("flash_attn_ext", q, *halves, 1.0, 0.0, softcap)
+    return compute(out.summed_in_float32("ggml_flash_attn_ext_set_prec"))[0]
+
+
+def routed(logits, k):
+    """The ids of the graph that back ends fuse."""
+    scores = op("soft_max", logits)
+    rows, ids = op("reshape_3d", scores, 1, *logits.shape[::-1]), op("argsort_top_k", scores, k)
+    return compute(op("get_rows", rows, ids), op("cont", ids))[1].tolist()
+
+
+def quantized(qtype, x, nbytes):
+    blocks = np.full(nbytes, 0xAA, np.uint8)
+    ggml_on("cpu").call(f"quantize_row_{qtype}", x.astype(np.float32), blocks, x.size)
+    return blocks
+
+
+@pytest.mark.parametrize("name", ["geglu_split", "gelu"])
+def test_gelu_is_looked_up_by_its_input_in_f16(name):
+    ggml_on("cpu")
+    x = np.array([1, 1 + 2**-12])
+    inputs = (x,) if name == "gelu" else (x, np.ones(2))
+    assert values_of(op(name, *inputs)) == [np.float16(0.841192)] * 2
+
+
+def test_the_sum_of_a_q8_1_block_overflows():
+    w = Stored(quantized("q4_1", np.ones(32), 20), "q4_1")
+    assert values_of(op("mul_mat", w, np.full(32, 1024.0))) == [32768]
+    assert values_of(op("mul_mat", w, np.full(32, 2048.0))) == [np.inf]
+
+
+def test_a_q8_k_block_of_zeros_keeps_stale_sums():
+    assert (quantized("q8_K", np.zeros(256), 292)[260:] == 0xAA).all()
+
+
+@pytest.mark.parametrize(
+    ("scale", "stored", "nearest"), [(256, 0x7E, 0x78), (7.9 * 2**-9, 0x07, 0x08)]
+)
+def test_nvfp4_scales_miss_the_nearest_e4m3(scale, stored, nearest):
+    assert quantized("nvfp4", np.full(64, 6 * scale), 36)[0] == stored != nearest
+
+
+@pytest.mark.parametrize(("name", "is_right"), [("cpu", True), ("vulkan", False)])
+def test_vulkans_variance_cancels(name, is_right):
+    ggml_on(name)
+    y = values_of(op("norm", np.array([4096.0, 4097.0]), 1e-5))
+    assert np.allclose(y, [-1, 1], atol=0.1) == is_right
+
+
+@pytest.mark.parametrize(("name", "distinct"), [("cpu", 2), ("vulkan", 1)])
+def test_vulkans_router_repeats_an_id_among_nans(name, distinct):
+    ggml_on(name)
+    assert len(set(routed(np.full((1, 8), np.nan), 2))) == distinct
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "code",
+    ["compute(op('rms_norm', np.ones((65536, 8)), 1e-5))", "routed(np.ones((262141, 8)), 2)"],
+)
+def test_vulkan_aborts_past_65535_workgroups(code):
+    if "llvmpipe" not in ggml_on("vulkan").description:
+        pytest.skip("another device may allow more workgroups")
+    assert "maxComputeWorkGroupCount" in abort_message("vulkan", code)
+
+
+@pytest.mark.parametrize(("name", "want"), [("cpu", 0), pytest.param("cuda", np.nan, marks=GPU)])
+def test_cuda_gives_nan_for_a_row_without_keys(name, want):
+    ggml_on(name)
+    ones = np.ones((256, 128))
+    np.testing.assert_equal(flash_attn_ext(ones, ones, np.full((1, 256), -np.inf)), want)
+
+
+@pytest.mark.parametrize(("name", "want"), [("cpu", 1), pytest.param("cuda", 0, marks=GPU)])
+def test_cuda_reads_k_for_v_at_576_channels(name, want):
+    ggml_on(name)
+    out = flash_attn_ext(np.zeros((256, 576)), np.ones((256, 512)), np.zeros((1, 256)))
+    np.testing.assert_equal(out, want)
+
+
+@SLOW
+@pytest.mark.gpu
+def test_cuda_aborts_for_a_softcap_at_64_channels():
+    code = "flash_attn_ext(np.ones((256, 64)), np.ones((256, 64)), np.zeros((1, 256)), 30.0)"
+    assert "CUDA error" in abort_message("cuda", code)
