@@ -5,8 +5,8 @@ The quick tests of ggml's codecs, RoPE and the row operations lie beside those o
 
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import numpy as np
 import pytest
@@ -16,8 +16,11 @@ from hypothesis import strategies as st
 import kernelgate
 from kernelgate.kernels.engines._engine import Engine
 from kernelgate.kernels.engines._sequences import runs_of
+from kernelgate.run.shipped import engines
 
 GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
+NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+STEPS = "layer_norm", "gated_rmsnorm", "sigmoid_gate", "row_gate", "delta_gates", "multiply"
 ATTENTION = (
     "attention/f16/basic/*x128",
     "attention/bf16/window/few/*",
@@ -54,28 +57,92 @@ def test_runs_give_each_query_its_own_keys(lengths, window):
     assert got == want
 
 
-def test_a_changed_entry_point_is_no_wrong_kernel(monkeypatch):
-    module = ModuleType("some_engine")
-    module.add = lambda a, *, to: a + to
-    monkeypatch.setitem(sys.modules, "some_engine", module)
+@pytest.mark.parametrize(
+    ("entry", "has_changed"),
+    [
+        ("def add(a, *, onto): ...", True),
+        ("def add(a, b, *, to): ...", True),
+        ("def add(*all, **named): return (lambda a: a)(*all, **named)", True),
+        ("def add(a, to): import its_binary", True),
+        ("def add(a, to): import os; os.its_operator()", True),
+        ("def subtract(a, to): ...", True),
+        ("raise OSError('libcudart.so.13')", True),
+        ("def add(a, to): return a + ''", False),
+        ("def add(a, to): return a.shape", False),
+        ("def add(a, to): rows, n = (a,)", False),
+        ("def add(a, to): return divmod(a, to=to)", False),
+    ],
+)
+def test_only_a_changed_entry_point_is_refused(tmp_path, monkeypatch, entry, has_changed):
+    (tmp_path / "some_engine.py").write_text(entry)
+    monkeypatch.syspath_prepend(tmp_path)
     engine = Engine("some_engine", "some-engine==1.2")
-    assert engine.call(":add", 1, to=2) == 3
-    with pytest.raises(kernelgate.GateError, match=r"has changed: .*'to'.*'some-engine==1.2'"):
-        engine.call(":add", 1, onto=2)
-    with pytest.raises(kernelgate.GateError, match=r"cannot import some_engine:subtract.*install"):
-        engine.call(":subtract", 1, 2)
-    with pytest.raises(TypeError):  # the kernel's own error
-        engine.call(":add", 1, to="")
+    with pytest.raises(Exception) as raised:
+        try:
+            engine.call(":add", 1, to=2)
+        except Exception as error:
+            engine.refuse_if_changed(error)
+            raise
+        finally:
+            sys.modules.pop("some_engine", None)
+    assert (raised.type is kernelgate.GateError) == has_changed
+    assert str(raised.value).endswith("pip install 'some-engine==1.2'") == has_changed
 
 
 @pytest.mark.parametrize(
     ("name", "package", "advice"),
-    [("vllm", "vllm", "pip install 'vllm=="), ("flashinfer", "flashinfer", "flashinfer-python")],
+    [
+        ("torch", "torch", "pip install 'torch>="),
+        ("transformers", "transformers", "pip install 'transformers>="),
+        ("vllm", "vllm", "pip install 'vllm=="),
+        ("flashinfer", "flashinfer", "pip install 'flashinfer-python=="),
+        ("flash-attn", "flash_attn", "pip install 'flash-attn=="),
+        ("liger", "liger_kernel", "pip install 'liger-kernel=="),
+        ("fla", "fla", "pip install 'fla-core=="),
+        ("exllamav3", "exllamav3_ext", "a compiled wheel of 'exllamav3=="),
+    ],
 )
-def test_a_missing_engine_says_what_to_install(gate, vectors, name, package, advice):
-    if find_spec(package):
-        pytest.skip(f"{package} is installed")
-    assert gate("run", vectors(ATTENTION[0]), "--impl", name).refused(package, advice)
+def test_a_missing_engine_says_what_to_install(monkeypatch, name, package, advice):
+    adapter = engines()[name]
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, adapter, raising=False)
+    with pytest.raises(kernelgate.GateError, match=advice):
+        import_module(adapter)
+
+
+def _mock_engine(folder, **modules):
+    for name, code in modules.items():
+        (path := folder / f"{name.replace('.', '/')}.py").parent.mkdir(exist_ok=True)
+        path.write_text(code)
+    return os.environ | {"PYTHONPATH": str(folder), "TRITON_INTERPRET": "0"}
+
+
+@SLOW
+@NEEDS_TORCH
+@pytest.mark.parametrize("command", ["run", "hunt", "bench"])
+@pytest.mark.parametrize(
+    ("native", "status"),
+    [("lambda x, weight: x", 2), ("lambda x, *more: x.reshape(-1, 999_983)", 1)],
+)
+def test_a_changed_engine_is_refused_and_a_broken_one_fails(
+    gate, vectors, tmp_path, command, native, status
+):
+    ir = "from types import SimpleNamespace as N\n"
+    ir += f"ops = N(rms_norm=N(impls={{'native': N(impl_fn={native})}}))\n"
+    ir += "import sys; sys.modules['vllm.ir.ops'] = ops; ops.fused_add_rms_norm = ops.rms_norm"
+    modules = {"vllm.__init__": "__version__ = '9'; from . import ir", "vllm.ir": ir}
+    what = ["rmsnorm", "-x"] if command == "hunt" else [vectors("rmsnorm/f32/basic/4x32")]
+    ran = gate(command, *what, "--impl", "vllm", env=_mock_engine(tmp_path, **modules))
+    assert ran.status == status, ran.out + ran.err
+    assert status == 1 or ran.refused("has changed", "pip install 'vllm==")
+
+
+@SLOW
+@NEEDS_TORCH
+def test_an_engine_that_needs_a_gpu_says_so(gate, vectors, tmp_path):
+    env = _mock_engine(tmp_path, liger_kernel="")
+    ran = gate("run", vectors(ATTENTION[0]), "--impl", "liger", "--device", "cpu", env=env)
+    assert ran.refused("need a GPU", "TRITON_INTERPRET=1")
 
 
 def test_a_back_end_that_the_build_lacks_is_named(gate, vectors, tmp_path):
@@ -103,10 +170,41 @@ def test_an_engine_passes_or_its_failure_is_a_finding(gate, vectors, name, kerne
     assert all(case["finding"] for case in failures), ran.out
 
 
+ONE_OF_EACH = (
+    "cast_e4m3/beside-ties/*", "attention/f16/basic/*x128", "kv_append/f16/padded/11x2x64-3p64",
+    "gemm/bf16/exact/1x256x512*", "scaled_gemm/e4m3/exact/1030x256x512-tensor-bf16",
+    "int4_gemm/f16/exact/1030x256x512-gptq-group64", "scaled_quant/f16/large/1x1024-e4m3-*",
+    "matvec/q4_K/batch/21x768-n10", "dequantize/q4_K/filled", "glu/f16/tails/3x*",
+    "moe/f16/exact/1x128x64-experts128-top_k8", "rope*/f16/paths/b2-s7-h2+1-d64*",
+    "rmsnorm/f16/residual-cancels/5x33", "rmsnorm/f16/tails/3x17", "softmax/f16/tails/3x17",
+    "softmax/f32/leading-mask/*", "router/f32/twelve-way-tie/*", "filter_logits/f32/top-k/6x256",
+    "sample/f32/top-k/252x4096", "gated_delta_rule/bf16/faint/5x5x*",
+    "causal_conv1d/*/basic/1x6x8x4", "activate/f16/outliers/4x128-*",
+    *(f"{op}/f16/outliers/4x128*" for op in STEPS),
+)  # fmt: skip
+SHARED = {
+    "torch": "cast_e4m3 attention kv_append gemm scaled_gemm int4_gemm glu moe rope_apply rmsnorm "
+    "softmax router filter_logits sample causal_conv1d "
+    "layer_norm sigmoid_gate row_gate activate multiply",
+    "transformers": "attention scaled_quant matvec dequantize glu moe rope rope_apply rmsnorm "
+    "softmax router filter_logits sample gated_delta_rule causal_conv1d "
+    "layer_norm gated_rmsnorm activate multiply",
+    "flash-attn": "rope_apply rmsnorm layer_norm",
+    "liger": "glu moe rope_apply rmsnorm softmax layer_norm activate",
+    "fla": "glu rope_apply rmsnorm softmax layer_norm gated_rmsnorm sigmoid_gate delta_gates",
+    "vllm": "rope rope_apply rmsnorm router filter_logits",
+}
+
+
 @SLOW
-@pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
-def test_transformers_samples_and_recurs(gate, vectors):
-    ids = "filter_logits/*x1001", "sample/f32/top-p/*", "*/bf16/faint/5x5x*", "*/basic/1x6x8x4"
-    ran = gate("run", vectors(*ids), "--impl", "transformers")
-    assert ran.status == 0, ran.out + ran.err
-    assert len({case["op"] for case in ran.cases if case["verdict"] == "pass"}) == 4
+@pytest.mark.parametrize("name", SHARED)
+def test_without_a_gpu_each_shared_operation_gets_a_verdict(gate, vectors, name):
+    path, env = vectors(*ONE_OF_EACH), os.environ | {"TRITON_INTERPRET": "1"}
+    ran = gate("run", path, "--impl", name, "--device", "cpu", "--timeout", 300, env=env)
+    if " is not installed" in ran.err:
+        pytest.skip(ran.err)
+    passed = {case["op"] for case in ran.cases if case["verdict"] == "pass"}
+    assert passed >= set(SHARED[name].split()), ran.out + ran.err
+    failures = [case for case in ran.cases if case["verdict"] not in ("pass", "skip")]
+    assert all(case["finding"] for case in failures), ran.out
+    assert bool(failures) == (name in ("flash-attn", "liger"))

@@ -3,6 +3,11 @@
 A test fails when its engine has been mended: then the finding leaves the page.
 """
 
+import subprocess
+import sys
+from importlib.util import find_spec
+from textwrap import dedent
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -121,3 +126,40 @@ def test_vllms_scale_of_a_row_has_a_floor(cuda):
 
     _, scale = scaled_fp8_quant(cuda.full((1, 128), 2.0**-12), use_per_token_if_dynamic=True)
     assert scale.item() == pytest.approx(8 * 2**-12 / 448)
+
+
+def passes_in_triton(package, code, *binaries):
+    """In a process of its own, since Triton reads TRITON_INTERPRET once. A GPU is used if any."""
+    if not find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    head = (
+        "import os, torch\n"
+        "if torch.cuda.is_available(): torch.set_default_device('cuda')\n"
+        "else: os.environ['TRITON_INTERPRET'] = '1'\n"
+        "from kernelgate.kernels.engines._interpreter import ready_interpreter\n"
+        f"ready_interpreter(*{binaries})\n"
+    )
+    ran = subprocess.run([sys.executable, "-c", head + dedent(code)], capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()
+
+
+def test_flash_attn_drops_a_supplied_residual_out():
+    code = """
+        from flash_attn.ops.triton.layer_norm import rms_norm_fn
+        x, total = torch.ones(1, 8), torch.zeros(1, 8)
+        _, returned = rms_norm_fn(x, x[0], None, x, prenorm=True, residual_out=total)
+        assert (total == 0).all() and (returned == 1).all()
+        assert (rms_norm_fn(x, x[0], None, x, prenorm=True)[1] == 2).all()
+    """
+    passes_in_triton("flash_attn", code, "flash_attn_2_cuda")
+
+
+def test_ligers_softmax_is_nan_after_a_masked_block():
+    code = """
+        from liger_kernel.ops import LigerSoftmaxFunction
+        x = torch.zeros(2, 65537)
+        x[0, :65536] = x[1, :65535] = -torch.inf
+        y = LigerSoftmaxFunction.apply(x)
+        assert y[0].isnan().all() and y[1, -1] == 0.5
+    """
+    passes_in_triton("liger_kernel", code)

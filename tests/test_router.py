@@ -268,10 +268,8 @@ def test_a_router_whose_ties_go_to_the_largest_index(gate, vectors, impl, profil
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
-def test_pytorch_passes_apart_from_the_clamp(gate, family):
+def test_pytorch_and_transformers_pass(gate, family):
     assert gate("run", family("router"), "--impl", "torch").status == 0
     ran = gate("run", family("router"), "--impl", "transformers")
-    assert ran.status == 1, ran.out + ran.err
-    assert "known finding: Qwen3MoeTopKRouter divides" in ran.out
-    assert ran.verdicts.count("fail") == 2
+    assert ran.status == 0, ran.out + ran.err
     assert ran.verdicts.count("pass") >= 100

@@ -1,7 +1,8 @@
-"""A ragged batch, for engines whose attention takes sequences of one length and a mask."""
+"""A ragged batch, for engines that take one sequence, or several of one length and a mask."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,14 @@ def runs_of(q_offsets: Any, kv_offsets: Any) -> list[Run]:
     require(runs, "a batch has a query")
     require(len(runs) <= _MOST_CALLS, f"each length is a call, and {_MOST_CALLS} are enough")
     return runs
+
+
+def with_slots(offsets: Any, slots: Any) -> Iterator[tuple[slice, slice]]:
+    """The rows and the slot of each sequence that is neither empty nor padding."""
+    for (start, end), slot in zip(pairwise(offsets.tolist()), slots.tolist(), strict=True):
+        if end > start and slot >= 0:
+            yield slice(start, end), slice(slot, slot + 1)
+
+
+def has_few_sequences(slots: Any) -> bool:
+    return require(len(slots) <= _MOST_CALLS, "each sequence is a call")

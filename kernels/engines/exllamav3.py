@@ -9,17 +9,20 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import kernelgate
 
-from ._engine import OnReading, require
+from ._devices import need_gpu
+from ._engine import Engine, OnReading, require
 
-try:
-    import exllamav3_ext as ext  # after PyTorch, whose libraries it needs
-except ImportError as error:
-    raise kernelgate.GateError(f"{error}; install a compiled wheel of exllamav3 1.7") from error
+EXLLAMA = Engine("exllamav3_ext", "exllamav3==1.7.*", "install a compiled wheel of")
+refuse_if_changed = EXLLAMA.refuse_if_changed
+EXLLAMA.check_installed()
+need_gpu()
+
+import torch  # noqa: E402
+from torch import Tensor  # noqa: E402
+
+ext = EXLLAMA.find()  # after PyTorch, whose libraries it needs
 
 FINDINGS = [
     (

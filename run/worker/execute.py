@@ -1,5 +1,6 @@
 """Runs one job on one kernel, and says how it ended."""
 
+import sys
 from bdb import BdbQuit
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from kernelgate.errors import GateError, OutsideDomain, Stopped, Unsupported
 
 from ..job import Job
 from ..protocol import NextLaunch, Outcome
+from ..shipped import engines
 from .arrays import open_library
 from .buffers import Fault
 from .domain import check_domain
@@ -56,4 +58,13 @@ def execute(
         if isinstance(error, Unsupported):
             is_outside = isinstance(error, OutsideDomain)
             return Outcome("skip", [str(error) or "unsupported"], outside_domain=is_outside)
+        _let_adapter_refuse(kernel, error)
         return trial.ended("error", explain(error))
+
+
+def _let_adapter_refuse(kernel: Kernel, error: BaseException) -> None:
+    """An adapter raises GateError if the error shows that its engine's entry point has changed."""
+    for module in engines().values():
+        is_own = f"{kernel.module}.".startswith(f"{module}.")
+        if is_own and hasattr(adapter := sys.modules[module], "refuse_if_changed"):
+            adapter.refuse_if_changed(error)

@@ -5,10 +5,13 @@ from typing import Any
 
 import kernelgate
 
+from .._devices import need_gpu
 from .._engine import Engine
 
 FLASHINFER = Engine("flashinfer", "flashinfer-python==0.7.*")
-notes = FLASHINFER.notes
+notes, refuse_if_changed = FLASHINFER.notes, FLASHINFER.refuse_if_changed
+FLASHINFER.check_installed()
+need_gpu()
 FLASHINFER.find()
 
 FINDINGS = [

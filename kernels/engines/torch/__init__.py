@@ -1,9 +1,9 @@
 """PyTorch's own operators, on its accelerator if it has one: gate run vectors --impl torch"""
 
-from .._engine import Engine
+from .._devices import TORCH, left_out
 
-TORCH = Engine("torch", "torch>=2.11")
-notes = TORCH.notes
+refuse_if_changed = TORCH.refuse_if_changed
+TORCH.check_installed()
 TORCH.find()
 
 FINDINGS = [
@@ -17,4 +17,8 @@ FINDINGS = [
     ),
 ]
 
-from . import attention, products, router, rows  # noqa: E402, F401
+from . import attention, experts, products, rope, router, rows, sampling, state, steps  # noqa: E402, F401
+
+
+def notes() -> list[str]:
+    return TORCH.notes() + left_out("cudnn, efficient, flash_varlen and two settings of cuBLAS")

@@ -17,7 +17,9 @@ _MOST_SCORES = 1 << 30 if torch.cuda.is_available() else 1 << 27
 
 
 def fits_in_memory(q: Tensor, runs: Sequence[Run]) -> bool:
-    """For a kernel that stores its scores."""
+    """For a kernel that stores its scores, and repeats the KV heads of a group."""
+    repeated = max(run.count * run.keys for run in runs) * q.shape[1] * q.shape[2]
+    require(not q.is_cpu or repeated <= _MOST_SCORES, "its copies of K and V would be too large")
     scores = max(run.count * run.queries * run.keys for run in runs) * q.shape[1]
     return require(scores <= _MOST_SCORES, f"it stores its scores, here over {_MOST_SCORES:,}")
 

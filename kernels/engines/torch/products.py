@@ -1,4 +1,4 @@
-"""`linear`, `_scaled_mm`, `_weight_int4pack_mm`, and the activations of a gated MLP."""
+"""`linear`, `_scaled_mm` and `_weight_int4pack_mm`."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import kernelgate
 
+from .._devices import has_gpu
 from .._engine import require
 from .._int4 import codes_of, zeros_of
 from .rows import TYPES
@@ -33,20 +34,14 @@ def linear_f32_sums(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
             setattr(settings, name, True)
 
 
-@kernelgate.kernel(
-    "glu", arrays="torch", takes=lambda limit, alpha, beta: (limit, alpha, beta) == (None, 1, 0)
-)
-def glu(gate: Tensor, up: Tensor, kind: str) -> Tensor:
-    if kind == "silu":
-        return functional.silu(gate) * up
-    return functional.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none") * up
-
-
 def _declare_scaled_mm(name: str, profile: str) -> None:
     def takes(a: Tensor, b: Tensor, bias: Tensor | None, granularity: str, out_dtype: str) -> bool:
         n, k = b.shape
-        require(torch.cuda.get_device_capability() >= (9, 0), "it needs Hopper or later")
         require(a.dtype == torch.float8_e4m3fn, "it multiplies e4m3")
+        if a.is_cpu:
+            has_rows = granularity == "row" and torch.__version__ >= "2.13"
+            return require(granularity == "tensor" or has_rows, "the CPU has no such scales")
+        require(torch.cuda.get_device_capability() >= (9, 0), "it needs Hopper or later")
         if granularity == "block":
             require(profile == "promoted" and bias is None, "blocks have no bias and no fast sum")
             require(n % 128 == 0 and k % 512 == 0, "cuBLAS wants whole blocks, by fours along K")
@@ -77,30 +72,38 @@ def _declare_scaled_mm(name: str, profile: str) -> None:
 
 
 def _int4_takes(x: Tensor, scales: Tensor, g_idx: Tensor | None, group: int) -> bool:
-    require(x.dtype == torch.bfloat16 and g_idx is None, "it takes bf16, and no g_idx")
-    require(group in (32, 64, 128, 256), "groups are of 32 to 256")
+    require(g_idx is None and group in (32, 64, 128, 256), "groups of 32 to 256, and no g_idx")
+    if x.is_cpu:
+        return require(scales.shape[1] % 16 == 0, "N is a multiple of 16")
+    require(x.dtype == torch.bfloat16, "it takes bf16")
     return require(x.shape[1] % (16 * _INNER_K_TILES) == 0, "K is a multiple of 128")
 
 
 def _int4_packed(qweight: Tensor, qzeros: Tensor, scales: Tensor, packing: str) -> dict[str, Any]:
     """Its weight is (code - 8) · scale + offset."""
     codes = codes_of(qweight, packing).T
-    pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+    if codes.is_cpu:
+        packed = torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    else:
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).contiguous()
+        packed = torch._convert_weight_to_int4pack(pairs, _INNER_K_TILES)
     offsets = (8 - zeros_of(qzeros, packing).to(scales.dtype)) * scales
     return {
-        "packed": torch._convert_weight_to_int4pack(pairs, _INNER_K_TILES),
+        "packed": packed,
         "scales_and_offsets": torch.stack([scales, offsets], -1),
     }
 
 
 def int4pack_mm(x: Tensor, packed: Tensor, scales_and_offsets: Tensor, group: int) -> Tensor:
-    return torch._weight_int4pack_mm(x, packed, group, scales_and_offsets)
+    multiply = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+    return multiply(x, packed, group, scales_and_offsets)
 
 
 if torch.cuda.is_available():
     kernelgate.kernel("gemm", arrays="torch")(linear_f32_sums)
+    _declare_scaled_mm("scaled_mm_fast", "fast")
+if torch.cuda.is_available() or not has_gpu():
     kernelgate.kernel(
         "int4_gemm", arrays="torch", profile="half", takes=_int4_takes, prepare=_int4_packed
     )(int4pack_mm)
     _declare_scaled_mm("scaled_mm", "promoted")
-    _declare_scaled_mm("scaled_mm_fast", "fast")

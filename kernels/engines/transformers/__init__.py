@@ -1,19 +1,12 @@
 """The eager code of transformers' models: gate run vectors --impl transformers"""
 
+from .._devices import TORCH
 from .._engine import Engine
 
 TRANSFORMERS = Engine("transformers", "transformers>=5.17")
-notes = TRANSFORMERS.notes
+notes, refuse_if_changed = TRANSFORMERS.notes, TRANSFORMERS.refuse_if_changed
+TRANSFORMERS.check_installed()
+TORCH.find()
 TRANSFORMERS.find()
 
-FINDINGS = [
-    (
-        "router_module",
-        f"router/*/clamp/*-e{experts}-*",
-        "",
-        "Qwen3MoeTopKRouter divides by the top-k sum without the 2^-14 clamp",
-    )
-    for experts in (20000, 36000)
-]
-
-from . import attention, experts, recurrent, rope, router, rows, sampling  # noqa: E402, F401
+from . import attention, experts, quant, recurrent, rope, router, rows, sampling, steps  # noqa: E402, F401

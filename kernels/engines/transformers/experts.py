@@ -1,4 +1,4 @@
-"""The expert modules of Qwen3-MoE and gpt-oss, each as a loop and as a grouped product."""
+"""The experts of Qwen3-MoE and gpt-oss, as a loop and as a grouped product, and their gates."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +9,10 @@ from torch import Tensor
 import kernelgate
 
 from .._engine import require
+from ..torch.experts import has_aligned_rows
 from . import TRANSFORMERS
 from ._models import of_model
+from .steps import activation
 
 
 def _module(
@@ -63,9 +65,8 @@ def _declare(implementation: str, profile: str) -> None:
         is_qwen = b1 is None and b2 is None and (limit, alpha, beta) == (None, 1, 0)
         is_gpt_oss = limit is not None and beta == 1
         require(is_qwen or is_gpt_oss, "the options are those of Qwen3 or of gpt-oss")
-        aligned = all(w.shape[2] * w.itemsize % 16 == 0 for w in (w1, w2))
-        require(implementation == "eager" or aligned, "a grouped product has rows of 16 bytes")
-        return require(ids.min() >= 0, "every id names an expert")
+        require(ids.min() >= 0, "every id names an expert")
+        return implementation == "eager" or has_aligned_rows(w1, w2)
 
     def prepare(
         w1: Tensor,
@@ -94,3 +95,24 @@ def _declare(implementation: str, profile: str) -> None:
 
 _declare("eager", "eager")
 _declare("grouped_mm", "half")
+
+
+def _gate_takes(kind: str, limit: float | None, alpha: float, beta: float) -> bool:
+    is_gpt_oss = kind == "silu" and limit is not None and beta == 1
+    return require(is_gpt_oss or (limit, alpha, beta) == (None, 1, 0), "plain, or as in gpt-oss")
+
+
+@kernelgate.kernel("glu", arrays="torch", profile="half", takes=_gate_takes)
+def apply_gate(
+    gate: Tensor,
+    up: Tensor,
+    kind: str,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> Tensor:
+    owner = SimpleNamespace(act_fn=activation(kind), limit=limit, alpha=alpha)
+    halves = torch.cat([gate, up], 1)
+    if limit is None:
+        return TRANSFORMERS.call("integrations.moe:_default_apply_gate", owner, halves)
+    return of_model("gpt_oss", "GptOssExperts")._apply_gate(owner, _interleaved(halves))

@@ -1,8 +1,6 @@
 """Qwen3-Next's linear attention and convolution in plain PyTorch, a sequence at a time."""
 
 import inspect
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,26 +9,14 @@ from torch import Tensor
 import kernelgate
 
 from .._engine import require
+from .._sequences import has_few_sequences, with_slots
 from . import TRANSFORMERS
 from ._models import of_model
-
-_MOST_SEQUENCES = 1024  # of a huge batch, which would measure only this adapter's loop
 
 
 def _own(name: str) -> Any:
     """Its decorator would hand the call to another package, where that is installed."""
     return inspect.unwrap(of_model("qwen3_next", name))
-
-
-def _sequences(offsets: Tensor, slots: Tensor) -> Iterator[tuple[slice, slice]]:
-    """The rows and the slot of each that is neither empty nor padding."""
-    for (start, end), slot in zip(pairwise(offsets.tolist()), slots.tolist(), strict=True):
-        if end > start and slot >= 0:
-            yield slice(start, end), slice(slot, slot + 1)
-
-
-def _takes(slots: Tensor) -> bool:
-    return require(len(slots) <= _MOST_SEQUENCES, "each sequence is a call")
 
 
 def _declare_delta_rule(form: str, profile: str) -> None:
@@ -46,7 +32,7 @@ def _declare_delta_rule(form: str, profile: str) -> None:
         l2norm: bool = False,
     ) -> dict[str, Tensor]:
         out, group = torch.zeros_like(v), v.shape[1] // q.shape[1]
-        for rows, slot in _sequences(offsets, slots):
+        for rows, slot in with_slots(offsets, slots):
             out[rows], state[slot] = TRANSFORMERS.call(
                 _own(f"torch_{form}_gated_delta_rule"),
                 *(x[None, rows].repeat_interleave(group, 2) for x in (q, k)),
@@ -59,7 +45,7 @@ def _declare_delta_rule(form: str, profile: str) -> None:
 
     def takes(q: Tensor, slots: Tensor, scale: float) -> bool:
         is_usual = abs(scale * q.shape[2] ** 0.5 - 1) < 2**-23
-        return require(is_usual, "its scale is 1 / √Dk") and _takes(slots)
+        return require(is_usual, "its scale is 1 / √Dk") and has_few_sequences(slots)
 
     delta_rule.__name__ = f"{form}_delta_rule"
     kernelgate.kernel("gated_delta_rule", arrays="torch", profile=profile, takes=takes)(delta_rule)
@@ -69,7 +55,7 @@ _declare_delta_rule("chunk", "chunked")
 _declare_delta_rule("recurrent", "f32")
 
 
-@kernelgate.kernel("causal_conv1d", arrays="torch", profile="half", takes=_takes)
+@kernelgate.kernel("causal_conv1d", arrays="torch", profile="half", takes=has_few_sequences)
 def conv1d_update(
     x: Tensor,
     weight: Tensor,
@@ -80,7 +66,7 @@ def conv1d_update(
     bias: Tensor | None = None,
 ) -> dict[str, Tensor]:
     y, update = torch.zeros_like(x), _own("causal_conv1d_update")
-    for rows, slot in _sequences(offsets, slots):
+    for rows, slot in with_slots(offsets, slots):
         arguments = x[None, rows].mT, state[slot], weight, bias, "silu" if silu else None
         y[rows] = TRANSFORMERS.call(update, *arguments).mT
     return {"y": y}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import kernelgate
 
+from .._rope import laid_out
 from . import TRANSFORMERS
 from ._models import of_model
 
@@ -19,10 +20,10 @@ def rope_apply(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, mode: str = "half", layout: str = "BSND"
 ) -> dict[str, Tensor]:
     """Each step rounds to the tables' type. Tables of [B, S, rotary_dim] work too."""
-    heads_first = (torch.einsum(f"{layout}->BNSD", x) for x in (q, k))
+    heads_first = (laid_out(x, layout, "BNSD") for x in (q, k))
     apply = of_model(_MODELS[mode], "apply_rotary_pos_emb")
     turned = TRANSFORMERS.call(apply, *heads_first, cos, sin, unsqueeze_dim=-3)
-    q_out, k_out = (torch.einsum(f"BNSD->{layout}", x).to(q.dtype) for x in turned)
+    q_out, k_out = (laid_out(x, "BNSD", layout).to(q.dtype) for x in turned)
     return {"q_out": q_out, "k_out": k_out}
 
 

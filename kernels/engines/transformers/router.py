@@ -1,4 +1,4 @@
-"""The router modules of Qwen3-MoE, DeepSeek-V3 and ERNIE 4.5."""
+"""The router modules of Qwen3-MoE, DeepSeek-V3, ERNIE 4.5, gpt-oss and Kolibri."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -9,40 +9,72 @@ from torch import Tensor
 
 import kernelgate
 
-from ._models import of_model
+from .._engine import require
+from ._models import has_model, of_model
 
 
-@kernelgate.kernel("router", arrays="torch", profile="unordered")
-def router_module(
+def _routed(
+    model: str,
+    name: str,
     logits: Tensor,
-    *,
     k: int,
     bias: Tensor | None = None,
-    scoring: str = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
     groups: int = 1,
     top_groups: int = 1,
 ) -> dict[str, Tensor]:
     tokens, experts = logits.shape
-    config: Any = SimpleNamespace(
+    config = SimpleNamespace(
         hidden_size=1, num_experts=experts, num_local_experts=experts, n_routed_experts=experts,
         num_experts_per_tok=k, norm_topk_prob=renormalize, moe_norm_min=2**-14,
         routed_scaling_factor=1.0, n_group=groups, topk_group=top_groups,
     )  # fmt: skip
     with logits.device:
-        if scoring == "sigmoid":
-            module = owner = of_model("deepseek_v3", "DeepseekV3TopkRouter")(config)
-        elif groups == 1 and bias is None:
-            module = owner = of_model("qwen3_moe", "Qwen3MoeTopKRouter")(config)
-        elif groups == 1 and renormalize:
-            module = of_model("ernie4_5_moe", "Ernie4_5_MoeTopKRouter")(config)
-            owner = module.moe_statics
-        else:
-            raise kernelgate.Unsupported("no model routes by softmax with these options")
+        module = of_model(model, name)(config)
     if bias is not None:
-        owner.e_score_correction_bias.copy_(bias)
+        getattr(module, "moe_statics", module).e_score_correction_bias.copy_(bias)
     # Each module begins with its own projection, whose result the case supplies.
-    with patch("torch.nn.functional.linear", lambda *_: logits.float()):
-        _, weights, ids = module(logits.new_empty(tokens, 1, dtype=torch.float32))
-    return {"ids": ids.int(), "weights": weights * scale}
+    with patch("torch.nn.functional.linear", lambda *_: logits):
+        _, weights, ids = module(logits.new_empty(tokens, 1))
+    return {"ids": ids.int(), "weights": weights.float() * scale}
+
+
+def _takes(bias: Tensor | None, scoring: str, renormalize: bool, groups: int) -> bool:
+    by_softmax = groups == 1 and (bias is None or renormalize)
+    return require(scoring == "sigmoid" or by_softmax, "no model has softmax with these options")
+
+
+@kernelgate.kernel("router", arrays="torch", profile="unclamped", takes=_takes)
+def router_module(
+    logits: Tensor, bias: Tensor | None = None, scoring: str = "softmax", **others: Any
+) -> dict[str, Tensor]:
+    model = "ernie4_5_moe", "Ernie4_5_MoeTopKRouter"
+    if scoring == "sigmoid":
+        model = "deepseek_v3", "DeepseekV3TopkRouter"
+    elif bias is None:
+        model = "qwen3_moe", "Qwen3MoeTopKRouter"
+    return _routed(*model, logits.float(), bias=bias, **others)
+
+
+def _gpt_oss_takes(bias: Tensor | None, scoring: str, renormalize: bool, groups: int) -> bool:
+    is_its_own = bias is None and (scoring, renormalize, groups) == ("softmax", True, 1)
+    return require(is_its_own, "it is a softmax over the k largest logits")
+
+
+@kernelgate.kernel("router", arrays="torch", profile="bf16", takes=_gpt_oss_takes)
+def gpt_oss(logits: Tensor, scoring: str = "softmax", **others: Any) -> dict[str, Tensor]:
+    return _routed("gpt_oss", "GptOssTopKRouter", logits, **others)
+
+
+def _kolibri_takes(scoring: str, groups: int) -> bool:
+    return require((scoring, groups) == ("sigmoid", 1), "it has a sigmoid, and no groups")
+
+
+def kolibri(logits: Tensor, scoring: str = "softmax", **others: Any) -> dict[str, Tensor]:
+    with torch.enable_grad():  # else its projection on a GPU is not `linear`
+        return _routed("kolibri1", "Kolibri1TopKRouter", logits.float(), **others)
+
+
+if has_model("kolibri1"):
+    kernelgate.kernel("router", arrays="torch", profile="logit_keys", takes=_kolibri_takes)(kolibri)

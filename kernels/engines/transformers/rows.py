@@ -1,5 +1,6 @@
 """The RMSNorm modules of Llama and Gemma, and the softmax of eager attention."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,21 +9,21 @@ from torch import Tensor
 import kernelgate
 
 from ..torch.rows import add_then
-from . import TRANSFORMERS
 from ._models import of_model
 
 
-def _module(model: str, name: str, weight: Tensor, eps: float) -> dict[str, Any]:
-    norm = TRANSFORMERS.call(of_model(model, name), len(weight), eps)
-    norm.weight = torch.nn.Parameter(weight, requires_grad=False)
-    return {"norm": norm}
+def norm_module(model: str, name: str) -> Callable[..., dict[str, Any]]:
+    """A `prepare` that gives the kernel a model's norm, with the case's weight."""
+
+    def prepare(weight: Tensor, eps: float) -> dict[str, Any]:
+        norm = of_model(model, name)(len(weight), eps)
+        norm.weight = torch.nn.Parameter(weight, requires_grad=False)
+        return {"norm": norm}
+
+    return prepare
 
 
-@kernelgate.kernel(
-    "rmsnorm",
-    arrays="torch",
-    prepare=lambda weight, eps: _module("llama", "LlamaRMSNorm", weight, eps),
-)
+@kernelgate.kernel("rmsnorm", arrays="torch", prepare=norm_module("llama", "LlamaRMSNorm"))
 def llama(x: Tensor, norm: Any, residual: Tensor | None = None) -> dict[str, Tensor]:
     return add_then(norm, x, residual)
 
@@ -31,10 +32,14 @@ def llama(x: Tensor, norm: Any, residual: Tensor | None = None) -> dict[str, Ten
     "rmsnorm",
     arrays="torch",
     takes=lambda weight_offset: weight_offset == 1,
-    prepare=lambda weight, eps, weight_offset: _module("gemma", "GemmaRMSNorm", weight, eps),
+    prepare=norm_module("gemma", "GemmaRMSNorm"),
 )
 def gemma(
-    x: Tensor, norm: Any, residual: Tensor | None = None, weight_dtype: str | None = None
+    x: Tensor,
+    norm: Any,
+    weight_offset: float,
+    residual: Tensor | None = None,
+    weight_dtype: str | None = None,
 ) -> dict[str, Tensor]:
     return add_then(norm, x, residual)
 

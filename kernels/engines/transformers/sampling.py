@@ -6,6 +6,7 @@ from torch import Tensor
 import kernelgate
 
 from .._sampling import has_a_token, ids_or_greedy, probs_or_greedy
+from ..torch.sampling import drawn
 from . import TRANSFORMERS
 
 
@@ -36,5 +37,4 @@ def multinomial(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seed: int
 ) -> Tensor:
     probs = _filtered(logits, temperature, top_k, top_p, min_p)
-    generator = torch.Generator(logits.device).manual_seed(seed)
-    return ids_or_greedy(probs.multinomial(1, generator=generator)[:, 0], logits, temperature)
+    return ids_or_greedy(drawn(probs, seed), logits, temperature)

@@ -1,9 +1,13 @@
-"""vLLM's kernels, in Triton and in CUDA: gate run vectors --impl vllm"""
+"""vLLM's kernels, in PyTorch, Triton and CUDA: gate run vectors --impl vllm"""
 
+from .._devices import has_gpu, left_out, runs_triton
 from .._engine import Engine
+from .._interpreter import interpreter_notes, ready_interpreter
 
 VLLM = Engine("vllm", "vllm==0.36.*")
-notes = VLLM.notes
+refuse_if_changed = VLLM.refuse_if_changed
+VLLM.check_installed()
+ready_interpreter()
 VLLM.find()
 
 _LOST_SCALES = "subnormal scales become 0 when the layer also has large ones"
@@ -17,4 +21,16 @@ FINDINGS = [
     ("quantize", "*-e4m3-*", "got 4.3596542e-06", "a row's scale is at least 1 / (448 · 512)"),
 ]
 
-from . import attention, cache, experts, flash_attention, products  # noqa: E402, F401
+
+def notes() -> list[str]:
+    samplers = "" if runs_triton() else ", and the samplers, which TRITON_INTERPRET=1 runs"
+    missing = left_out(f"attention, the cache, the products, the experts{samplers}")
+    return VLLM.notes() + interpreter_notes() + missing
+
+
+from . import rope, router, rows  # noqa: E402, F401
+
+if runs_triton():
+    from . import sampling  # noqa: F401
+if has_gpu():
+    from . import attention, cache, experts, flash_attention, products  # noqa: F401

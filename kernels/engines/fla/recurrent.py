@@ -1,4 +1,4 @@
-"""flash-linear-attention: gate run vectors --impl fla
+"""The gated delta rule and the causal convolution.
 
 It takes a state for each sequence, so the states are gathered from their slots and put back.
 """
@@ -10,11 +10,8 @@ from torch import Tensor
 
 import kernelgate
 
-from ._engine import Engine, require
-
-FLA = Engine("fla", "fla-core==0.6.*")
-notes = FLA.notes
-FLA.find()
+from .._engine import require
+from . import FLA
 
 
 def _planned(offsets: Tensor, slots: Tensor) -> dict[str, Any]:
