@@ -395,7 +395,9 @@ def test_transformers_agrees(torch, name):
     values |= LACKING.get(name, {})
     (config, saved), (found, _) = text_config_of(values), reading(values)
     assert reading(saved)[0] == found  # in the new spellings, with every default written out
-    if re.search(UNUSUAL, name):
+    if re.search(UNUSUAL, name):  # a default that is derived follows what it is derived from
+        wider = values | {"hidden_size": 2 * config.hidden_size}
+        assert reading(text_config_of(wider)[1])[0] == reading(wider)[0]
         return
     if "gemma" not in values["model_type"]:
         config.num_hidden_layers = 6  # enough for every kind of layer

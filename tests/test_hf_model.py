@@ -137,6 +137,8 @@ def test_a_missing_extra_an_empty_folder_and_a_lone_prompt_are_refused(gate, tmp
     assert gate("gen", "--prompt", "hello").refused("--hf-model")
     with pytest.raises(GateError, match=r"config\.json"):
         from_model.read(str(tmp_path), None)
+    with pytest.raises(GateError, match="give the model's folder"):
+        from_model.read(__file__, None)
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(GateError, match=r"kernelgate\[models\]"):
         from_model.read("any", None)

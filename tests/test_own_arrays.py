@@ -98,7 +98,7 @@ def test_int8_operands_are_held_to_their_axes():
         ("rmsnorm", {"weight": WEIGHT.astype(F16)}, "weight has type f16, but must be f32"),
         ("rmsnorm", {"weight": WEIGHT[:7]}, r"7 along n, where 40 must be; .* x \[rows, n\]"),
         ("rmsnorm", {"weight": WEIGHT * np.nan}, "any output would pass"),
-        ("rmsnorm", {"x": X[:, :0], "weight": WEIGHT[:0]}, "weight is empty"),
+        ("rmsnorm", {"x": X[:, :0], "weight": WEIGHT[:0]}, "x is empty"),
         ("rmsnorm", {"x": X[None]}, r"x has shape \[1, 3, 40\]; the axes are x \[rows, n\]"),
     ],
 )
@@ -134,6 +134,8 @@ def test_a_batch_that_is_not_whole_is_refused(name, change, cause):
             lambda a: a + np.eye(*a.shape, dtype=a.dtype),
             "pair i",
         ),
+        ("rope/f32/*", "positions", lambda a: a + (1 << 20), "positions must lie from 0"),
+        ("gated_delta_rule/f16/*", "g", np.exp, "g is the decay's logarithm"),
         ("filter_logits/f32/*", "min_p", lambda a: a + 2, "min_p must lie from 0 to 1"),
     ],
 )
@@ -141,6 +143,18 @@ def test_inputs_that_break_the_contract_are_refused(pattern, name, change, cause
     case = first_case(pattern)
     with pytest.raises(GateError, match=cause):
         case_from(case.op, **case.inputs | {name: change(case.inputs[name])}, **case.params)
+
+
+def test_no_option_is_guessed_or_dropped():
+    q, positions = X[None, :, None], np.arange(3, dtype="i4")[None]
+    for scaling, cause in (
+        ({"type": "yarn", "factor": 4}, "lacks original_max_position_embeddings"),
+        ({"type": "linear", "factor": 4, "rope_theta": 5e5}, "has no key rope_theta"),
+    ):
+        with pytest.raises(GateError, match=cause):
+            case_from("rope", q=q, k=q, positions=positions, theta=1e4, scaling=scaling)
+    with pytest.raises(GateError, match="mxfp4 has groups of 32"):
+        case_from("scaled_quant", x=X, format="mxfp4", group=8)
 
 
 def test_a_sampler_is_judged_by_frequencies_or_not_at_all():

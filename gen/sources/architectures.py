@@ -358,7 +358,7 @@ ARCHITECTURES = {
     ).reading(**_grouped(1, 1, 2.5, 1), norm_topk_prob=True, mlp_layer_types=None),
     "internlm3": _LLAMA.spelling(
         attention_bias=("qkv_bias", "attention_bias"), mlp_bias=("bias", "mlp_bias")
-    ).sized(4096, 10240, 32, 2, None, 128512, 32768, **_EPS5),
+    ).sized(4096, 10240, 32, 2, 128, 128512, 32768, **_EPS5),
     "cwm": _BARE.but(biases={"mlp": "mlp_bias"}).sized(
         6144, 21504, 48, 8, 128, 128256, 131072, **_EPS5, sliding_window=8192, rope_theta=1e6,
         rope_parameters=_LLAMA3 | {"rope_theta": 1e6, "factor": 16.0},

@@ -136,6 +136,7 @@ def check_types(operation: Operation, arrays: Arrays, params: Mapping[str, Any])
         tensor, own, beside = operation.tensors[name], operation.input_types.get(name, ()), ""
         if tensor.dtype:
             wanted = [label(tensor.type(first.dtype, known))]
+            beside = f", unless {tensor.dtype} names another" * (tensor.dtype in known)
         elif name == lead:
             wanted = [*own] or ["f32", "f16", "bf16"]
         else:
@@ -152,7 +153,8 @@ def _check_shapes(operation: Operation, arrays: Arrays, params: Mapping[str, Any
         tensor, axes = operation.tensors[name], operation.tensors[name].axes(known)
         require(array.ndim == len(axes), f"{name} has shape {list(array.shape)}; {layouts}")
         is_batched = roles[name].batch is not None
-        require(array.size or roles[name].kind != "weight", f"{name} is empty")
+        has_no_row = is_batched and not array.shape[roles[name].batch or 0]
+        require(array.size or has_no_row or roles[name].kind == "index", f"{name} is empty")
         limit = MOST_BATCH if is_batched and not operation.expect_all else MOST_ELEMENTS
         require(array.size <= limit, f"{name} has over {limit:,} elements; give a part of it")
         if tensor.dtype or array.dtype != U8:  # else it is packed

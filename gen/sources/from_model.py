@@ -14,7 +14,7 @@ from typing import Any
 
 from kernelgate.case import Case
 from kernelgate.errors import GateError
-from kernelgate.terminal import progress, say
+from kernelgate.terminal import count, progress, say
 
 from ..build import build_case
 from ..define.geometry import require
@@ -42,7 +42,10 @@ def _loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = textwrap.shorten(str(error).strip() or type(error).__name__, 400)
-        raise GateError(f"{name}: {cause}") from error
+        is_lost = isinstance(error, OSError) and not Path(name).exists()
+        raise GateError(
+            f"{name}: {'no such folder, and the hub says: ' * is_lost}{cause}"
+        ) from error
 
 
 def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
@@ -52,6 +55,7 @@ def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
     except ImportError as error:
         advice = "pip install 'kernelgate[models]'"
         raise GateError(f"--hf-model needs PyTorch and transformers: {advice}") from error
+    require(not Path(name).is_file(), f"{name}: it is a file; give the model's folder")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -61,7 +65,7 @@ def _load(name: str, prompt: str | None) -> tuple[Any, list[int]]:
         with suppress(*[Exception] * (prompt is None)):  # a model may come without a tokenizer
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             ids = tokenizer(_PROMPT if prompt is None else prompt)["input_ids"]
-        if prompt is None and not (len(ids) > 8 and max(ids) < vocabulary):
+        if prompt is None and not (len(set(ids)) > 8 and max(ids) < vocabulary):
             ids = [n * 7919 % vocabulary for n in range(1, 81)]
         require(ids, f"{name}: its tokenizer makes no tokens of the prompt")
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 1 << 30
@@ -149,7 +153,7 @@ def read(name: str, prompt: str | None) -> Source:
     model, ids = _load(name, prompt)
     recorder = record(name, model, ids)
     drafts: list[Draft] = []
-    lines = [f"{name}: a {model.config.model_type} model, on {len(ids)} tokens"]
+    lines = [f"{name}: a {model.config.model_type} model, on {count(len(ids), 'token')}"]
     is_checked = False
     with progress("modules", len(recorder.kept)) as step:
         for number, seen in enumerate(recorder.kept.values(), 1):

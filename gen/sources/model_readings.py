@@ -278,7 +278,7 @@ def convolution(call: Call) -> Iterator[Sighting]:
 
 def sampling(call: Call) -> Iterator[Sighting]:
     """The model does not filter its logits, so there is nothing to check."""
-    logits = call.args[0].float()
+    logits = torch.stack(list(call.args)).float()
     temperature, top_k, top_p, min_p = np.resize(np.array(_SETTINGS, F32), (len(logits), 4)).T
     given = {"logits": logits, "temperature": temperature, "top_k": cast(top_k, I32)}
     given |= {"top_p": top_p, "min_p": min_p}

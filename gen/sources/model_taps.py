@@ -91,9 +91,7 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
     def end(self, logits: torch.Tensor) -> None:
         self._logits.append(logits)
         self._running.append(("the logits", self.model, Steps()))
-        self._offer(
-            readings.sampling, self._call("sampling", [torch.stack(self._logits)], {}, None)
-        )
+        self._offer(readings.sampling, self._call("sampling", self._logits, {}, None))
         self._running.pop()
 
     def leave_out(self, module: str, cause: str) -> None:
@@ -206,7 +204,8 @@ def _product(name: str, /, *args: Any, bias: Any = None, **_: Any) -> tuple[Any,
     """x, the weights [N, K] and the bias, if this is a product with a matrix of weights."""
     if name == "addmm":
         bias, args = args[0], args[1:]
-    if name not in ("linear", "matmul", "addmm") or args[1].ndim != 2 or _is_activation(args[1]):
+    is_product = name in ("linear", "addmm") or (name == "matmul" and _is_activation(args[0]))
+    if not is_product or len(args) < 2 or args[1].ndim != 2 or _is_activation(args[1]):
         return None
     return args[0], args[1] if name == "linear" else args[1].T, (*args, bias)[2]
 

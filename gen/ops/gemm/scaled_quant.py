@@ -21,7 +21,7 @@ from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import fp4, fp8
-from .quant_cases import LEVELS, at_shape, drafts
+from .quant_cases import LEVELS, ScaledQuant, at_shape, drafts
 
 
 def peak_of(groups: np.ndarray) -> np.ndarray:
@@ -194,6 +194,15 @@ _WRONG: dict[str, Stages] = {
 }  # fmt: skip
 
 _CODE_TYPES = {"e4m3": "e4m3", "int8": "i8"}
+
+
+def _admit(x: np.ndarray, format: str, group: int, rule: str | None = None, **more: object) -> None:
+    require(rule in (None, "ceil"), 'rule must be "ceil", or not given')
+    (m, k), is_scaled = x.shape, "global_scale" in more
+    ScaledQuant(m, k, format=format, group=group, ceil=bool(rule), global_scale=is_scaled)
+    require(np.isfinite(x.astype(F32)).all(), "x must be finite")
+
+
 OPERATION = operation(
     x="rows terms",
     global_scale=tensor("1", "f32"),
@@ -206,7 +215,7 @@ OPERATION = operation(
     family="gemm",
     profiles=["f32"],
     expect=expect,  # by hand: the codes that are right depend on the scale that a kernel stored
-    admit=lambda x, **_: require(np.isfinite(x.astype(F32)).all(), "x must be finite"),
+    admit=_admit,
     cases=drafts,
     at_shape=at_shape,
     variants=models(scaled_quant, _CORRECT),

@@ -26,6 +26,7 @@ from kernelgate.rules.elementwise import per_bound
 from ...define import axes
 from ...define.bounds import SIGMAS, bounded, rounding_noise
 from ...define.derive import Unbounded
+from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Stage, Stages, models, operation
 from ...define.roundings import truncated
 from .delta_bounds import LONGEST_CHUNK, Arithmetic, Tokens, estimated, repeats_of, unit_inverse
@@ -387,6 +388,14 @@ _WRONG_IN_F32: dict[str, Stages] = {
     "out is truncated, not rounded": {"finish": truncated},
 }
 
+
+def _admit(k: Any, v: Any, g: Any, **_: Any) -> None:
+    require(
+        v.shape[1] % k.shape[1] == 0, f"{k.shape[1]} key heads do not divide {v.shape[1]} heads"
+    )
+    require(not (g > 0).any(), "g is the decay's logarithm, so it must be 0 or less")
+
+
 OPERATION = operation(
     q="tokens key_heads key_dim",
     k="tokens key_heads key_dim",
@@ -402,6 +411,7 @@ OPERATION = operation(
     family="recurrent",
     profiles=["chunked", "f32"],
     expect=expect,
+    admit=_admit,
     cases=drafts,
     at_shape=at_shape,
     variants=models(reference, _CORRECT) + models(reference, _CORRECT_IF_CHUNKED, "chunked"),

@@ -19,6 +19,7 @@ from kernelgate.dtypes import F32, F64, cast, rounded
 
 from ...define.axes import tensor
 from ...define.bounds import U32, bounded
+from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Model, Stage, Stages, models, operation
 from ...define.primitives import SINE_ERROR
 from ...define.roundings import to_bf16, to_f16, truncated
@@ -337,9 +338,13 @@ _WRONG_ANGLES: dict[str, Stages] = {
 }
 
 
-def _admit(q: Any, rotary_dim: int | None = None, scaling: Any = None, **_: Any) -> dict[str, Any]:
-    RopeGeometry(1, 1, 1, q.shape[-1], rotary_dim=rotary_dim)
-    return {"scaling": explicit_scaling(scaling or {}, LAST_POSITION + 1)}
+def _admit(q: Any, positions: Any, scaling: Any = None, **more: Any) -> dict[str, Any]:
+    RopeGeometry(1, 1, 1, q.shape[-1], rotary_dim=more.get("rotary_dim"), scaling=scaling)
+    is_within = ((positions >= 0) & (positions <= LAST_POSITION)).all()
+    require(is_within, f"positions must lie from 0 to {LAST_POSITION:,}")
+    whole = explicit_scaling(scaling or {}, LAST_POSITION + 1)
+    require(not whole or CONTEXT not in whole or scaling.get(CONTEXT), f"scaling lacks {CONTEXT}")
+    return {"scaling": whole}
 
 
 OPERATION = operation(**rope_apply.TENSORS, positions=tensor("sequences tokens", "i32"))(
