@@ -103,6 +103,20 @@ def test_a_file_gives_its_tensors_and_its_model(gate, tmp_path):
     assert gate("run", "v", "--impl", "cpu", "--shard", "1/4").status == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "turns", "kind"), [("gpt2", False, "gelu_tanh"), ("falcon", True, "gelu_tanh"),
+    ("gptneox", True, "gelu_tanh"), ("nemotron", True, "relu2")],
+)  # fmt: skip
+def test_a_model_without_a_gate(tmp_path, name, turns, kind):
+    keys = TINY | {"vocab_size": 9, "head_count_kv": 1, "layer_norm_eps": 1e-4}
+    tensors, metadata = header_of(write(tmp_path / "a.gguf", name, keys))
+    found = geometries(config_of(metadata, tensors))
+    assert (("rope", "full-attention") in found) == turns
+    assert (found["activate", "mlp"]["kind"], found["activate", "mlp"]["n"]) == (kind, 96)
+    assert found["layer_norm", "hidden"]["eps"] == 1e-4
+    assert found["attention", "full-attention"]["kv_heads"] == 1
+
+
 def test_tensors_tell_of_head_norms_and_an_unread_key_is_named(tmp_path):
     keys = TINY | {"vocab_size": 9, "clamp_kqv": 8.0}
     for names in ["blk.0.attn_q.weight"], ["blk.0.attn_q_norm.weight"]:

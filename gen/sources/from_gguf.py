@@ -3,8 +3,7 @@ model's other kernels from its metadata.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from ..ops.quant import dequantize
 from .from_config import covered, table
 from .gguf_config import config_of
 from .gguf_header import Tensor, header_of
-from .source import Source, labelled, ranked, reading, with_weights
+from .source import Source, and_others, labelled, ranked, reading, with_weights
 
 SURVEYED = 1 << 24  # values of a tensor that are read, to choose rows from
 RUNS = 32  # of neighbouring rows, which a disk reads quickly
@@ -96,20 +95,15 @@ def _why_not(t: Tensor) -> str | None:
     return f"rows of over {WIDEST:,} values" if t.shape[-1] > WIDEST else None
 
 
-def _grouped(tensors: list[Tensor]) -> Iterator[tuple[Tensor, str]]:
-    """The first tensor of each type and shape, and a line that describes it."""
-    alike = Counter((t.type_name, t.shape) for t in tensors)
-    for t in tensors:
-        if number := alike.pop((t.type_name, t.shape), 0):
-            others = f" and {number - 1:,} like it" if number > 1 else ""
-            yield t, f"{t.type_name:8}{'x'.join(map(str, t.shape)):16} {t.name}{others}"
-
-
 def read(path: Path) -> Source:
     tensors, metadata = header_of(path)
     say(f"{path}: {count(len(tensors), 'tensor')}")
-    drafts = []
-    for tensor, line in _grouped(tensors):
+    drafts, alike = [], defaultdict(list)
+    for tensor in tensors:
+        alike[tensor.type_name, tensor.shape].append(tensor)
+    for tensor, *others in alike.values():
+        names = and_others([one.name for one in (tensor, *others)])
+        line = f"{tensor.type_name:8}{'x'.join(map(str, tensor.shape)):16} {names}"
         reason = _why_not(tensor)
         found, remarks = ([], [reason]) if reason else _drafts(tensor)
         say("; ".join([f"  {'read' if found else 'left out':10}{line}", *remarks]))

@@ -15,7 +15,7 @@ from .layouts import is_quantized, product_layer
 from .product_layers import ProductLayer
 from .quantization import quantization_in
 from .safetensors_files import Stored, Unusable, contents_of
-from .source import Source, labelled
+from .source import Source, and_others, labelled
 from .trellis_layers import SCALES, TrellisLayer, trellis_layer
 
 ROWS = (1, 13, 65, 512)  # of x: decoding, a batch, and both sides of prefill's tiles
@@ -33,10 +33,6 @@ def _modules(contents: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
             name, suffix = stack[1], stack[2] or f"weight{stack[3] or ''}"
         modules[name][suffix] = stored
     return modules
-
-
-def _and_others(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} like it" if names[1:] else "")
 
 
 def read(path: Path) -> Source:
@@ -67,14 +63,14 @@ def read(path: Path) -> Source:
             left_out[str(reason)].append(name)
         quantized[name] = is_quantized(parts)
 
-    lines = [f"{_and_others(names)}: {reason}" for reason, names in left_out.items()]
+    lines = [f"{and_others(names)}: {reason}" for reason, names in left_out.items()]
     # A quantized model's few plain layers are no test of it.
     wanted = {name for name in quantized if quantized[name]} or quantized.keys()
     is_read = any(name in wanted for _, names, _ in taken.values() for name in names)
     cause = "; ".join(lines[:8]) + "; and more" * (len(lines) > 8) or "it has no linear layer"
     require(is_read, f"{path}: nothing to test: {cause}")
     for form, names, remarks in taken.values():
-        say("; ".join([f"  read      {form:28} {_and_others(names)}", *remarks]))
+        say("; ".join([f"  read      {form:28} {and_others(names)}", *remarks]))
     for line in lines:
         say(f"  left out  {line}")
     return Source({"safetensors": path.resolve().name if path.is_dir() else path.name}, drafts)

@@ -1,6 +1,5 @@
 """What a model does to each token alone: norms, projections, experts and sampling."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -125,54 +124,16 @@ def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
         yield f"{label}-down", hidden, width, mlp
 
 
-def _quantized(c: Config) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The product of the quantized layers, its options, and those of their inputs' quantizer."""
-    q = quantization_of(c.values, {})
-    bits, inputs = 0 if q.unknown else q.first("bits", "num_bits"), q.first("input_activations")
-    is_fp8 = q.method == "fp8" and not q.unknown
-    is_float = is_fp8 or q.first("type") == "float"
-    if bits == 4 and is_float:
-        format = "nvfp4" if q.first("group_size") == 16 else "mxfp4"
-        quantizer = {"format": format, "global_scale": format == "nvfp4"}
-        options = {"format": format, "alpha": format == "nvfp4"}
-        options["dtype"] = "e2m1" if inputs else q.dtype
-        return "fp4_gemm", options, quantizer if inputs else {}
-    if bits == 4 and q.method and not inputs:
-        packing = "awq" if q.method == "awq" or q.first("symmetric") is False else "gptq"
-        group = q.first("group_size") or (-1 if q.first("strategy") else 128)
-        is_reordered = bool(q.first("desc_act")) or q.first("actorder") in ("group", True)
-        options = {"packing": packing, "group": group, "dtype": q.dtype, "g_idx": is_reordered}
-        return "int4_gemm", options, {}
-    if is_fp8 or (bits == 8 and inputs):
-        has_blocks = q.first("weight_block_size", "block_structure")
-        options = {"dtype": "e4m3" if is_float else "i8", "out_dtype": q.dtype}
-        if not has_blocks and q.first("strategy") != "channel":
-            c.left_out.append("the quantizer of the activations, with one scale for all of them")
-            return "scaled_gemm", options | {"granularity": "tensor"}, {}
-        options["granularity"] = "block" if has_blocks else "row"
-        quantizer = {"format": "e4m3" if is_float else "int8", "group": 128 if has_blocks else -1}
-        return "scaled_gemm", options, quantizer | {"ceil": q.first("scale_fmt") == "ue8m0"}
-    if q.method not in ("", "mxfp4"):  # that is of the experts alone
-        c.left_out.append(f"the quantized products of {q.method}: gemm is made in their place")
-    return "gemm", {}, {}
-
-
-def _has_plain_layers(c: Config) -> bool:
-    """Whether it exempts any that is not always left as it is."""
-    keys = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "dynamic"
-    lists = (
-        one for one in quantization_of(c.values, {}).said(*keys) if isinstance(one, list | dict)
-    )
-    usual = r"lm_head|embed|norm|gate\W*$|router|vis|multi_modal|conv1d"
-    return any(not re.search(usual, str(name)) for one in lists for name in one)
-
-
 def _projections(c: Config) -> Iterator[Part]:
-    hidden, (op, options, quantizer) = c.need("hidden_size"), _quantized(c)
-    has_plain_layers = _has_plain_layers(c)
+    hidden, q = c.need("hidden_size"), quantization_of(c.values, {})
+    (op, options, quantizer), exempts_layers = q.product(), q.exempts_layers()
+    if op == "gemm" and q.method not in ("", "mxfp4"):  # that is of the experts alone
+        c.left_out.append(f"the quantized products of {q.method}: gemm is made in their place")
+    if options.get("granularity") == "tensor":
+        c.left_out.append("the quantizer of the activations, with one scale for all of them")
     for label, n, k, bias in _layers(c):
         is_plain = op == "gemm" or label.startswith("absorbed")
-        if is_plain or has_plain_layers:
+        if is_plain or exempts_layers:
             yield by_tokens("gemm", label, "m", n=n, k=k, bias=bias, dtype=dtype_of(c))
         if is_plain:
             continue
@@ -180,7 +141,7 @@ def _projections(c: Config) -> Iterator[Part]:
         own |= {"group": k, "g_idx": False} if options.get("group") in (-1, k) else {}
         yield by_tokens(op, label, "m", n=n, k=k, **options | own)
         if quantizer:
-            own = {"ceil": False, "global_scale": False, "dtype": _half(c), **quantizer}
+            own = {"ceil": False, "global_scale": False, "dtype": q.dtype, **quantizer}
             own |= {"group": k} if own.get("group") == -1 else {}
             yield by_tokens("scaled_quant", label, "m", k=k, **own)
     plain = {"k": hidden, "dtype": dtype_of(c)}
@@ -192,10 +153,6 @@ def _projections(c: Config) -> Iterator[Part]:
             yield by_tokens("gemm", "shared-gate", "m", n=1, bias=False, **plain)
     logits = {"m": TOKENS, "n": c.need("vocab_size"), "bias": _has_bias(c, "head"), **plain}
     yield Part("gemm", "logits", logits, [{"m": 1}])  # prefill needs only the last token's
-
-
-def _half(c: Config) -> str:
-    return "f16" if dtype_of(c) == "f16" else "bf16"
 
 
 def _activations(c: Config) -> Iterator[Part]:
@@ -233,12 +190,13 @@ def _mixture(c: Config) -> Iterator[Part]:
     if not c.architecture.has_glu:
         c.left_out.append("the experts, which have no gate")
         return
-    method, (op, product, _) = quantization_of(c.values, {}).method, _quantized(c)
+    q = quantization_of(c.values, {})
+    method, (op, product, _) = q.method, q.product()
     is_fp8 = (product.get("dtype"), product.get("granularity")) == ("e4m3", "block")
     form = "e4m3" if is_fp8 else "mxfp4" if "mxfp4" in (method, product.get("format")) else "plain"
     if op != "gemm" and form == "plain":
         c.left_out.append(f"the experts in {method}: moe is made with plain weights")
-    dtype = c.architecture.narrow_type or (dtype_of(c) if form == "plain" else _half(c))
+    dtype = c.architecture.narrow_type or (dtype_of(c) if form == "plain" else q.dtype)
     each = 2 * n * hidden * {"e4m3": 1, "mxfp4": 0.5}.get(form, 4 if dtype == "f32" else 2)
     while experts * each > _MOST_EXPERT_BYTES and experts > 2 * top_k:
         experts = -(-experts // 2)  # as on one of several GPUs

@@ -1,9 +1,10 @@
-"""What the JSON files beside a checkpoint say about its layout.
+"""What a config.json, or another JSON file beside a checkpoint, says about its layout.
 
 Names, types and shapes of tensors tell most layouts apart. The rest look alike in the tensors, so
 whatever these files name must be a layout that is known.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,40 @@ class Quantization:
             return f"{self.method} in format {' and '.join(sorted(others or self.formats))}"
         blocks = self.said("weight_block_size", "block_structure")
         return next((f"scales in blocks of {b}" for b in blocks if b != [128, 128]), None)
+
+    def product(self) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """That of the linear layers, its options, and those of their inputs' quantizer, if any."""
+        first, is_fp8 = self.first, self.method == "fp8"
+        bits, inputs = 8 if is_fp8 else first("bits", "num_bits"), first("input_activations")
+        is_float = is_fp8 or first("type") == "float"
+        if self.unknown or not self.method:
+            return "gemm", {}, {}
+        if bits == 4 and is_float:
+            is_nv = first("group_size") == 16
+            format = {"format": "nvfp4" if is_nv else "mxfp4"}
+            options = format | {"alpha": is_nv, "dtype": "e2m1" if inputs else self.dtype}
+            return "fp4_gemm", options, format | {"global_scale": is_nv} if inputs else {}
+        if bits == 4 and not inputs:
+            packing = "awq" if self.method == "awq" or first("symmetric") is False else "gptq"
+            options = {"group": first("group_size") or (-1 if first("strategy") else 128)}
+            options["g_idx"] = bool(first("desc_act")) or first("actorder") in ("group", True)
+            return "int4_gemm", options | {"packing": packing, "dtype": self.dtype}, {}
+        if not (is_fp8 or (bits == 8 and inputs)):
+            return "gemm", {}, {}
+        has_blocks = first("weight_block_size", "block_structure")
+        options = {"dtype": "e4m3" if is_float else "i8", "out_dtype": self.dtype}
+        if not has_blocks and first("strategy") != "channel":
+            return "scaled_gemm", options | {"granularity": "tensor"}, {}
+        options["granularity"] = "block" if has_blocks else "row"
+        quantizer = {"format": "e4m3" if is_float else "int8", "group": 128 if has_blocks else -1}
+        return "scaled_gemm", options, quantizer | {"ceil": first("scale_fmt") == "ue8m0"}
+
+    def exempts_layers(self) -> bool:
+        """Besides those that every tool leaves as they are."""
+        lists = self.said("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
+        usual = r"lm_head|embed|norm|gate\W*$|router|vis|multi_modal|conv1d"
+        names = (name for one in lists if isinstance(one, list) for name in one)
+        return any(not re.search(usual, str(name)) for name in names)
 
 
 def _json(path: Path) -> dict[str, Any]:

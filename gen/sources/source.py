@@ -43,6 +43,10 @@ def with_weights(draft: Draft, name: str, real: Callable[[Arrays], Arrays]) -> D
     return replace(draft, inputs=inputs, hazard=f"{draft.hazard} The weights are from {name}.")
 
 
+def and_others(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} like it" if names[1:] else "")
+
+
 def notable_first(scores: Sequence[np.ndarray]) -> np.ndarray:
     """All indices: of each score's greatest, of both ends, then of the rest, spread evenly."""
     total = len(scores[0])
