@@ -213,7 +213,8 @@ def test_a_sharded_escha_checkpoint_with_experts(gate, tmp_path):
     assert len(blocks) == 7 and {0, 11, 16} <= set(blocks)
     assert stored["code"].tobytes() == real["code"].reshape(32, 17, -1)[:, blocks].tobytes()
     assert (stored["s_out"] == real["s_out"].reshape(-1, 128)[blocks].ravel()).all()
-    assert (stored["s_in"] == real["s_in"]).all() and case.profiles == ["e4m3", "f16"]
+    assert (stored["s_in"] == real["s_in"]).all() and case.profiles == ["e4m3", "f16", "int8"]
+    assert {(*d.profiles,) for d in without_index.drafts if "/mcg" in d.id} == {("e4m3", "f16")}
 
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     assert gate("gen", "--safetensors", ".").refused("00002-of", "no such file")

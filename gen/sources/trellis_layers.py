@@ -56,7 +56,7 @@ class TrellisLayer:
 
         fits_f16 = _fits_f16(scales)
         drafts = [
-            with_weights(replace(draft, profiles=None if fits_f16 else ["e4m3"]), name, real)
+            with_weights(draft if fits_f16 else replace(draft, profiles=["e4m3"]), name, real)
             for m in rows
             for draft in act_cases.on_any_weights(replace(g, m=m))
         ]
