@@ -1,5 +1,6 @@
 """Several workers on one run."""
 
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +107,10 @@ def test_the_report_is_that_of_one_worker(gate, impl, path):
     mine = impl(WRONG_ON_ODD_WIDTHS)
     one, three = (gate("run", path, "--impl", mine, "--workers", n) for n in (1, 3))
     assert set(one.verdicts) == {"pass", "fail"}
-    assert one.out.rpartition(" in ")[0] == three.out.rpartition(" in ")[0]
+    timeless = [
+        re.sub(r"(?m)^(failing|cases): .*\n| in .* s$", "", ran.out) for ran in (one, three)
+    ]
+    assert timeless[0] == timeless[1]
     assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in three.cases]
 
 
