@@ -97,7 +97,9 @@ def _conditions(trait: Trait, values: Sequence[Any], others: Sequence[Any]) -> I
         yield Condition(trait, f"at most {high}", lambda value: value <= high)
         if tile := next((n for n in _TILE_SIZES if all(value % n for value in values)), 0):
             yield Condition(trait, f"no multiple of {tile}", lambda value: value % tile != 0)
-        period = max(n for n in (1, *_TILE_SIZES) if len({value % n for value in values}) == 1)
+        period = max(
+            (n for n in _TILE_SIZES if len({value % n for value in values}) == 1), default=1
+        )
         if (rest := values[0] % period) and period > 2 and len(distinct) > _MOST_VALUES:
             words = f"{period}k + {rest}"
             yield Condition(trait, words, lambda value: value % period == rest)

@@ -71,6 +71,12 @@ def test_a_remainder_is_a_condition():
     assert only_when(failing, passing) == "only when y has 8k + 3 columns"
 
 
+@given(st.lists(st.floats(0, 1e6) | st.integers(0, 1 << 20), min_size=4, unique=True))
+def test_any_numbers_that_a_threshold_parts_get_a_condition(numbers):
+    cases = [{Trait("eps is"): number} for number in sorted(numbers)]
+    assert only_when(cases[:2], cases[2:]).startswith("only when eps is ")
+
+
 def condition(fails):
     cases = [
         {TYPE: dtype, ROWS: rows, WIDTH: width}
