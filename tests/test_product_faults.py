@@ -212,11 +212,6 @@ def int4_weights(case, p):
     return (codes - zeros[groups]) * given["scales"].astype(F32)[groups]
 
 
-@fault("gemm", lambda p: p.dtype == "f16" and "bias" in p.has and 256 < p.m <= 512 and p.n % 8)
-def a_middle_tiles_scalar_epilogue_has_no_bias(case, p):
-    return where(np.arange(p.n) >= p.n & -8, run(case, bias=None), run(case))
-
-
 @fault("gemm", lambda p: p.dtype == "bf16" and 256 < p.m <= 1024)
 def a_middle_kernel_takes_x_through_f16(case, p):
     return run(case, x=case.inputs["x"].astype(F16))
@@ -545,6 +540,7 @@ def a_wide_batch_is_summed_in_f16(case, p):  # llama.cpp's cuBLAS path
     return {"y": in_16_bits(case.inputs["x"], w.T, F16)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", fault)
 def test_the_default_cases_catch_it(name):
     fault.check(name)

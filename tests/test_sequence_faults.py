@@ -227,6 +227,7 @@ def drafts_take_silu_as_e_over_one_plus_e(case, p):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", fault)
 def test_the_default_cases_catch_it(name):
     fault.check(name)

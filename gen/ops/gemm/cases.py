@@ -14,6 +14,7 @@ from ..layers import popular_layers
 from .values import BANDED, VALUES, Kind, Values, for_a_shape
 
 _PERIOD = 7 * 256  # of the codes along a long K
+_LONG = 65792
 
 
 class Layer(Geometry, Protocol):
@@ -21,6 +22,7 @@ class Layer(Geometry, Protocol):
 
     op: ClassVar[str]
     multiples: ClassVar[tuple[int, int]]  # of which N and K must be, with some options
+    plain: ClassVar[Mapping[str, Any]]  # the fewest options, if it has the profile `half`
 
     @property
     def m(self) -> int: ...
@@ -47,6 +49,7 @@ KINDS = VALUES | {
     "tails": for_a_shape("N and K that fill no whole vector, tile or block of scales."),
     "large": for_a_shape("More tiles than one wave of the grid covers."),
     "many-rows": for_a_shape("One row or column more than a counter or a grid's axis holds."),
+    "deep": for_a_shape("A K that is split, or that has more scales than are fetched at once."),
     "long": for_a_shape("More terms than a 16-bit index holds."),
     "popular": for_a_shape("A popular width may have a kernel of its own."),
 }
@@ -55,7 +58,7 @@ KINDS = VALUES | {
 def draft(layer: Layer, name: str, whole_k: bool = False) -> Draft:
     """A case stores a prime number of rows and of columns, and repeats them."""
     m, n, k, kind = layer.m, layer.n, layer.k, KINDS[name]
-    is_long = k > 1 << 15 or name == "popular"
+    is_long = k > 1 << 15 or name in ("popular", "deep")
     rows = min(m, 3 if is_long else 29 if kind.has_every_code and k <= 1024 else 13)
     about = 7 if is_long else 61 if k <= 1024 or name in ("model", "large") else 19
     columns, period = min(n, layer.columns(about)), k if whole_k or k <= 2048 else _PERIOD
@@ -80,9 +83,10 @@ def on_any_weights(layer: Layer) -> Iterator[Draft]:
     return (draft(*point, whole_k=True) for point in crossed(layer, kinds))
 
 
-# Kernels choose a path by M: one row, a few, a tile of 16, up to 64, up to 256, and prefill.
+# Kernels choose a path by M: one row, a few, a tile of 16, up to 64, up to 256, prefill, and
+# what lies between the last two.
 _PATHS = ((1,), (4, 2, 3), (8, 16, 7, 12, 5), (32, 64, 17, 48, 33), (128, 65, 256, 129, 96, 200),
-          (2048, 1030, 4096, 2049, 4100))  # fmt: skip
+          (2048, 1030, 4096, 2049, 4100), (384, 640, 257, 1024, 512))  # fmt: skip
 _ROWS = (2, 3, 6, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 63, 64, 65, 127, 128, 129, 192, 255, 257,
          384, 512, 513, 1024, 1025, 8192)  # fmt: skip
 # And by what divides N and K: nothing, 16 or 32, or 64. Each is a few (N, K), which take turns.
@@ -105,6 +109,11 @@ def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple
     # Few tiles and a long K: kernels split it.
     kinds = ["same-sign", "exact", "ordinary"]
     yield from on_paths(geometry(1, 128, 8192), kinds, [(1, 24, 4, 130)])
+    yield from on_paths(geometry(1, 64, 4352), ["deep"], [(8, 16, 12), (1030,)])
+    for m in 1, 9, 40:
+        yield from some(_fitted(geometry, m, 64, 4353), "deep", 3)
+    if geometry.plain:  # so long that 16-bit accumulators show, even if each has an eighth of it
+        yield from crossed(geometry(2, 64, _LONG, **geometry.plain), ["same-sign"])
     for m in _ROWS:
         yield from some(geometry(m, 256, 384), "rows", 2)
     for (turn, path), (step, shapes) in product(enumerate(_PATHS), enumerate(_TAILS)):
@@ -119,7 +128,7 @@ def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple
     for place, (k, n) in enumerate(popular_layers(32, few=128)):
         yield from some(geometry((1, 3, 17)[place % 3] if n * k < 1 << 22 else 1, n, k), "popular")
     for m in 1, 70:
-        yield from some(geometry(m, 64, 65792), "long", 2)
+        yield from some(geometry(m, 64, _LONG), "long", 2)
     for count in MANY_ROWS[6::3]:
         yield from some(_fitted(geometry, count, 16, 32), "many-rows")
         yield from some(_fitted(geometry, 2, count, 32), "many-rows")

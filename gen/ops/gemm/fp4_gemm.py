@@ -54,6 +54,7 @@ def fp4_gemm(
 class Fp4Gemm:
     op: ClassVar = "fp4_gemm"
     multiples: ClassVar = (1, 32)
+    plain: ClassVar = {"alpha": False}
     m: Count
     n: Count
     k: Width

@@ -37,6 +37,7 @@ def gemm(x: Any, w: Any, bias: Any = None) -> Any:
 class Gemm:
     op: ClassVar = "gemm"
     multiples: ClassVar = (1, 1)
+    plain: ClassVar = {"bias": False}
     m: Count
     n: Count
     k: Width

@@ -57,6 +57,7 @@ def int4_gemm(
 class Int4Gemm:
     op: ClassVar = "int4_gemm"
     multiples: ClassVar = (8, 32)
+    plain: ClassVar = {"group": 128, "g_idx": False}
     m: Count
     n: Count
     k: Width

@@ -25,6 +25,12 @@ def _split(parts: int, **options: bool) -> dict[str, Any]:
     return {"total": lambda rows, weight, dtype: in_parts(rows, weight, parts, dtype, **options)}
 
 
+def _in_narrow_splits(rows: np.ndarray, weight: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    splits = np.arange(len(weight)) // 32 % 8
+    parts = (splits == split for split in range(8))
+    return sum(summed_in(dtype, 16)(rows[:, part], weight[part]) for part in parts)
+
+
 def only(keep: Callable[[np.ndarray, int], Any], axis: int) -> Stage:
     """Place i of n along an axis counts `keep(i, n)` times."""
     return lambda value: value * keep(np.indices(value.shape, sparse=True)[axis], value.shape[axis])
@@ -84,6 +90,7 @@ WRONG: Table = {
         {"y": lambda y, dtype: without_f16_subnormals(y) if dtype == F16 else y},
 }  # fmt: skip
 WRONG_WITH_16_BIT_ROWS: Table = {
+    "each of 8 parts of K has an accumulator of y's type": {"total": _in_narrow_splits},
     "x passes through f16": {"rows": lambda rows: to_f16(rows)},
     "x passes through bf16": {"rows": lambda rows: to_bf16(rows)},
     "f16 subnormals are flushed in x":

@@ -149,6 +149,11 @@ def _points() -> Iterator[tuple[ScaledQuant, str]]:
     yield from on_paths(ScaledQuant(1, 1024), list(_VALUES), paths)
     for k in 1001, 1120:
         yield from on_paths(ScaledQuant(1, k), ["tails"], paths)
+    # Groups that fill no whole word of scales; and rows that take a block several passes.
+    yield from on_paths(ScaledQuant(1, 384, group=128), ["tails"], paths)
+    yield from crossed(ScaledQuant(257, 4224, group=4224), ["tails"])
+    for format in fp4.BLOCKS:
+        yield from crossed(ScaledQuant(129, 8224, format=format, ceil=False), ["tails"])
     for place, k in enumerate((1, 3, 7, 16, 48, 96, 100, 160, 769, 1001, 1056, 4100, 8200, 16385)):
         yield from some(ScaledQuant((3, 1, 130)[place % 3], k), "tails", 4)
     for place, k in enumerate([*WIDTHS, *FFN_WIDTHS[::4], 53248, 131104]):

@@ -73,6 +73,7 @@ def scaled_gemm(
 class ScaledGemm:
     op: ClassVar = "scaled_gemm"
     multiples: ClassVar = (1, 1)
+    plain: ClassVar = {}
     m: Count
     n: Count
     k: Annotated[int, click.IntRange(1, (1 << 17) - 1)]  # int32 holds the sum of that many

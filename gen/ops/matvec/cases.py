@@ -341,9 +341,14 @@ def _small_drafts(qtype: str) -> Iterator[Draft]:
     for i, name in enumerate(_ODD_COLUMNS, QTYPES.index(qtype)):
         for n in (4, 37) if is_thorough else [(4, 37)[i % 2]]:
             yield draft(name, qtype, 17, 768, n)
-    for name in "same-sign", "zeros", "subnormal-scales", "wide-range", "saturated":
-        if is_thorough:
-            yield draft(name, qtype, 17, 256, 67)
+    # Each type has other kernels for one column and for a wide batch.
+    for name in "same-sign", "zeros", "subnormal-scales", "saturated":
+        yield draft(name, qtype, 9, 512, 1)
+        yield draft(name, qtype, 17 if is_thorough else 3, 256, 67)
+    if is_thorough:
+        yield draft("wide-range", qtype, 17, 256, 67)
+    for n in 1, 9:  # an odd number of blocks, in a row that is long enough to split
+        yield draft("exact-codes", qtype, 2, 8192 + max(block, 32), n)
 
 
 def drafts() -> Iterator[Draft]:

@@ -18,7 +18,7 @@ from ...define.operation import Arrays, Draft
 from ...define.popular import ROUTERS
 from ...formats import fp4, fp8
 from ..crossing import Choices, case_id, crossed, distinct, settled, some
-from ..layers import hot_places, with_outliers
+from ..layers import Shape2, hot_places, with_outliers
 from .glu import GPT_OSS, Alpha, Beta, Limit, options_of
 
 Side = Annotated[int, click.IntRange(1, 1 << 15)]
@@ -87,11 +87,17 @@ def _twice(draw: Draws, tokens: int, g: Moe) -> np.ndarray:
     return ids
 
 
+def _spread(_: Draws, shape: Shape2) -> np.ndarray:
+    """Evenly, from the last block of scales down."""
+    return np.arange(shape[0], 0, -1) * shape[1] // shape[0] - fp8.BLOCK
+
+
 @dataclass(frozen=True)
 class Kind:
     hazard: str
     values: str = "ordinary"
     routing: Routing = _even
+    hot: Callable[[Draws, Shape2], np.ndarray] = hot_places  # each token's one term, if it has one
 
 
 _VALUES = {
@@ -109,6 +115,9 @@ _ROUTINGS = {
     "idle": Kind("Every id is -1.", routing=lambda _, tokens, g: np.full((tokens, g.top_k), -1)),
 }
 KINDS = {name: Kind(hazard, name) for name, hazard in _VALUES.items()} | _ROUTINGS | {
+    "same-sign": Kind("Equal terms, on which a 16-bit accumulator stalls.", "same-sign"),
+    "deep": Kind("A product that is split, or has more scales than are fetched at once.", "exact",
+        hot=_spread),
     "model": Kind("A layer of a real model."),
     "loads": Kind("An expert's load is on either side of a tile.", "exact", _crowded),
     "routers": Kind("The popular counts of experts, and of choices.", "exact"),
@@ -144,6 +153,8 @@ def _tiles(g: Moe, name: str) -> dict[str, Shape]:
     rows = next(p for p in ((640, 896, 1408) if is_blocked else (251, 257)) if g.n % p)
     rows = 2 * g.n if 2 * g.n <= max(rows, 384) else rows
     columns = min(g.k, 3 * fp8.BLOCK if is_blocked else 37)
+    if name in ("deep", "same-sign"):  # long rows, so few of them
+        tokens, rows, columns = 7, 7 if name == "deep" else 1, min(g.k, 5)
     experts = [
         next((count for count, most in counts if size <= most), 1)
         for size, counts in (
@@ -159,7 +170,10 @@ def _size(g: Moe, name: str, values: str) -> float:
     is_first = name == "w1"
     if values == "exact":  # silu keeps a gate of 32 or more, and gives nothing for its negative
         return 32 if is_first else 2.0 ** (-4 if g.limit else -10)
-    spread = 1 if values == "sparse" else 2.0 ** (2 - (g.k if is_first else g.n).bit_length() // 2)
+    octaves = (g.k if is_first else g.n).bit_length()
+    if values == "same-sign":
+        return 2.0 ** (5 - octaves)
+    spread = 1 if values == "sparse" else 2.0 ** (2 - octaves // 2)
     if values == "large":
         return spread * (1 if is_first else 1 / 16)
     return spread * (min((g.limit or 3) / 3, 4) if is_first else 1 / 4)
@@ -173,6 +187,9 @@ def _matrices(draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shap
     if values == "exact":
         levels = draw.integers("levels", shape, -2, 2).astype(float)
         scales = np.ldexp(1.0, draw.integers("scales", blocks, 0, 1))
+    elif values == "same-sign":  # w1 repeats one row, so the second product's terms are equal too
+        levels = draw.uniform("levels", (count, height, 1), 0.25, 1) * np.ones(shape)
+        scales = draw.uniform("scales", (count, 1, 1), 0.5, 1) * np.ones(blocks)
     else:
         levels = draw.uniform("levels", shape)
         levels[..., [0, -1]] = draw.signs("ends", (count, height, 2))
@@ -193,10 +210,12 @@ def _matrices(draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shap
     return {name: fp4.pack(top * levels), f"{name}_scale": stored}
 
 
-def _activations(draw: Draws, g: Moe, values: str, shape: Any) -> np.ndarray:
-    is_hot = np.arange(g.k) == (hot_places(draw, shape)[:, None] + g.t) % g.k
+def _activations(draw: Draws, g: Moe, kind: Kind, shape: Any) -> np.ndarray:
+    values, is_hot = kind.values, np.arange(g.k) == (kind.hot(draw, shape)[:, None] + g.t) % g.k
     if values in ("exact", "sparse"):
         return draw.signs("x", shape) * is_hot * (1 if values == "exact" else 7)
+    if values == "same-sign":
+        return draw.uniform("x", (shape[0], 1), 1, 2) * np.ones(shape)
     if values == "holes":
         x = with_outliers(draw, shape).clip(-12, 12)
         x[1::3], x[::3, : g.k // 2] = 0, 0
@@ -228,7 +247,7 @@ def _routing_weights(draw: Draws, g: Moe, values: str, shape: Any) -> np.ndarray
 def _inputs(draw: Draws, g: Moe, kind: Kind, tiles: dict[str, Shape]) -> Arrays:
     dtype, values = DTYPES[str(g.dtype)], kind.values
     arrays = {
-        "x": cast(_activations(draw.shared(f"moe/x/{g.k}"), g, values, tiles["x"]), dtype),
+        "x": cast(_activations(draw.shared(f"moe/x/{g.k}"), g, kind, tiles["x"]), dtype),
         "ids": kind.routing(draw, tiles["ids"][0], g).astype(I32),
         "weights": cast(_routing_weights(draw, g, values, tiles["ids"]), F32),
         **_matrices(draw, g, "w1", values, tiles),
@@ -260,7 +279,7 @@ def draft(g: Moe, name: str) -> Draft:
 
 
 def at_shape(g: Moe) -> Iterator[Draft]:
-    return starmap(draft, crossed(g, ["model", *list(_VALUES)[1:], *_ROUTINGS]))
+    return starmap(draft, crossed(g, ["model", *list(_VALUES)[1:], "same-sign", *_ROUTINGS]))
 
 
 _PATHS = ((1,), (4, 16, 8, 3), (64, 33, 200, 128), (1030, 4096, 2049))
@@ -283,6 +302,18 @@ def _small(g: Moe, turn: int) -> Moe:
     return replace(g, k=k, n=n, experts=experts, top_k=top_k)
 
 
+def _between_and_deep(main: Moe, turn: int) -> Iterator[tuple[Moe, str]]:
+    """257 to 1,024 tokens; and each product with a long sum, in decoding and not."""
+    plain, full = replace(main, bias="none"), replace(main, bias="biases", **GPT_OSS)
+    yield _small(replace(plain, t=700), turn), "padded"
+    yield _small(replace(full, t=400), turn + 1), "sparse"
+    short, long = (128, 1280) if main.format == "e4m3" else (64, 2304)
+    for (k, n), (one, other) in ((long, short), (full, plain)), ((short, long), (plain, full)):
+        yield replace(one, t=7, k=k, n=n), "deep"
+        yield replace(other, t=70, k=k, n=n), "deep"
+        yield replace(plain, t=2, k=k, n=n, top_k=1), "same-sign"
+
+
 def _points() -> Iterator[tuple[Moe, str]]:
     base = Moe(1, 128, 64)
     mains = settled(base, base.choices()[0])
@@ -294,6 +325,15 @@ def _points() -> Iterator[tuple[Moe, str]]:
                 yield _small(g, number + turn), kind
         k, n = ((160, 96), (96, 160), (288, 32), (192, 320))[(turn + place // 3) % 4]
         yield from some(replace(main, t=path[0], k=k, n=n), "tails")
+    for place, main in enumerate(mains):
+        yield from _between_and_deep(main, place)
+    for (experts, top_k), kind, (t, dtype) in product(
+        ((16, 1), (8, 2), (256, 8)), ("padded", "twice"), product((9, 300), ("bf16", "f16"))
+    ):
+        if top_k > 1 or kind == "padded":
+            options: Any = {"dtype": dtype, "format": "plain", "bias": "none"}
+            yield Moe(t, 64, 32, experts=experts, top_k=top_k, **options), kind
+    yield from some(Moe(29, 128, 128, experts=256, top_k=8, format="e4m3"), "routers", 2)
     for path in _PATHS:
         yield from some(Moe(path[0], 128, 64, experts=16, top_k=1, format="plain"), "sparse", 3)
     for t in 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513:

@@ -154,6 +154,9 @@ def _points() -> Iterator[tuple[Glu, str]]:
     paths = (1, 14336), (1, 1001), (33, 768), (16, 8200), (1030, 256), (515, 333)
     for (t, n), own in product(paths, options):
         yield from crossed(Glu(t, n, **own), ["extremes"] + ["ordinary"] * (n in (14336, 256)))
+    for own in options[:3]:  # wide rows in prefill; and rows that end in half a vector
+        yield from crossed(Glu(130, 8208, kind="silu", **own), ["ordinary"])
+        yield from crossed(Glu(40, 1028, **own), ["tails"])
     for key, value in ("alpha", 1.702), ("beta", -0.5), ("limit", 0.5), ("limit", 100.0):
         own = {key: value}
         yield from crossed(Glu(7, 256, **own), ["extremes"])

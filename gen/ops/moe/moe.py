@@ -16,6 +16,7 @@ import numpy as np
 
 from kernelgate.dtypes import E4M3, F16, F32, F64, U8, rounded
 
+from ...define.accumulators import summed_in
 from ...define.axes import index, tensor
 from ...define.faults import changed, narrowed
 from ...define.geometry import require, require_shape
@@ -83,7 +84,8 @@ def moe(
     share = _stage(1 / (1 + np.exp(-(g if alpha == 1 else _stage(alpha * g)))))
     f, factor = _stage(g * share), _stage(u + beta) if beta else u
     hidden = _stage(f * factor)
-    operand = may_quantize(hidden, *quantizing)
+    early = np.where(weights == 0, 1, weights)[..., None]  # a kernel may weight before w2
+    operand = may_quantize(_stage(hidden * early) / early, *quantizing)
     down = _stage(times(operand, second, width=columns))
     output = down if b2 is None else _stage(down + b2[ids])
     weighted = _stage(output * _stage(np.where(ids >= 0, weights, 0))[..., None])
@@ -109,6 +111,15 @@ def _in_fp8(change: Stage) -> dict[str, Any]:
     return {"rows": operand, "operand": operand}
 
 
+def _weighted_early(hidden: np.ndarray, early: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return rounded(hidden * early, dtype) / early
+
+
+def _in_16_bits(rows: Any, matrices: Any, ids: Any, like: Any, dtype: np.dtype) -> np.ndarray:
+    sums = summed_in(dtype, 16)(rows[..., None, :], matrices[ids % len(matrices)].mT)[..., 0, :]
+    return sums.take(np.arange(like.shape[2]), axis=2, mode="wrap")
+
+
 def _scales(change: Stage, *names: str) -> dict[str, Any]:
     return dict.fromkeys(names or ("w1_scale", "w2_scale"), change)
 
@@ -131,6 +142,8 @@ _EVERY_STAGE: dict[str, Any] = dict.fromkeys(("first", "second", *_STAGES), narr
 _CORRECT_IF_NARROW: dict[str, Any] = {
     "three roundings, and the weight before the last":
         dict.fromkeys(("both", "hidden", "weighted"), narrowed),
+    "the routing weight joins the activations before they are rounded":
+        {"operand": _weighted_early, "weighted": narrowed},
     "every stage and the routing weights are rounded":
         _EVERY_STAGE | {"weights": lambda weights, dtype: rounded(weights, dtype)},
 }  # fmt: skip
@@ -192,6 +205,10 @@ _WRONG: dict[str, Any] = {
     "the first product misses its last term": {"rows": only(lambda k, n: k < n - 1, 2)},
     "the second product misses the terms past a multiple of 64":
         {"operand": only(lambda k, n: k < n & -64, 2)},
+    "the first product's accumulator has x's type": {"projected": lambda value, rows, first, ids, dtype:
+        _in_16_bits(rows, first, ids, value, dtype)},
+    "the second product's accumulator has x's type": {"down": lambda value, operand, second, ids, dtype:
+        _in_16_bits(operand, second, ids, value, dtype)},
     "the activations pass through f16": {"hidden": lambda hidden: to_f16(hidden)},
     "the activations pass through bf16": {"hidden": lambda hidden: to_bf16(hidden)},
     "subnormal f16 weights are flushed": {"second": lambda second, dtype:

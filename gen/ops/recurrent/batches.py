@@ -62,3 +62,10 @@ ODD_BATCHES = {
     "many-slots": ("Slots past 8 bits, and more sequences than a wave.", Batch([1] * 261, [7])),
     "many-short": ("Dozens of sequences in one chunk.", Batch([3, 2, 1, 0, 4, 2, 7] * 6, [9])),
 }
+# Engines have kernels of their own for these, so each comes with and without the options.
+OWN_PATHS = {
+    "equal-drafts": ("Each sequence has as many drafted tokens.", Batch([4] * 3)),
+    "equal-lengths": ("Equal lengths, which a kernel may take for a rectangle.", Batch([70] * 2)),
+    "large-decode": ("Dozens of sequences decode, and some are padding.", Batch([1] * 66, [5, 65])),
+    "long-later": ("A sequence that is long enough to split is not the first.", Batch([3, 520])),
+}

@@ -25,7 +25,7 @@ from ...define.operation import Arrays, Draft, Model, Stage, operation
 from ...define.roundings import to_bf16, to_f16, truncated
 from ...define.sizes import TYPES
 from ...define.traced import may_round
-from .batches import DECODE, DRAFTS, EDGES, ODD_BATCHES, Batch, at_lengths, unused
+from .batches import DECODE, DRAFTS, EDGES, ODD_BATCHES, OWN_PATHS, Batch, at_lengths, unused
 
 _MOST_TOKENS = 1 << 17
 
@@ -114,7 +114,7 @@ def _cases() -> Iterator[Draft]:
     for dtype, batch in product(TYPES, (DECODE, DRAFTS, ragged)):
         for width, own in product((2, 3, 4), options):
             yield _draft("ordinary", _ORDINARY, dtype, batch, 256, width, *own)
-        for (name, one), own in product(_KINDS.items(), options if batch is not DRAFTS else []):
+        for (name, one), own in product(_KINDS.items(), options[: 1 if batch is DRAFTS else 4]):
             yield _draft(name, one, dtype, batch, 256, 4, own[0], own[1], stored=7)
     turn, types = cycle(options), cycle(TYPES[::-1] + TYPES[2:])
     sized = replace(_ORDINARY, hazard="Channels that fill no whole vector or block.")
@@ -136,6 +136,13 @@ def _cases() -> Iterator[Draft]:
     for length, stored in (1030, 5), (66000, 1):
         long = replace(_ORDINARY, hazard="More tokens than a block or a 16-bit index holds.")
         yield _draft("long", long, next(types), Batch([length, 3]), 16, 4, True, True, stored)
+    for dtype, is_on in product(TYPES, (True, False)):
+        for name, (hazard, batch) in OWN_PATHS.items():
+            own_path = replace(_ORDINARY, hazard=hazard)
+            yield _draft(name, own_path, dtype, batch, 128, 4, is_on, is_on, stored=3)
+        other = replace(_ORDINARY, hazard="Other widths in prefill, and on odd channels.")
+        for width, channels in (2, 33), (3, 33), (5 if is_on else 8, 64):
+            yield _draft("widths", other, dtype, Batch([70, 2]), channels, width, is_on, is_on, stored=7)
     whole = replace(_ORDINARY, hazard="No two channels are alike.")
     for dtype, batch in product(TYPES, (Batch([1, 1]), Batch([9, 2]))):
         yield _draft("distinct", whole, dtype, batch, 1160, 4, True, True, stored=1160)

@@ -9,6 +9,7 @@ Arrays are one sequence's, in float64: [heads, tokens, ...], and the state [head
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -29,15 +30,18 @@ class Arithmetic:
     operands: np.dtype  # the type to which they may be rounded
     depth: int  # of a dot product
 
-    @property
+    @cached_property
     def unit(self) -> float:
         return float(ulp(1, self.operands)) / 2
 
+    @cached_property
+    def floor(self) -> float:
+        return max(float(ulp(0, self.operands)) / 2, FLUSHED)
+
     def rounding(self, values: np.ndarray, times: float = 1) -> np.ndarray:
         """The variance of so many roundings, and of as many float32 dot products."""
-        floor = max(float(ulp(0, self.operands)) / 2, FLUSHED)
         relative = self.unit**2 + (self.depth + 16) * U32**2
-        return times / 3 * (relative * np.square(values) + floor**2 * (values != 0))
+        return times / 3 * (relative * np.square(values) + self.floor**2 * (values != 0))
 
 
 @dataclass(frozen=True)

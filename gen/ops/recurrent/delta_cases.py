@@ -17,7 +17,7 @@ from kernelgate.dtypes import BF16, DTYPES, F16, F32, F64, cast, label
 from ...define.draws import Draws
 from ...define.geometry import Flag, FloatType, require
 from ...define.operation import Arrays, Draft, Stage
-from .batches import DECODE, DRAFTS, EDGES, ODD_BATCHES, Batch, at_lengths, unused
+from .batches import DECODE, DRAFTS, EDGES, ODD_BATCHES, OWN_PATHS, Batch, at_lengths, unused
 
 _MOST_TOKENS = 1 << 16
 _MOST_STORED = 1 << 24  # elements of the state
@@ -213,6 +213,16 @@ def drafts() -> Iterator[Draft]:
     for (name, (hazard, batch)), dtype in product(ODD_BATCHES.items(), (BF16, F16)):
         heads = one if batch.pool < 99 else Heads(1, 1, 64, 64, stored_columns=3)
         yield _draft(name, Kind(hazard, slow), dtype, batch, heads, dtype == BF16)
+    for (name, (hazard, batch)), (dtype, l2norm) in product(OWN_PATHS.items(), paths[:4]):
+        if name != "long-later" or l2norm == (dtype == BF16):  # it is dear
+            heads = Heads(1, 1, stored_columns=1) if batch.pool > 9 else one
+            yield _draft(name, Kind(hazard, slow), dtype, batch, heads, l2norm)
+    for width, name, dtype in product((64, 256), ("no-decay", "strong-decay"), (BF16, F16)):
+        heads = Heads(1, 1, width, width, stored_columns=3)
+        yield _draft(name, KINDS[name], dtype, Batch([140]), heads, dtype == BF16)
+    many = Kind("Many heads, whose period divides no power of two.")
+    for batch, dtype in product((Batch([1, 1]), Batch([66])), (BF16, F16)):
+        yield _draft("heads", many, dtype, batch, Heads(16, 32, stored_columns=3), dtype == BF16)
     for name, dtype in ("no-decay", F16), ("faint", BF16), ("repeated", BF16), ("no-input", F32):
         yield _draft(f"long-{name}", KINDS[name], dtype, Batch([1030]), one, dtype == BF16)
     narrow = Heads(1, 1, 32, 32, stored_columns=3)

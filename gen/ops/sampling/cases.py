@@ -105,6 +105,9 @@ KINDS: dict[str, tuple[str, Stage]] = {
         lambda v: v.draw.uniform("spread", v.x.shape) * v.by_row(15, 40, 500)),
     "degenerate-rows": ("A row with NaN, or all masked, changes no other.", _degenerate),
 }  # fmt: skip
+_EXTREME = (
+    S(1e-3), S(1, 0, 0.9995), S(1, 0, 1, 1e-5), S(2e-4, 0, 0.9), S(50, 30), S(1, 60, 0.999, 5e-4),
+)  # fmt: skip
 _FLAT = "Many tokens of like probability show a uniform of few bits.", lambda v: v.x / 16
 _RARE = "Tokens that a uniform of 16 bits draws too often.", lambda v: -21.0 * (v.column % 3 != 1)
 
@@ -182,6 +185,10 @@ def _both() -> Iterator[Rows]:
             yield Rows(f"{name}-ties", KINDS["ties"], dtype, n, settings)
     fine = "Close logits at each cut show a rounded setting.", lambda v: (v.row - v.column) / 8192
     yield Rows("fine-steps", fine, F32, 4096, (S(1, 0, 1, 0.7), S(1, 0, 0.7), S(0.7, 0, 1, 0.9)))
+    hazard = "Settings that are nearly off, or nearly greedy, still count."
+    for n, dtype in *product((256, 4096), TYPES), (65540, F32):
+        own = hazard, lambda v: (_leading(v, _anywhere(v, 70), 1 / 4) - 4) / v.by_row(256, 1, 1)
+        yield Rows("extreme-settings", own, dtype, n, _EXTREME)
     hazard = "Vocabularies that fill no whole vector, warp or block."
     for n, dtype in product((2, 3, 7, 31, 33, 128, 255, 257, 1023, 1025, 2050, 8193), TYPES):
         yield Rows("tails", (hazard, leaders[1]), dtype, n, _mixed(n, n))
@@ -194,6 +201,8 @@ def _both() -> Iterator[Rows]:
     hazard = "More rows than a wave of blocks covers, or than a grid's second axis holds."
     for dtype, rows, n in (F32, 70001, 5), (BF16, 66000, 64), (BF16, 4099, 1032), (F32, 273, 20000):
         yield Rows("many-rows", (hazard, leaders[1]), dtype, n, MIXED, rows)
+    for dtype, rows in (F32, 36), (BF16, 137):
+        yield Rows("many-rows", (hazard, leaders[1]), dtype, 50304, _mixed(50304), rows)
     for setting, dtype in zip(MIXED[:8], cycle(TYPES)):
         name = "alone-{:g}-{}-{:g}-{:g}".format(*setting)
         yield Rows(
@@ -220,6 +229,15 @@ def _frequencies(dtype: np.dtype, n: int) -> Iterator[Rows]:
         yield Rows("flat-top-k", _FLAT, dtype, n, [S(1, n * 3 // 4)], rows // 2, stored=1)
 
 
+def _few_copies(dtype: np.dtype) -> Iterator[Rows]:
+    """Blocks share the long rows of a small batch. So few draws show only a gross fault."""
+    head = "At this temperature one token outweighs all the others.", lambda v: 6.0 * (v.column == 9)
+    for rows, kind, setting in (
+        (8, _FLAT, S(1, 2048)), (16, _FLAT, S()), (20, head, S(0.3)), (32, _FLAT, S(1, 0, 0.9)),
+    ):  # fmt: skip
+        yield Rows("few-copies", kind, dtype, 40960, [setting], rows, stored=1)
+
+
 def filter_drafts() -> Iterator[Draft]:
     for dtype in TYPES:
         basic = "Two tokens of 0.6 and 0.4: the temperature comes first.", lambda v: -0.4 * v.column
@@ -232,6 +250,7 @@ def sample_drafts() -> Iterator[Draft]:
     every = [
         *(_repeated(own, 1 << 20) for own in _both()),
         *(own for n, dtype in product(PATHS, TYPES) for own in _frequencies(dtype, n)),
+        *(own for dtype in TYPES for own in _few_copies(dtype)),
         *(Rows("coin", coin, dtype, 2, [S()], 140000, stored=1) for dtype in TYPES),
         Rows("rare", _RARE, F32, 4, [S()], _MOST_ROWS, stored=1),
     ]

@@ -62,16 +62,16 @@ class Row:
             return Cut(required, n, allowed)
         return Cut(*[allowed if self.profile == "all_ties" else n] * 3)
 
-    def top_p(self, p: float, n: int, side: int) -> int:
-        """How many of the first n tokens are kept at least (side -1) or at most (side 1)."""
+    def top_p(self, p: float, n: int) -> list[int]:
+        """How many of the first n tokens are kept at least, and at most."""
         power = self.power(slice(n))
         terms = np.exp(power)
         sums, errors = np.cumsum(terms), np.cumsum(terms * np.expm1(self.error_at(power)))
         share = sums / sums[-1]
         own = (errors * (1 - share) + (errors[-1] - errors) * share) / sums[-1]
         leeway = np.maximum(np.maximum(own, 1e-5), np.arange(2, n + 2) * 2.0**-24)
-        stops = share >= p + side * leeway
-        return 1 + int(np.argmax(stops)) if stops.any() else n
+        stops = share >= p - leeway, share >= p + leeway
+        return [1 + int(np.argmax(own)) if own.any() else n for own in stops]
 
     def min_p(self, ratio: float) -> Cut:
         power, peaks = math.log(ratio), self.above(0, "right")
@@ -82,8 +82,9 @@ class Row:
     def cuts(self, k: int, p: float, ratio: float) -> Iterator[Cut]:
         yield (first := self.after(k if k > 0 else len(self.ranked)))
         if p < 1:
-            fewest = self.after(self.top_p(p, first.least, -1))
-            yield fewest._replace(allowed=self.after(self.top_p(p, first.allowed, 1)).allowed)
+            counts = {n: self.top_p(p, n) for n in {first.least, first.allowed}}
+            fewest, most = self.after(counts[first.least][0]), self.after(counts[first.allowed][1])
+            yield fewest._replace(allowed=most.allowed)
         if ratio > 0:
             yield self.min_p(ratio)
         yield Cut(visible := self.above(_VISIBLE), visible, len(self.ranked))
