@@ -18,7 +18,7 @@ from ...define.operation import Arrays, Draft
 from ...define.popular import ROUTERS
 from ...formats import fp4, fp8
 from ..crossing import Choices, case_id, crossed, distinct, settled, some
-from ..layers import Shape2, hot_places, with_outliers
+from ..layers import hot_places, with_outliers
 from .glu import GPT_OSS, Alpha, Beta, Limit, options_of
 
 Side = Annotated[int, click.IntRange(1, 1 << 15)]
@@ -87,17 +87,12 @@ def _twice(draw: Draws, tokens: int, g: Moe) -> np.ndarray:
     return ids
 
 
-def _spread(_: Draws, shape: Shape2) -> np.ndarray:
-    """Evenly, from the last block of scales down."""
-    return np.arange(shape[0], 0, -1) * shape[1] // shape[0] - fp8.BLOCK
-
-
 @dataclass(frozen=True)
 class Kind:
     hazard: str
     values: str = "ordinary"
     routing: Routing = _even
-    hot: Callable[[Draws, Shape2], np.ndarray] = hot_places  # each token's one term, if it has one
+    is_deep: bool = False  # the tokens read blocks all along K, whose scales have a period of 3
 
 
 _VALUES = {
@@ -117,7 +112,7 @@ _ROUTINGS = {
 KINDS = {name: Kind(hazard, name) for name, hazard in _VALUES.items()} | _ROUTINGS | {
     "same-sign": Kind("Equal terms, on which a 16-bit accumulator stalls.", "same-sign"),
     "deep": Kind("A product that is split, or has more scales than are fetched at once.", "exact",
-        hot=_spread),
+        is_deep=True),
     "model": Kind("A layer of a real model."),
     "loads": Kind("An expert's load is on either side of a tile.", "exact", _crowded),
     "routers": Kind("The popular counts of experts, and of choices.", "exact"),
@@ -179,14 +174,15 @@ def _size(g: Moe, name: str, values: str) -> float:
     return spread * (min((g.limit or 3) / 3, 4) if is_first else 1 / 4)
 
 
-def _matrices(draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shape]) -> Arrays:
+def _matrices(draw: Draws, g: Moe, name: str, kind: Kind, tiles: dict[str, Shape]) -> Arrays:
     """Each expert, and each block of it, has a scale of its own."""
     (count, height, _), terms = tiles[name], g.k if name == "w1" else g.n
     draw, shape = draw.shared(f"moe/{name}/{count}x{height}x{terms}"), (count, height, terms)
-    blocks = tiles.get(f"{name}_scale", (count, 1, 1))
+    values, blocks = kind.values, tiles.get(f"{name}_scale", (count, 1, 1))
     if values == "exact":
         levels = draw.integers("levels", shape, -2, 2).astype(float)
-        scales = np.ldexp(1.0, draw.integers("scales", blocks, 0, 1))
+        in_turn = np.indices(blocks).sum(axis=0) % 3 - 1
+        scales = np.ldexp(1.0, in_turn if kind.is_deep else draw.integers("scales", blocks, 0, 1))
     elif values == "same-sign":  # w1 repeats one row, so the second product's terms are equal too
         levels = draw.uniform("levels", (count, height, 1), 0.25, 1) * np.ones(shape)
         scales = draw.uniform("scales", (count, 1, 1), 0.5, 1) * np.ones(blocks)
@@ -211,7 +207,9 @@ def _matrices(draw: Draws, g: Moe, name: str, values: str, tiles: dict[str, Shap
 
 
 def _activations(draw: Draws, g: Moe, kind: Kind, shape: Any) -> np.ndarray:
-    values, is_hot = kind.values, np.arange(g.k) == (kind.hot(draw, shape)[:, None] + g.t) % g.k
+    evenly = g.k - 1 - np.arange(shape[0]) * g.k // shape[0]
+    places = evenly if kind.is_deep else (hot_places(draw, shape) + g.t) % g.k
+    values, is_hot = kind.values, np.arange(g.k) == places[:, None]
     if values in ("exact", "sparse"):
         return draw.signs("x", shape) * is_hot * (1 if values == "exact" else 7)
     if values == "same-sign":
@@ -250,8 +248,8 @@ def _inputs(draw: Draws, g: Moe, kind: Kind, tiles: dict[str, Shape]) -> Arrays:
         "x": cast(_activations(draw.shared(f"moe/x/{g.k}"), g, kind, tiles["x"]), dtype),
         "ids": kind.routing(draw, tiles["ids"][0], g).astype(I32),
         "weights": cast(_routing_weights(draw, g, values, tiles["ids"]), F32),
-        **_matrices(draw, g, "w1", values, tiles),
-        **_matrices(draw, g, "w2", values, tiles),
+        **_matrices(draw, g, "w1", kind, tiles),
+        **_matrices(draw, g, "w2", kind, tiles),
     }
     for name in _BIASES[g.bias or "none"]:
         bias = draw.shared("moe/bias").uniform(name, tiles[name], -2, 2)

@@ -142,7 +142,9 @@ def _cases() -> Iterator[Draft]:
             yield _draft(name, own_path, dtype, batch, 128, 4, is_on, is_on, stored=3)
         other = replace(_ORDINARY, hazard="Other widths in prefill, and on odd channels.")
         for width, channels in (2, 33), (3, 33), (5 if is_on else 8, 64):
-            yield _draft("widths", other, dtype, Batch([70, 2]), channels, width, is_on, is_on, stored=7)
+            yield _draft(
+                "widths", other, dtype, Batch([70, 2]), channels, width, is_on, is_on, stored=7
+            )
     whole = replace(_ORDINARY, hazard="No two channels are alike.")
     for dtype, batch in product(TYPES, (Batch([1, 1]), Batch([9, 2]))):
         yield _draft("distinct", whole, dtype, batch, 1160, 4, True, True, stored=1160)

@@ -231,7 +231,10 @@ def _frequencies(dtype: np.dtype, n: int) -> Iterator[Rows]:
 
 def _few_copies(dtype: np.dtype) -> Iterator[Rows]:
     """Blocks share the long rows of a small batch. So few draws show only a gross fault."""
-    head = "At this temperature one token outweighs all the others.", lambda v: 6.0 * (v.column == 9)
+    head = (
+        "At this temperature one token outweighs all the others.",
+        lambda v: 6.0 * (v.column == 9),
+    )
     for rows, kind, setting in (
         (8, _FLAT, S(1, 2048)), (16, _FLAT, S()), (20, head, S(0.3)), (32, _FLAT, S(1, 0, 0.9)),
     ):  # fmt: skip
