@@ -21,6 +21,10 @@ def popular_layers(multiple: int, few: int) -> list[tuple[int, int]]:
     return list(zip(inputs, chain(outputs, repeat(few)), strict=False))
 
 
+def normal(draw: Draws, shape: Shape2) -> np.ndarray:
+    return draw.normal("x", shape)
+
+
 def hot_places(draw: Draws, shape: Shape2) -> np.ndarray:
     """One term for each row. None comes twice before all have come."""
     return np.resize(draw.permutation("hot", shape[1]), shape[0])
@@ -53,4 +57,4 @@ def scattered(draw: Draws, shape: Shape2, count: int) -> np.ndarray:
 
 def with_outliers(draw: Draws, shape: Shape2) -> np.ndarray:
     """One in 200 is 100 times the rest."""
-    return draw.normal("x", shape) * np.where(draw.integers("outlier", shape, 0, 199), 1, 100)
+    return normal(draw, shape) * np.where(draw.integers("outlier", shape, 0, 199), 1, 100)

@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Protocol
 
 from kernelgate.tiled import Shape
 
-from ...define.operation import Arrays, Draft
+from ...define.operation import Arrays, Draft, Operation
 from ...define.popular import MANY_ROWS
 from ..crossing import Geometry, case_id, crossed, distinct, on_paths, settled, some
 from ..layers import popular_layers
 from .values import BANDED, VALUES, Kind, Values, for_a_shape
 
+Options = Mapping[str, Any]
 _PERIOD = 7 * 256  # of the codes along a long K
 _LONG = 65792
 
@@ -22,7 +23,6 @@ class Layer(Geometry, Protocol):
 
     op: ClassVar[str]
     multiples: ClassVar[tuple[int, int]]  # of which N and K must be, with some options
-    plain: ClassVar[Mapping[str, Any]]  # the fewest options, if it has the profile `half`
 
     @property
     def m(self) -> int: ...
@@ -73,10 +73,6 @@ def draft(layer: Layer, name: str, whole_k: bool = False) -> Draft:
     )
 
 
-def at_shape(layer: Layer) -> Iterator[Draft]:
-    return starmap(draft, crossed(layer, ["model", *list(VALUES)[1:], *["banded"] * (layer.m > 1)]))
-
-
 def on_any_weights(layer: Layer) -> Iterator[Draft]:
     """The kinds that lie in the activations alone, so that a real layer may replace the weights."""
     kinds = ["model", "one-hot", *["banded"] * (layer.m > 1)]
@@ -102,7 +98,9 @@ def _fitted(geometry: Any, m: int, n: int, k: int) -> Layer:
     return geometry(m, n, k)
 
 
-def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Layer, str]]:
+def _points(
+    geometry: Any, timed: Iterable[Options], plain: Options | None
+) -> Iterator[tuple[Layer, str]]:
     usual = geometry(1, 256, 512)
     yield from on_paths(usual, [kind for kind in VALUES if kind != "same-sign"], _PATHS)
     yield from on_paths(geometry(1, 256, 2048), ["same-sign"], _PATHS)  # long enough to stall
@@ -112,8 +110,8 @@ def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple
     yield from on_paths(geometry(1, 64, 4352), ["deep"], [(8, 16, 12), (1030,)])
     for m in 1, 9, 40:
         yield from some(_fitted(geometry, m, 64, 4353), "deep", 3)
-    if geometry.plain:  # so long that 16-bit accumulators show, even if each has an eighth of it
-        yield from crossed(geometry(2, 64, _LONG, **geometry.plain), ["same-sign"])
+    if plain:  # so long that 16-bit accumulators show, even if each has an eighth of it
+        yield from crossed(geometry(2, 64, _LONG, **plain), ["same-sign"])
     for m in _ROWS:
         yield from some(geometry(m, 256, 384), "rows", 2)
     for (turn, path), (step, shapes) in product(enumerate(_PATHS), enumerate(_TAILS)):
@@ -141,6 +139,19 @@ def _points(geometry: Any, timed: Iterable[Mapping[str, Any]]) -> Iterator[tuple
         yield geometry(m, n, k, **options), "model"
 
 
-def drafts(geometry: Any, *timed: Mapping[str, Any]) -> Iterable[Draft]:
-    """`timed` are the options of the cases that `gate bench` times."""
-    return distinct(starmap(draft, _points(geometry, timed)))
+def with_cases(
+    formula: Operation, geometry: Any, timed: Iterable[Options], plain: Options | None = None
+) -> Operation:
+    """`timed` are the options of the cases that `gate bench` times, and `plain` those of the cases
+    that tell a 16-bit accumulator from the 16-bit parts which the profile `half` admits."""
+
+    def at_shape(layer: geometry) -> Iterator[Draft]:
+        kinds = ["model", *list(VALUES)[1:], *["banded"] * (layer.m > 1)]
+        return starmap(draft, crossed(layer, kinds))
+
+    return formula.using(
+        family="gemm",
+        derives_models=False,
+        cases=lambda: distinct(starmap(draft, _points(geometry, timed, plain))),
+        at_shape=at_shape,
+    )

@@ -6,7 +6,6 @@ f32:  as gemm's.
 half: as gemm's, and a weight may be decoded and scaled in y's type, by alpha too.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -21,12 +20,13 @@ from ...define.axes import tensor
 from ...define.faults import changed, narrowed
 from ...define.geometry import Count, Width, require, require_shape
 from ...define.marks import decoded, product
-from ...define.operation import Arrays, Draft, operation
+from ...define.operation import Arrays, operation
 from ...define.roundings import to_bf16, to_f16
 from ...formats import fp4, fp8
 from ..crossing import BOTH, Choices, Switch
-from . import cases, models
-from .models import moved, transposed
+from ..edits import Table, moved, transposed
+from . import models
+from .cases import with_cases
 from .values import Values, as_levels, fp4_weights
 
 
@@ -54,7 +54,6 @@ def fp4_gemm(
 class Fp4Gemm:
     op: ClassVar = "fp4_gemm"
     multiples: ClassVar = (1, 32)
-    plain: ClassVar = {"alpha": False}
     m: Count
     n: Count
     k: Width
@@ -106,10 +105,6 @@ class Fp4Gemm:
         return {"x": fp4.pack(x), "x_scale": fp4.pack_scales(scales, format)}
 
 
-def _at_shape(g: Fp4Gemm) -> Iterator[Draft]:
-    return cases.at_shape(g)
-
-
 def _folded(codes: Any, scales: Any, alpha: Any, format: str, dtype: np.dtype) -> np.ndarray:
     """alpha joins the scales, which keep 2^7 in hand against f16's subnormals."""
     own = np.repeat(scales.astype(F64) * alpha, fp4.BLOCKS[format], axis=1)
@@ -124,24 +119,21 @@ def _swizzled(value: np.ndarray) -> np.ndarray:
     return value.take(tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4, mode="wrap")
 
 
-def _in_nvfp4(change: Any) -> dict[str, Any]:
-    return {"scales": lambda scales, format: change(scales) if format == "nvfp4" else scales}
+def _scales_in(own: str, change: Any) -> dict[str, Any]:
+    return {"scales": lambda scales, format: change(scales) if format == own else scales}
 
 
-def _in_mxfp4(change: Any) -> dict[str, Any]:
-    return {"scales": lambda scales, format: change(scales) if format == "mxfp4" else scales}
-
-
+_in_nvfp4, _in_mxfp4 = partial(_scales_in, "nvfp4"), partial(_scales_in, "mxfp4")
 _CORRECT = models.CORRECT | {
     "alpha multiplies the float32 sum": {
         "total": lambda rows, unscaled, alpha: rows @ unscaled * alpha
     }
 }
-_CORRECT_IN_HALF: models.Table = models.CORRECT_IN_HALF | {
+_CORRECT_IN_HALF: Table = models.CORRECT_IN_HALF | {
     "weights are scaled in y's type": {"weight": narrowed},
     "alpha joins the scales in y's type": {"weight": _folded},
 }
-_WRONG: models.Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
+_WRONG: Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
     "the even element is read from the high nibble": {"codes": moved(lambda k: k ^ 1, 1)},
     "a byte pairs element j with j + 16, as in ggml":
         {"codes": moved(lambda k: k & -32 | k % 16 * 2 | k >> 4 & 1, 1)},
@@ -180,7 +172,7 @@ _WRONG: models.Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
     "alpha is applied after the sum is narrowed to f16":
         {"total": lambda rows, unscaled, alpha: to_f16(rows @ unscaled) * alpha},
 }  # fmt: skip
-_WRONG_IN_F32: models.Table = models.WRONG_IN_F32 | {
+_WRONG_IN_F32: Table = models.WRONG_IN_F32 | {
     "weights times alpha are rounded to y's type": {"weight": narrowed},
     "alpha passes through bf16": {"alpha": lambda alpha: to_bf16(alpha).astype(F32)},
 }
@@ -191,19 +183,14 @@ def _admit(x: Any, w: Any, w_scale: Any, format: str, x_scale: Any = None, **_: 
     require_shape("w_scale", w_scale, len(w), 2 * w.shape[1] // fp4.BLOCKS[format])
 
 
-OPERATION = fp4_gemm.using(
-    family="gemm",
+_TIMED: Any = [
+    {"dtype": "bf16", "format": "nvfp4", "alpha": True},
+    {"dtype": "bf16", "format": "mxfp4"},
+]
+OPERATION = with_cases(fp4_gemm, Fp4Gemm, _TIMED, plain={"alpha": False}).using(
     separable=["rows", "columns"],
-    derives_models=False,
     input_types={"x": ["f16", "bf16", "u8"]},
     admit=_admit,
-    cases=partial(
-        cases.drafts,
-        Fp4Gemm,
-        {"dtype": "bf16", "format": "nvfp4", "alpha": True},
-        {"dtype": "bf16", "format": "mxfp4"},
-    ),
-    at_shape=_at_shape,
     variants=changed(fp4_gemm, _CORRECT) + changed(fp4_gemm, _CORRECT_IN_HALF, "half"),
     mistakes=changed(fp4_gemm, _WRONG) + changed(fp4_gemm, _WRONG_IN_F32, "f32"),
 )

@@ -4,9 +4,7 @@ f32:  a float32 sum, which tensor cores may truncate. It is rounded once, or onc
 half: the parts of a split K may also be held in y's type.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,11 +16,13 @@ from ...define.accumulators import tensor_cores
 from ...define.faults import changed, to_tf32
 from ...define.geometry import Count, FloatType, Width
 from ...define.marks import product
-from ...define.operation import Arrays, Draft, operation
+from ...define.operation import Arrays, operation
 from ...define.roundings import to_bf16
 from ...define.traced import may_round
 from ..crossing import BOTH, Choices, Switch
-from . import cases, models
+from ..edits import Table, parts_of, stored_transposed
+from . import models
+from .cases import with_cases
 from .values import SIZE, Values
 
 
@@ -37,7 +37,6 @@ def gemm(x: Any, w: Any, bias: Any = None) -> Any:
 class Gemm:
     op: ClassVar = "gemm"
     multiples: ClassVar = (1, 1)
-    plain: ClassVar = {"bias": False}
     m: Count
     n: Count
     k: Width
@@ -66,35 +65,24 @@ class Gemm:
         return {"x": v.activations(dtype, size), "w": w, **bias}
 
 
-def _at_shape(g: Gemm) -> Iterator[Draft]:
-    return cases.at_shape(g)
-
-
 def _from_the_bias(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     ones = np.pad(rows.astype(float), ((0, 0), (1, 0)), constant_values=1)
     return tensor_cores(lambda a: [a], 16, 1 << 30)(ones, np.vstack([bias, weight]).astype(float))
 
 
-def _two_bf16_parts(value: np.ndarray) -> np.ndarray:
-    high = to_bf16(value)
-    return high + to_bf16(value - high)
-
-
 _CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS
 _CORRECT["the accumulator starts at the bias"] = {"y": _from_the_bias}
-_WRONG = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | models.WRONG_WITH_BIAS | {
-    "w is read as [K, N]": {"weight": lambda weight: weight.T.reshape(weight.shape)},
+_WRONG: Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | models.WRONG_WITH_BIAS | {
+    "w is read as [K, N]": {"weight": stored_transposed},
     "float32 operands are cut to TF32":
         dict.fromkeys(("rows", "weight"), lambda value: to_tf32(value)),
     "float32 operands are split in two bf16 parts":
-        {"rows": _two_bf16_parts, "weight": _two_bf16_parts},
+        dict.fromkeys(("rows", "weight"), lambda value: sum(parts_of(value, to_bf16, 2))),
 }  # fmt: skip
 
-OPERATION = gemm.using(
+_TIMED = [{"dtype": "bf16", "bias": False}]
+OPERATION = with_cases(gemm, Gemm, _TIMED, plain={"bias": False}).using(
     separable=["rows", "columns"],
-    derives_models=False,
-    cases=partial(cases.drafts, Gemm, {"dtype": "bf16", "bias": False}),
-    at_shape=_at_shape,
     variants=changed(gemm, _CORRECT) + changed(gemm, models.CORRECT_IN_HALF, "half"),
     mistakes=changed(gemm, _WRONG) + changed(gemm, models.WRONG_IN_F32, "f32"),
 )

@@ -6,7 +6,6 @@ f32:  as gemm's. The zeros' term may be summed apart.
 half: as gemm's, and a weight may be decoded and scaled in x's type.
 """
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -22,12 +21,13 @@ from ...define.axes import tensor
 from ...define.faults import changed, narrowed
 from ...define.geometry import COUNT, Count, Width, require, require_shape
 from ...define.marks import decoded, product
-from ...define.operation import Arrays, Draft, operation
+from ...define.operation import Arrays, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import int4
 from ..crossing import BOTH, Choices, HalfType, Switch
-from . import cases, models
-from .models import moved, transposed
+from ..edits import Table, moved, transposed
+from . import models
+from .cases import with_cases
 from .values import SIZE, Values, picked
 
 _CODE_AXES = {"gptq": "terms/8 columns", "awq": "terms columns/8"}
@@ -57,7 +57,6 @@ def int4_gemm(
 class Int4Gemm:
     op: ClassVar = "int4_gemm"
     multiples: ClassVar = (8, 32)
-    plain: ClassVar = {"group": 128, "g_idx": False}
     m: Count
     n: Count
     k: Width
@@ -113,10 +112,6 @@ class Int4Gemm:
         }
 
 
-def _at_shape(g: Int4Gemm) -> Iterator[Draft]:
-    return cases.at_shape(g)
-
-
 def _centred(at: int, finite: bool) -> dict[str, Any]:
     """One multiply-add: (code - at) · scale, and a rounded (at - zero) · scale."""
 
@@ -149,7 +144,7 @@ _CORRECT_IN_HALF = models.CORRECT_IN_HALF | {
     "code · scale - zero · scale in x's type, where that is finite": _centred(0, finite=True),
     "(code - 8) · scale + (8 - zero) · scale in x's type": _centred(8, finite=False),
 }
-_WRONG: models.Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
+_WRONG: Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | {
     "the codes have the other packing's order of nibbles":
         {"codes": lambda qweight, packing: int4.codes_of(qweight, packing, _OTHER[packing])},
     "the zeros have the other packing's order of nibbles":
@@ -202,14 +197,11 @@ def _admit(x: Any, scales: Any, group: int, g_idx: Any = None, **_: Any) -> None
     require(is_within, f"g_idx must lie from 0 to {len(scales) - 1}")
 
 
-OPERATION = int4_gemm.using(
-    family="gemm",
+_TIMED = [{"dtype": "bf16", "packing": "gptq", "group": 128}]
+OPERATION = with_cases(int4_gemm, Int4Gemm, _TIMED, plain={"group": 128, "g_idx": False}).using(
     separable=["rows", "columns", "columns/8"],
-    derives_models=False,
     input_types={"x": ["f16", "bf16"]},
     admit=_admit,
-    cases=partial(cases.drafts, Int4Gemm, {"dtype": "bf16", "packing": "gptq", "group": 128}),
-    at_shape=_at_shape,
     variants=changed(int4_gemm, _CORRECT) + changed(int4_gemm, _CORRECT_IN_HALF, "half"),
     mistakes=changed(int4_gemm, _WRONG) + changed(int4_gemm, _WRONG_IN_F32, "f32"),
 )

@@ -3,7 +3,6 @@
 Each formula has `rows` [M, K], `weight` [K, N] and their product `total`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from kernelgate.dtypes import BF16, F16, F32, F64, rounded
 
 from ...define.accumulators import in_parts, serial, summed_in, tensor_cores
 from ...define.operation import Stage
-from ...define.roundings import to_bf16, to_f16, truncated, without_f16_subnormals
-
-Table = dict[str, dict[str, Any]]
+from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
+from ..edits import WRONG_Y, Table, moved, only, stored_transposed, whole_tiles
 
 
 def summing(multiply: Stage) -> dict[str, Any]:
@@ -25,25 +23,10 @@ def _split(parts: int, **options: bool) -> dict[str, Any]:
     return {"total": lambda rows, weight, dtype: in_parts(rows, weight, parts, dtype, **options)}
 
 
-def _in_narrow_splits(rows: np.ndarray, weight: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _in_narrow_splits(rows: np.ndarray, weight: np.ndarray, dtype: np.dtype) -> Any:
     splits = np.arange(len(weight)) // 32 % 8
     parts = (splits == split for split in range(8))
     return sum(summed_in(dtype, 16)(rows[:, part], weight[part]) for part in parts)
-
-
-def only(keep: Callable[[np.ndarray, int], Any], axis: int) -> Stage:
-    """Place i of n along an axis counts `keep(i, n)` times."""
-    return lambda value: value * keep(np.indices(value.shape, sparse=True)[axis], value.shape[axis])
-
-
-def moved(source: Callable[[np.ndarray], np.ndarray], axis: int) -> Stage:
-    """Place i along an axis gets what lies at `source(i)`."""
-    return lambda value: value.take(source(np.arange(value.shape[axis])), axis, mode="clip")
-
-
-def transposed(value: np.ndarray) -> np.ndarray:
-    """The same memory, read with the other axis first."""
-    return value.reshape(value.shape[::-1]).T
 
 
 CORRECT: Table = {
@@ -61,9 +44,9 @@ CORRECT_WITH_BIAS: Table = {
     },
 }
 
-WRONG: Table = {
+WRONG: Table = WRONG_Y | {
     "the last term is left out": {"rows": only(lambda k, n: k < n - 1, 1)},
-    "terms past the last whole 64 are left out": {"rows": only(lambda k, n: k < n & -64, 1)},
+    "terms past the last whole 64 are left out": {"rows": whole_tiles(64, 1)},
     "terms past the last whole 256 are left out of a long K":
         {"rows": only(lambda k, n: (k < n & -256) | (n < 2048), 1)},
     "the last tile of K overlaps the one before it":
@@ -73,19 +56,17 @@ WRONG: Table = {
     "terms past 65,536 are left out": {"rows": only(lambda k, n: k < 1 << 16, 1)},
     "the pipeline's last stage is stale": {"weight": lambda weight:
         np.concatenate([weight[:-32], weight[-128:][:32]]) if len(weight) > 128 else weight},
-    "rows past the last whole 8 are left out": {"total": only(lambda m, n: m < n & -8, 0)},
-    "columns past the last whole 8 are left out": {"total": only(lambda j, n: j < n & -8, 1)},
+    "rows past the last whole 8 are left out": {"total": whole_tiles(8, 0)},
+    "columns past the last whole 8 are left out": {"total": whole_tiles(8, 1)},
     "every row gets the first one's result": {"total": moved(np.zeros_like, 0)},
     "the two halves of a fragment's rows are swapped": {"total": moved(lambda m: m ^ 8, 0)},
-    "y is stored as [N, M]": {"y": lambda y: y.T.reshape(y.shape)},
+    "y is stored as [N, M]": {"y": stored_transposed},
     "the accumulator is not cleared between tiles":
         {"total": lambda total: total + np.pad(total, ((0, 0), (32, 0)))[:, :-32]},
     "the sum is kept in f16": summing(summed_in(F16, 16)),
     "the sum is kept in bf16": summing(summed_in(BF16, 16)),
     "y passes through f16": {"y": lambda y: to_f16(y)},
     "y passes through bf16": {"y": lambda y: to_bf16(y)},
-    "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
-    "y is 0.2% too large": {"y": lambda y: y * 1.002},
     "f16 subnormals are flushed in y":
         {"y": lambda y, dtype: without_f16_subnormals(y) if dtype == F16 else y},
 }  # fmt: skip

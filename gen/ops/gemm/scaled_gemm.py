@@ -10,9 +10,7 @@ fast:     it may sum all of K.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import click
@@ -27,13 +25,14 @@ from ...define.axes import tensor
 from ...define.faults import changed
 from ...define.geometry import Count, require_shape
 from ...define.marks import product
-from ...define.operation import Arrays, Draft, Stage, operation
+from ...define.operation import Arrays, Stage, operation
 from ...define.roundings import to_bf16, to_f16
 from ...define.traced import may_round
 from ...formats.fp8 import BLOCK, spread, without_subnormals
 from ..crossing import BOTH, Choices, HalfType, Switch
-from . import cases, models
-from .models import moved, transposed
+from ..edits import moved, transposed
+from . import models
+from .cases import with_cases
 from .values import Values, as_levels
 
 _SCALE_AXES = {
@@ -73,7 +72,6 @@ def scaled_gemm(
 class ScaledGemm:
     op: ClassVar = "scaled_gemm"
     multiples: ClassVar = (1, 1)
-    plain: ClassVar = {}
     m: Count
     n: Count
     k: Annotated[int, click.IntRange(1, (1 << 17) - 1)]  # int32 holds the sum of that many
@@ -122,10 +120,6 @@ class ScaledGemm:
         }
 
 
-def _at_shape(g: ScaledGemm) -> Iterator[Draft]:
-    return cases.at_shape(g)
-
-
 def _scaled_after(multiply: Stage, chain: float, only: str = "") -> dict[str, Any]:
     """Sums of `chain` products of the codes, or of a block's, are scaled and added in float32."""
 
@@ -152,8 +146,8 @@ def _in_one_chain(rows: np.ndarray, weight: np.ndarray, a: np.ndarray) -> np.nda
     return fp8_tensor_cores(rows.astype(F64), weight.astype(F64))
 
 
-def _both(change: Stage, *names: str) -> dict[str, Any]:
-    return dict.fromkeys(names, change)
+def _scales(change: Stage) -> dict[str, Any]:
+    return {"a_scale": change, "b_scale": change}
 
 
 def _reread(dtype: np.dtype, factor: float = 1) -> Stage:
@@ -169,14 +163,13 @@ _CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS | {
     "fp8 tensor cores, promoted every 128 products": _scaled_after(fp8_tensor_cores, 128, "f"),
 }  # fmt: skip
 _FAST = {"fp8 tensor cores, never promoted": {"total": _in_one_chain}}
-_SCALES = "a_scale", "b_scale"
 _WRONG = models.WRONG | models.WRONG_WITH_BIAS | {
-    "the scales divide": _both(lambda value: 1 / value, *_SCALES),
-    "the scales lose their signs": _both(lambda value: np.abs(value), *_SCALES),
+    "the scales divide": _scales(lambda value: 1 / value),
+    "the scales lose their signs": _scales(lambda value: np.abs(value)),
     "the scales are cut to powers of two":
-        _both(lambda value: np.ldexp(np.sign(value), np.frexp(value)[1] - 1), *_SCALES),
-    "the scales pass through bf16": _both(lambda value: to_bf16(value).astype(F32), *_SCALES),
-    "the scales pass through f16": _both(lambda value: to_f16(value).astype(F32), *_SCALES),
+        _scales(lambda value: np.ldexp(np.sign(value), np.frexp(value)[1] - 1)),
+    "the scales pass through bf16": _scales(lambda value: to_bf16(value).astype(F32)),
+    "the scales pass through f16": _scales(lambda value: to_f16(value).astype(F32)),
     "a scale of 0 is taken for none":
         {"b_scale": lambda value: np.where(value == 0, F32.type(1), value)},
     "the first row's scale serves every row": {"a_scale": moved(np.zeros_like, 0)},
@@ -186,7 +179,7 @@ _WRONG = models.WRONG | models.WRONG_WITH_BIAS | {
     "a_scale is read column-major": {"a_scale": transposed},
     "b_scale is read column-major": {"b_scale": transposed},
     "the first block's scales serve each four along K":
-        _both(moved(lambda block: block & -4, 1), *_SCALES),
+        _scales(moved(lambda block: block & -4, 1)),
     "b_scale comes one block late along K": {"b_scale": moved(lambda block: block - 1, 1)},
     "a short last block of K has the scales before it": {"a_scale": lambda a_scale, a:
         moved(lambda block: block.clip(max=a.shape[1] // BLOCK - 1), 1)(a_scale)},
@@ -224,19 +217,12 @@ def _admit(a: Any, b: Any, a_scale: Any, b_scale: Any, granularity: str, **_: An
         require_shape("b_scale", b_scale, columns, terms)
 
 
-OPERATION = scaled_gemm.using(
-    family="gemm",
+_TIMED = [{"dtype": "e4m3", "granularity": g, "out_dtype": "bf16"} for g in ("row", "block")]
+OPERATION = with_cases(scaled_gemm, ScaledGemm, _TIMED).using(
     profiles=list(_CHAINS),
     separable=["rows", "columns", "column_blocks"],
-    derives_models=False,
     input_types={"a": ["e4m3", "i8"]},
     admit=_admit,
-    cases=partial(
-        cases.drafts,
-        ScaledGemm,
-        *({"dtype": "e4m3", "granularity": g, "out_dtype": "bf16"} for g in ("row", "block")),
-    ),
-    at_shape=_at_shape,
     variants=changed(scaled_gemm, _CORRECT) + changed(scaled_gemm, _FAST, "fast"),
     mistakes=changed(scaled_gemm, _WRONG) + changed(scaled_gemm, _WRONG_IF_PROMOTED, "promoted"),
 )

@@ -21,6 +21,7 @@ from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Stage, Stages, models, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import fp4, fp8
+from ..edits import only, stored_transposed
 from .quant_cases import LEVELS, ScaledQuant, at_shape, drafts
 
 
@@ -122,7 +123,7 @@ def _stepping(to_level: Stage) -> Stages:
 
 def _of_part(keep: Stage) -> Stages:
     """The peak sees only some places i of the group's n."""
-    return {"peak_of": lambda g: peak_of(g * keep(np.arange(g.shape[2]), g.shape[2]))}
+    return {"peak_of": lambda g: peak_of(only(keep, 2)(g))}
 
 
 def _power(log: Stage, to_integer: Stage) -> Stage:
@@ -161,7 +162,7 @@ _WRONG: dict[str, Stages] = {
     "the scale passes through f16": _with_scale(lambda s, *_: to_f16(s), "e4m3", "int8"),
     "the scale's reciprocal is stored":
         {"store": lambda scale: divide(1.0, scale)},  # type: ignore[arg-type]
-    "the scales are stored column-major": {"store": lambda s: s.T.reshape(s.shape)},
+    "the scales are stored column-major": {"store": stored_transposed},
     "the reciprocal is kept in f16":
         {"divide": lambda g, s: g * to_f16(divide(1.0, s))},  # type: ignore[arg-type]
     "the quotient passes through f16": {"divide": lambda g, s: to_f16(divide(g, s))},

@@ -13,15 +13,11 @@ from kernelgate.dtypes import E4M3, F16, I8, cast
 
 from ...define.draws import Draws
 from ...formats import fp4, fp8
-from ..layers import Shape2, bands, one_hot, scattered, with_outliers
+from ..layers import Shape2, bands, normal, one_hot, scattered, with_outliers
 
 Drawn = Callable[[Draws, Shape2], np.ndarray]
 LIVE = 24  # terms of an exact sum, which then stays under 256 units: bf16 holds every part of it
 SIZE = 2.0**-5  # of the largest ordinary weight
-
-
-def _normal(draw: Draws, shape: Shape2) -> np.ndarray:
-    return draw.normal("x", shape)
 
 
 def _few_signs(draw: Draws, shape: Shape2) -> np.ndarray:
@@ -89,7 +85,7 @@ def _flat(draw: Draws, shape: Shape2) -> np.ndarray:
 @dataclass(frozen=True)
 class Kind:
     hazard: str
-    rows: Drawn = _normal
+    rows: Drawn = normal
     levels: Drawn = _any_level
     scales: Drawn = _varied
     tilt: int = 0  # -1: weights at the bottom of their range, and activations at the top; or +1
@@ -135,7 +131,7 @@ VALUES = {
 }
 BANDED = Kind(
     "Short sums in a large layer: a lost tile would hide in long ones.",
-    lambda draw, shape: _normal(draw, shape) * bands(shape, 32),
+    lambda draw, shape: normal(draw, shape) * bands(shape, 32),
 )
 
 
@@ -191,8 +187,8 @@ class Values:
         """Of the size of the products' sum."""
         live = LIVE if self.kind.is_exact else int(np.count_nonzero(self.x()[0]))
         size = self.term_size(dtype) * 2.0 ** (live.bit_length() // 2 - 2)
-        normal = self._drawn(_normal, "bias", (1, self.columns))[0]
-        return cast(size * (np.rint(4 * normal) / 4 if self.kind.is_exact else normal), dtype)
+        drawn = self._drawn(normal, "bias", (1, self.columns))[0]
+        return cast(size * (np.rint(4 * drawn) / 4 if self.kind.is_exact else drawn), dtype)
 
     def tilted(self, dtype: np.dtype, usual: float, low: float, high: float) -> float:
         """The largest scale: `low` and `high` are the ends for f16, which other types far pass."""

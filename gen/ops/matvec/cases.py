@@ -24,7 +24,7 @@ from ...formats.gguf import (
     types_that_fit,
     write_scale,
 )
-from ..layers import Shape2, one_hot, popular_layers, with_outliers
+from ..layers import Shape2, normal, one_hot, popular_layers, with_outliers
 
 QTYPES = ("f32", *(qtype for qtype in FORMATS if qtype != "q8_K"), "f16", "bf16")
 
@@ -148,10 +148,6 @@ def _silent_start(draw: Draws, qtype: str, shape: Shape2) -> np.ndarray:
     return w
 
 
-def _normal(draw: Draws, shape: Shape2) -> np.ndarray:
-    return draw.normal("x", shape)
-
-
 def _small_integers(draw: Draws, shape: Shape2, peak: int = 127) -> np.ndarray:
     """One ±peak in each 32 and the rest within ±3. At 127, an 8-bit quantizer changes none."""
     x = draw.integers("x", shape, -3, 3).reshape(-1, 32)
@@ -164,7 +160,7 @@ def _lowest_code(draw: Draws, shape: Shape2) -> np.ndarray:
 
 
 def _just_under_bf16(draw: Draws, shape: Shape2) -> np.ndarray:
-    return rounded(_normal(draw, shape), BF16) * (1 - 2.0**-13)
+    return rounded(normal(draw, shape), BF16) * (1 - 2.0**-13)
 
 
 def _full_scale(draw: Draws, shape: Shape2) -> np.ndarray:
@@ -180,30 +176,30 @@ def _constant(draw: Draws, shape: Shape2) -> np.ndarray:
 
 
 def _zeros(draw: Draws, shape: Shape2) -> np.ndarray:
-    x = _normal(draw, shape)
+    x = normal(draw, shape)
     x[1::3], x[::3, :256], x[2::3, -32:] = 0, 0, 0
     return x
 
 
 def _non_finite(draw: Draws, shape: Shape2) -> np.ndarray:
-    x = _normal(draw, shape)
+    x = normal(draw, shape)
     x[1::4, 0], x[3::4, -1] = np.nan, np.inf
     return x
 
 
 def _column_sizes(*exponents: int) -> Columns:
-    return lambda draw, shape: np.ldexp(_normal(draw, shape), np.resize(exponents, (shape[0], 1)))
+    return lambda draw, shape: np.ldexp(normal(draw, shape), np.resize(exponents, (shape[0], 1)))
 
 
 def _loud_start(draw: Draws, shape: Shape2) -> np.ndarray:
-    return _normal(draw, shape) * np.where(np.arange(shape[1]) < 256, 256, 1)
+    return normal(draw, shape) * np.where(np.arange(shape[1]) < 256, 256, 1)
 
 
 @dataclass(frozen=True)
 class Kind:
     hazard: str
     weights: Weights = _random
-    columns: Columns = _normal
+    columns: Columns = normal
     profiles: Sequence[str] | None = None
 
 

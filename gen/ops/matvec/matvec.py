@@ -23,6 +23,7 @@ from ...define.operation import Expected, Model, Stage, operation, varied
 from ...define.roundings import to_bf16, to_f16, truncated, without_f16_subnormals
 from ...formats.gguf import FORMATS, WITH_SIGNS, Format, Unpacked, unpack
 from ...formats.gguf_mistakes import MISREADINGS, NARROWINGS, misreading_models, only_for
+from ..edits import moved, only, parts_of, stored_transposed, whole_tiles
 from .cases import at_shape, drafts
 
 TRUNCATING_CHAIN = 1024  # in profile f32, the most products that a truncating accumulator may take
@@ -206,13 +207,6 @@ def _tf32(values: np.ndarray) -> np.ndarray:
     return np.rint(values / step) * step
 
 
-def _parts(x: np.ndarray, narrow: Stage, count: int) -> list[np.ndarray]:
-    parts: list[np.ndarray] = []
-    for _ in range(count):
-        parts.append(narrow(x - sum(parts)))
-    return parts
-
-
 def _column_scale(x: np.ndarray) -> np.ndarray:
     """The power of two above each column's peak."""
     return np.ldexp(1.0, np.frexp(np.abs(x).max(axis=1, keepdims=True))[1])
@@ -220,7 +214,7 @@ def _column_scale(x: np.ndarray) -> np.ndarray:
 
 def _f16_parts(x: np.ndarray) -> list[np.ndarray]:
     scale = _column_scale(x)
-    return [part * scale for part in _parts(x / scale, to_f16, 2)]
+    return [part * scale for part in parts_of(x / scale, to_f16, 2)]
 
 
 def _digits(x: np.ndarray, bits: int) -> np.ndarray:
@@ -266,11 +260,6 @@ def _then(finish: Stage) -> Stage:
     return lambda x, w: finish(x @ w)
 
 
-def _whole_tiles(size: int, axis: int) -> Stage:
-    """Zeroes what lies past the last whole tile."""
-    return lambda a: np.where(np.indices(a.shape, sparse=True)[axis] < a.shape[axis] & -size, a, 0)
-
-
 def _wrapping(w: np.ndarray, x: np.ndarray, *, qtype: str) -> np.ndarray:
     """Integer dot products of each group's codes, in 16 bits."""
     u, x = weights(w, qtype).unpacked, x.astype(F64)
@@ -305,7 +294,7 @@ VARIANTS = (
     _model(
         "three bf16 parts in the longest truncating chain",
         "f32",
-        product=tensor_cores(partial(_parts, narrow=to_bf16, count=3), 8, TRUNCATING_CHAIN),
+        product=tensor_cores(partial(parts_of, narrow=to_bf16, count=3), 8, TRUNCATING_CHAIN),
     ),
     _model("three int8 digits", "f32", on_x=partial(_digits, bits=23), product=summed_in(F32, 32)),
     _model("f16 operands", "f16", on_x=to_f16, on_w=to_f16),
@@ -321,8 +310,8 @@ MISTAKES = (
     *misreading_models(_read_as, MISREADINGS),
     *misreading_models(_read_as, NARROWINGS, "f32"),
     _model("both operands are rounded to tf32", "f32", on_x=_tf32, on_w=_tf32),
-    _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(_parts(x, to_bf16, 2))),
-    _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(_parts(x, to_f16, 2))),
+    _model("x is split in two bf16 parts", "f32", on_x=lambda x: sum(parts_of(x, to_bf16, 2))),
+    _model("x is split in f16 parts unscaled", "f32", on_x=lambda x: sum(parts_of(x, to_f16, 2))),
     _model("x is split in two int8 digits", "f32", on_x=partial(_digits, bits=16)),
     _model("x is rounded to f16", "f32", on_x=to_f16),
     _model("weights are rounded to f16", "f32", on_w=to_f16),
@@ -363,13 +352,13 @@ MISTAKES = (
     _model("sums are kept in f16", product=summed_in(F16, 32)),
     _model("sums are kept in bf16", product=summed_in(BF16, 32)),
     _model("y passes through f16", product=_then(to_f16)),
-    _model("y is stored as [rows, n]", product=_then(lambda y: y.T.reshape(y.shape))),
-    _model("every column gets the first one's result", on_x=lambda x: x[[0] * len(x)]),
+    _model("y is stored as [rows, n]", product=_then(stored_transposed)),
+    _model("every column gets the first one's result", on_x=moved(np.zeros_like, 0)),
     _model("a NaN column spoils the others", on_x=lambda x: x + 0 * x.sum(axis=0)),
-    _model("the last of an odd number of rows is left out", product=_then(_whole_tiles(2, 1))),
-    _model("columns past the last whole 8 are left out", product=_then(_whole_tiles(8, 0))),
-    _model("products past the last whole 256 are left out", on_x=_whole_tiles(256, 1)),
-    _model("the last product is left out", on_x=lambda x: np.pad(x[:, :-1], ((0, 0), (0, 1)))),
+    _model("the last of an odd number of rows is left out", product=_then(whole_tiles(2, 1))),
+    _model("columns past the last whole 8 are left out", product=_then(whole_tiles(8, 0))),
+    _model("products past the last whole 256 are left out", on_x=whole_tiles(256, 1)),
+    _model("the last product is left out", on_x=only(lambda k, n: k < n - 1, 1)),
 )
 
 OPERATION = operation(

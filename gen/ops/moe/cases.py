@@ -329,8 +329,8 @@ def _points() -> Iterator[tuple[Moe, str]]:
         ((16, 1), (8, 2), (256, 8)), ("padded", "twice"), product((9, 300), ("bf16", "f16"))
     ):
         if top_k > 1 or kind == "padded":
-            options: Any = {"dtype": dtype, "format": "plain", "bias": "none"}
-            yield Moe(t, 64, 32, experts=experts, top_k=top_k, **options), kind
+            g = Moe(t, 64, 32, experts=experts, top_k=top_k, dtype=dtype)
+            yield replace(g, format="plain", bias="none"), kind
     yield from some(Moe(29, 128, 128, experts=256, top_k=8, format="e4m3"), "routers", 2)
     for path in _PATHS:
         yield from some(Moe(path[0], 128, 64, experts=16, top_k=1, format="plain"), "sparse", 3)

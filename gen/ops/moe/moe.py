@@ -22,9 +22,9 @@ from ...define.faults import changed, narrowed
 from ...define.geometry import require, require_shape
 from ...define.marks import by_expert, decoded, may_narrow, may_quantize, may_split
 from ...define.operation import Stage, operation
-from ...define.roundings import to_bf16, to_f16, truncated, without_f16_subnormals
+from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import fp4, fp8
-from ..gemm.models import moved, only
+from ..edits import WRONG_Y, moved, only, whole_tiles
 from .cases import at_shape, drafts
 
 NARROW = ("half", "eager", "fp8")
@@ -154,7 +154,7 @@ _CORRECT_IF_FP8: dict[str, Any] = {
     "e4m3 activations": _in_fp8(partial(fp8.quantized, group=128)) | {"both": narrowed},
     "e4m3 activations under powers of two": _in_fp8(partial(fp8.quantized, group=128, ceil=True)),
 }
-_WRONG: dict[str, Any] = {
+_WRONG: dict[str, Any] = WRONG_Y | {
     "-1 names the last expert": {"ids": lambda ids, w1: np.where(ids < 0, len(w1) - 1, ids)},
     "-1 still adds b2": {"weighted": lambda weighted, ids, b2, weights:
         weighted + (weights * (ids < 0))[..., None] * b2[0]},
@@ -204,11 +204,11 @@ _WRONG: dict[str, Any] = {
     "the sigmoid overflows as e / (1 + e)": {"share": lambda share, g: share + 0 * np.exp(g)},
     "the first product misses its last term": {"rows": only(lambda k, n: k < n - 1, 2)},
     "the second product misses the terms past a multiple of 64":
-        {"operand": only(lambda k, n: k < n & -64, 2)},
-    "the first product's accumulator has x's type": {"projected": lambda value, rows, first, ids, dtype:
-        _in_16_bits(rows, first, ids, value, dtype)},
-    "the second product's accumulator has x's type": {"down": lambda value, operand, second, ids, dtype:
-        _in_16_bits(operand, second, ids, value, dtype)},
+        {"operand": whole_tiles(64, 2)},
+    "the first product's accumulator has x's type": {"projected":
+        lambda value, rows, first, ids, dtype: _in_16_bits(rows, first, ids, value, dtype)},
+    "the second product's accumulator has x's type": {"down":
+        lambda value, operand, second, ids, dtype: _in_16_bits(operand, second, ids, value, dtype)},
     "the activations pass through f16": {"hidden": lambda hidden: to_f16(hidden)},
     "the activations pass through bf16": {"hidden": lambda hidden: to_bf16(hidden)},
     "subnormal f16 weights are flushed": {"second": lambda second, dtype:
@@ -224,8 +224,6 @@ _WRONG: dict[str, Any] = {
     "mxfp4's even element is read from the high nibble":
         {"w2": lambda w2, format: w2 >> 4 | w2 << 4},
     "mxfp4's exponent has a bias of 128": {"w2_scale": lambda w2_scale, format: w2_scale - 1},
-    "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
-    "y is 0.2% too large": {"y": lambda y: y * 1.002},
 }  # fmt: skip
 _WRONG_UNLESS_EAGER = {"the sum over the experts is kept in x's type": _running(np.argsort)}
 _WRONG_UNLESS_FP8 = {

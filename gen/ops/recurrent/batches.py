@@ -8,7 +8,7 @@ import numpy as np
 from kernelgate.dtypes import I32
 
 from ...define.draws import Draws
-from ...define.operation import Arrays
+from ...define.operation import Arrays, Stage
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,14 @@ OWN_PATHS = {
     "equal-lengths": ("Equal lengths, which a kernel may take for a rectangle.", Batch([70] * 2)),
     "large-decode": ("Dozens of sequences decode, and some are padding.", Batch([1] * 66, [5, 65])),
     "long-later": ("A sequence that is long enough to split is not the first.", Batch([3, 520])),
+}
+# Known mistakes: the slots that a kernel uses in place of the right ones.
+WRONG_SLOTS: dict[str, Stage] = {
+    "padding writes slot 0": lambda slots: slots.clip(0),
+    "padding writes the last slot": lambda slots: np.where(slots < 0, slots.max(), slots),
+    "slot 0 is taken for padding": lambda slots: np.where(slots, slots, -1),
+    "slots are kept in 8 bits": lambda slots: np.fmod(slots, 256),
+    "sequence b uses slot b": lambda slots: np.where(
+        slots < 0, -1, np.arange(len(slots)).clip(max=slots.max())
+    ),
 }

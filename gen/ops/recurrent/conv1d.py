@@ -22,10 +22,21 @@ from ...define.faults import LOG2_E, changed, narrowed
 from ...define.geometry import Flag, FloatType, require
 from ...define.kinds import HAZARDS, Kind, Values, as_drawn, draft, kind
 from ...define.operation import Arrays, Draft, Model, Stage, operation
-from ...define.roundings import to_bf16, to_f16, truncated
+from ...define.roundings import to_bf16, to_f16
 from ...define.sizes import TYPES
 from ...define.traced import may_round
-from .batches import DECODE, DRAFTS, EDGES, ODD_BATCHES, OWN_PATHS, Batch, at_lengths, unused
+from ..edits import WRONG_Y, moved, only, transposed
+from .batches import (
+    DECODE,
+    DRAFTS,
+    EDGES,
+    ODD_BATCHES,
+    OWN_PATHS,
+    WRONG_SLOTS,
+    Batch,
+    at_lengths,
+    unused,
+)
 
 _MOST_TOKENS = 1 << 17
 
@@ -226,20 +237,14 @@ _STRUCTURAL = [
     _on("an empty sequence clears its state",
         then=lambda new, c: np.where(_slots_of(c, 0, 0), 0, new)),
     _on("the state passes through f16", then=lambda new, c: to_f16(new)),
-    _on("padding writes slot 0", slots=lambda c: c["slots"].clip(0)),
-    _on("padding writes the last slot", slots=lambda c: c["slots"] % len(c["state"])),
-    _on("slot 0 is taken for padding", slots=lambda c: np.where(c["slots"], c["slots"], -1)),
-    _on("slots are kept in 8 bits", slots=lambda c: np.fmod(c["slots"], 256)),
-    _on("sequence b uses slot b", slots=lambda c: np.where(
-        c["slots"] < 0, -1, np.arange(len(c["slots"])) % len(c["state"]))),
+    *(_on(name, slots=lambda c, f=edit: f(c["slots"])) for name, edit in WRONG_SLOTS.items()),
     _on("a window reaches into the sequence before", offsets=lambda c: c["offsets"][[0, -1]],
         slots=lambda c: c["slots"][:1].clip(0), then=_right_state),
 ]  # fmt: skip
-_WRONG: dict[str, Any] = {
+_WRONG: dict[str, Any] = WRONG_Y | {
     "the weights are reversed": {"weight": lambda weight: weight[:, ::-1]},
-    "the weights are read as [W, C]": {"weight": lambda weight: weight.reshape(weight.T.shape).T},
-    "only four weights are used": {
-        "weight": lambda weight: weight * (np.arange(len(weight.T)) < 4)},
+    "the weights are read as [W, C]": {"weight": transposed},
+    "only four weights are used": {"weight": only(lambda j, _: j < 4, 1)},
     "a tile of 64 tokens sees nothing before it": {"terms": lambda terms: _cut_at(terms, 64)},
     "the bias is added twice": {"bias": lambda bias: 2 * bias},
     "the bias is ignored": {"bias": lambda bias: 0 * bias},
@@ -254,11 +259,8 @@ _WRONG: dict[str, Any] = {
     "the sigmoid is a tanh of 11 bits": {"y": lambda y, total, silu:
         total * (0.5 + 0.5 * to_f16(np.tanh(total / 2))) if silu else y},
     "channels past the last whole vector are left 0": {
-        "y": lambda y: y * (np.arange(y.shape[1]) < max(y.shape[1] // 8 * 8, 8))},
-    "the weights' channel wraps at 1,024": {
-        "weight": lambda weight: weight[np.arange(len(weight)) % 1024]},
-    "y is 0.2% too large": {"y": lambda y: y * 1.002},
-    "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
+        "y": only(lambda c, n: c < max(n & -8, 8), 1)},
+    "the weights' channel wraps at 1,024": {"weight": moved(lambda c: c % 1024, 0)},
 }  # fmt: skip
 _WRONG_IN_F32: dict[str, Any] = {"the sum is rounded before SiLU": {"total": narrowed}}
 _CORRECT: dict[str, Any] = {

@@ -26,9 +26,12 @@ from kernelgate.rules.elementwise import per_bound
 from ...define import axes
 from ...define.bounds import SIGMAS, bounded, rounding_noise
 from ...define.derive import Unbounded
+from ...define.faults import to_tf32
 from ...define.geometry import require
 from ...define.operation import Arrays, Expected, Stage, Stages, models, operation
 from ...define.roundings import truncated
+from ..edits import only
+from .batches import WRONG_SLOTS
 from .delta_bounds import LONGEST_CHUNK, Arithmetic, Tokens, estimated, repeats_of, unit_inverse
 from .delta_cases import at_shape, drafts
 
@@ -231,15 +234,13 @@ def _editing(**edits: Stage) -> Stages:
 
 
 def _each_sequence(edit: Stage) -> Stages:
-    """`edit` gives a sequence's start, end and slot, from those and its number."""
+    """`edit` gives a sequence's first row and its end, from those and the batch's."""
 
-    def sequences(offsets: np.ndarray, slots: np.ndarray) -> Iterator[tuple[slice, int]]:
-        for number, own in enumerate(zip(offsets, offsets[1:], slots, strict=False)):
-            start, end, slot = edit(*own, number)
-            if slot is not None and end > start:
-                yield slice(start, end), min(slot, slots.max())
+    def edited(offsets: np.ndarray, slots: np.ndarray) -> Iterator[tuple[slice, int]]:
+        for start, end, slot in zip(offsets, offsets[1:], slots, strict=False):
+            yield from sequences(np.array(edit(start, end, offsets[-1])), slot[None])
 
-    return {"sequences": sequences}
+    return {"sequences": edited}
 
 
 def _in_one_pass(s: np.ndarray, q: Any, k: Any, v: Any, decay: Any, beta: Any) -> Pair:
@@ -276,16 +277,6 @@ def _masked_late(total: np.ndarray) -> np.ndarray:
 
 def _series(lower: np.ndarray, _: Stage, terms: int) -> np.ndarray:
     return sum(np.linalg.matrix_power(-lower, power) for power in range(terms))  # type: ignore[return-value]
-
-
-def _crossing(offsets: np.ndarray, slots: np.ndarray) -> Iterator[tuple[slice, int]]:
-    """Each runs on to the end of its chunk."""
-    for rows, slot in sequences(offsets, slots):
-        yield slice(rows.start, min(rows.stop + -rows.stop % 64, offsets[-1])), slot
-
-
-def _tf32(values: np.ndarray, _: np.dtype) -> np.ndarray:
-    return (np.ascontiguousarray(values).view(np.int32) & -(1 << 13)).view(F32)
 
 
 def _transposed(s: np.ndarray) -> np.ndarray:
@@ -329,7 +320,7 @@ _WRONG: dict[str, Stages] = {
     "beta is clamped at 1": _editing(beta=lambda beta: beta.clip(max=1)),
     "v passes through f16": _editing(v=_f16),
     "the keys' elements past a multiple of 32 are lost": _editing(
-        k=lambda k: k * (np.arange(k.shape[2]) < max(k.shape[2] // 32 * 32, 32))),
+        k=only(lambda i, n: i < max(n & -32, 32), 2)),
     "the scale is ignored": {"scale": 1.0},
     "the scale is that of heads of 128": {"scale": 128**-0.5},
     "out is 2% too large": {"finish": lambda out, _: out * 1.02},
@@ -351,19 +342,14 @@ _WRONG: dict[str, Stages] = {
     "the last state passes through bf16": {"store": lambda new, _: _bf16(new)},
     "the last state passes through f16": {"store": lambda new, _: _f16(new)},
     "the state is carried in v's type": _chunks(carry=_through),
-    "sequence b uses slot b": _each_sequence(
-        lambda a, b, slot, n: (a, b, n if slot >= 0 else None)),
-    "padding writes the last slot": _each_sequence(lambda a, b, slot, _: (a, b, slot)),
-    "padding writes slot 0": _each_sequence(lambda a, b, slot, _: (a, b, max(slot, 0))),
-    "slot 0 is taken for padding": _each_sequence(
-        lambda a, b, slot, _: (a, b, slot if slot > 0 else None)),
-    "slots are kept in 8 bits": _each_sequence(
-        lambda a, b, slot, _: (a, b, slot % 256 if slot >= 0 else None)),
+    **{name: {"sequences": lambda offsets, slots, f=edit: sequences(offsets, f(slots))}
+        for name, edit in WRONG_SLOTS.items()},
     "an empty sequence takes its neighbour's token": _each_sequence(
-        lambda a, b, slot, _: (max(min(a, b - 1), 0), b, slot if slot >= 0 else None)),
+        lambda a, b, _: (max(min(a, b - 1), 0), b)),
     "a last chunk that is not whole is dropped": _each_sequence(
-        lambda a, b, slot, _: (a, a + ((b - a) // 64 * 64 or b - a), slot if slot >= 0 else None)),
-    "a sequence's last chunk runs into the next sequence": {"sequences": _crossing},
+        lambda a, b, _: (a, a + ((b - a) // 64 * 64 or b - a))),
+    "a sequence's last chunk runs into the next sequence": _each_sequence(
+        lambda a, b, end: (a, min(b + -b % 64 * (b > a), end))),
     "the state is not carried between chunks": _chunks(carry=lambda s, _: 0 * s),
     "the state decays one token too little in a chunk": _chunks(
         since=lambda total: np.exp(total - total[:, :1])),
@@ -379,7 +365,7 @@ _WRONG: dict[str, Stages] = {
         _inverse(lower * np.equal.outer(*[np.arange(lower.shape[1]) // 16] * 2), narrow)),
     "operands are rounded to bf16, whatever their type": _chunks(operand=lambda x, _: _bf16(x)),
     "operands are rounded to f16, whatever their type": _chunks(operand=lambda x, _: _f16(x)),
-    "float32 products run in TF32": _chunks(operand=_tf32),
+    "float32 products run in TF32": _chunks(operand=lambda x, _: to_tf32(x)),
 }  # fmt: skip
 _WRONG_IN_F32: dict[str, Stages] = {
     "operands are rounded to v's type": _chunks(operand=_through),

@@ -13,7 +13,7 @@ import numpy as np
 from kernelgate.dtypes import BF16, DTYPES, F32, I32, cast, label, type_of
 
 from ...define.draws import Draws
-from ...define.geometry import Width
+from ...define.geometry import Width, require
 from ...define.kinds import Values
 from ...define.operation import Arrays, Draft, Stage
 from ...define.popular import VOCABULARIES
@@ -271,6 +271,10 @@ class Sampling:
     top_k: Annotated[int | None, click.IntRange(0, 2**31 - 1), (0, 1, 20, 64, 300, 5000)] = None
     top_p: Annotated[float | None, click.FloatRange(0, 1), (0.0, 0.5, 0.95, 1.0)] = None
     min_p: Annotated[float | None, click.FloatRange(0, 1), (0.05, 0.5)] = None
+
+    def __post_init__(self) -> None:
+        is_tiny = 0 < (self.temperature or 0) < 1e-6
+        require(not is_tiny, "a temperature under 1e-6 may overflow float32; 0 is greedy")
 
     @property
     def work(self) -> int:

@@ -30,35 +30,36 @@ class Cut(NamedTuple):
 
 @dataclass
 class Row:
-    ranked: np.ndarray  # the logits that are not masked, negated, so that they ascend
+    peak: float
+    gaps: np.ndarray  # how far under it each logit lies that is not masked, in ascending order
     temperature: float
     profile: str
 
     @cached_property
     def error(self) -> float:
         """The peak's power's. A kernel may scale the logits before it subtracts their peak."""
-        return min(U32 * (8 + 4 * abs(self.ranked[0]) / self.temperature), _MOST_ERROR)
+        return min(U32 * (8 + 4 * abs(self.peak) / self.temperature), _MOST_ERROR)
 
     def power(self, ranks: Any) -> Any:
-        return np.maximum((self.ranked[0] - self.ranked[ranks]) / self.temperature, -200)
+        return np.maximum(-self.gaps[ranks] / self.temperature, -200)
 
     def error_at(self, power: Any) -> Any:
         return self.error - _BY_POWER * power
 
     def above(self, power: float, side: Any = "left") -> int:
         """The number of tokens with a larger power; with side "right", or an equal one."""
-        return int(np.searchsorted(self.ranked, self.ranked[0] - power * self.temperature, side))
+        return int(np.searchsorted(self.gaps, -power * self.temperature, side))
 
     def after(self, n: int) -> Cut:
         """A cut after n tokens, across which equal or nearly equal ones may lie."""
-        if n >= len(self.ranked):
-            return Cut(*[len(self.ranked)] * 3)
+        if n >= len(self.gaps):
+            return Cut(*[len(self.gaps)] * 3)
         last, following = self.power(n - 1), self.power(n)
         if last < _VISIBLE:
-            return Cut(n, n, len(self.ranked))
+            return Cut(n, n, len(self.gaps))
         required = min(self.above(following + 2 * self.error_at(following)), n)
         allowed = max(self.above(last - 2 * self.error_at(last), "right"), n)
-        if self.profile == "any" or self.ranked[min(required, n - 1)] != self.ranked[allowed - 1]:
+        if self.profile == "any" or self.gaps[min(required, n - 1)] != self.gaps[allowed - 1]:
             return Cut(required, n, allowed)
         return Cut(*[allowed if self.profile == "all_ties" else n] * 3)
 
@@ -80,14 +81,14 @@ class Row:
         return Cut(required, required, allowed)
 
     def cuts(self, k: int, p: float, ratio: float) -> Iterator[Cut]:
-        yield (first := self.after(k if k > 0 else len(self.ranked)))
+        yield (first := self.after(k if k > 0 else len(self.gaps)))
         if p < 1:
             counts = {n: self.top_p(p, n) for n in {first.least, first.allowed}}
             fewest, most = self.after(counts[first.least][0]), self.after(counts[first.allowed][1])
             yield fewest._replace(allowed=most.allowed)
         if ratio > 0:
             yield self.min_p(ratio)
-        yield Cut(visible := self.above(_VISIBLE), visible, len(self.ranked))
+        yield Cut(visible := self.above(_VISIBLE), visible, len(self.gaps))
 
     def shared_error(self, cut: Cut) -> float:
         """That of the sum: its terms', and the additions', which lose at most a term each."""
@@ -130,19 +131,21 @@ def rule_fields(
     """What both rules store; each row's least and most tokens; and a choice that passes."""
     rows, values = period_of(logits, temperature, top_k, top_p, min_p), logits.astype(F32)
     ranked = [np.sort(-x[x > -np.inf]).astype(F64) for x in values]
+    gaps = [own - own[:1] for own in ranked]
     settings = [np.resize(a, rows) for a in (temperature, top_k, top_p, min_p)]
     markers, errors, counts = np.zeros((rows, 2, 2)), np.zeros((rows, 2)), np.zeros((rows, 2), I32)
     specified = np.resize([is_specified(x) for x in values], rows)
     chosen = [np.zeros(1, int)] * rows
     for i in map(int, np.flatnonzero(specified)):
         x, (t, k, p, ratio) = values[i % len(values)], (a[i].item() for a in settings)
-        row = Row(ranked[i % len(values)], t or 1, profile)
+        own = ranked[i % len(values)]
+        row = Row(-own[0], gaps[i % len(values)], t or 1, profile)
         if t:
             cut = Cut(*map(min, zip(*row.cuts(k, p, ratio), strict=True)))
             errors[i] = min(row.error + row.shared_error(cut), _MOST_ERROR), _BY_POWER
         else:
             cut, errors[i] = Cut(0, 1, row.above(0, "right")), (8 * U32, 0)
-        required, least, allowed = (_marker(x, row.ranked, n) for n in cut)
+        required, least, allowed = (_marker(x, own, n) for n in cut)
         markers[i], counts[i] = (required, allowed), (cut.least, cut.allowed if t else 1)
         chosen[i] = np.flatnonzero(inside(x, *least))
     fields = {
