@@ -4,12 +4,16 @@ from conftest import cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernelgate import huge
+from kernelgate.batch import Batch
 from kernelgate.dtypes import BF16, F32, I32, cast
 from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
 from kernelgate.gen.build import build_case
+from kernelgate.gen.define.draws import Draws
 from kernelgate.gen.define.operation import call
 from kernelgate.gen.ops.recurrent import conv1d, delta_cases, delta_rule
 from kernelgate.kernels.cpu import recurrent as cpu
+from kernelgate.tiled import Layout
 
 
 def ragged(lengths, slots):
@@ -136,3 +140,17 @@ def test_the_cases_keep_the_contract():
 def test_a_wrong_shape_is_refused(gate, tmp_path, op, shape, words):
     ran = gate("gen", op, "--shape", shape, "-o", tmp_path / "out")
     assert ran.status == 2 and words in ran.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16", "bf16-l2norm"])
+def test_a_prefill_case_can_grow_past_2_to_the_31_elements(dtype):
+    wanted = f"gated_delta_rule/{dtype}/heads/"
+    drafts = [d for d in delta_cases.drafts() if d.id.startswith(wanted) and "/2x2x" not in d.id]
+    roles, outputs = delta_rule.OPERATION.roles({}), ["out", "state"]
+
+    def batch(draft):
+        types = delta_rule.OPERATION.types(draft.inputs(Draws(0, draft.id)))
+        layouts = {n: Layout(types[n], shape, shape) for n, shape in draft.repeated.items()}
+        return Batch(layouts, roles, outputs)
+
+    assert any(huge.many_elements(batch(draft)) for draft in drafts)

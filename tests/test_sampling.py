@@ -48,6 +48,7 @@ def drawn_rule(case):
         (np.log([5, 3, 2]), {"top_k": 2, "top_p": 0.6}, [1, 0, 0]),  # 5/8 reaches it; 5/10 does not
         (np.log([5, 3, 2]), {"top_p": 0.6, "min_p": 0.5}, [5 / 8, 3 / 8, 0]),
         ([0, -np.inf, 0], {"top_k": 3}, [0.5, 0, 0.5]),
+        ([-1e30, -2e30], {}, [1, 0]),  # float64 cannot add a power to such a peak
         ([1, 3, 2], {"temperature": 0, "top_k": 2}, [0, 1, 0]),
     ],
 )
