@@ -114,7 +114,7 @@ def test_a_quantizers_mistake_in_prefill_or_on_long_rows_alone(op, paths, kind, 
         assert is_caught(listed(op, name), case), case.id
 
 
-@pytest.mark.parametrize("path", ["*-n1", "*-n515", "*x8448-*"])
+@pytest.mark.parametrize("path", ["9x768-n1", "*-n515", "*x8448-*"])
 @pytest.mark.parametrize(
     ("kind", "name"),
     [

@@ -241,6 +241,7 @@ _WRONG_IN_FP8: dict[str, Any] = {
 
 
 def _admit(x: Any, w1: Any, w2: Any, format: str | None = None, **more: Any) -> None:
+    require(len(x), "x has no token")
     scales = more.get("w1_scale"), more.get("w2_scale")
     wanted = [U8, U8] if format else [x.dtype] if scales[0] is None else [E4M3, F32]
     k, n, packing = x.shape[1], w2.shape[2] * (2 if format else 1), 2 if format else 1
