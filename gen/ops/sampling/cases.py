@@ -201,8 +201,8 @@ def _both() -> Iterator[Rows]:
     hazard = "More rows than a wave of blocks covers, or than a grid's second axis holds."
     for dtype, rows, n in (F32, 70001, 5), (BF16, 66000, 64), (BF16, 4099, 1032), (F32, 273, 20000):
         yield Rows("many-rows", (hazard, leaders[1]), dtype, n, MIXED, rows)
-    for dtype, rows in (F32, 36), (BF16, 137):
-        yield Rows("many-rows", (hazard, leaders[1]), dtype, 50304, _mixed(50304), rows)
+    for dtype, rows, n in (F32, 36, 151936), (BF16, 147, 20000):
+        yield Rows("many-rows", (hazard, leaders[1]), dtype, n, _mixed(n), rows)
     for setting, dtype in zip(MIXED[:8], cycle(TYPES)):
         name = "alone-{:g}-{}-{:g}-{:g}".format(*setting)
         yield Rows(
