@@ -299,7 +299,7 @@ MISTAKES = (
     _model("activations are quantized to int8", "f16", product=_int8_product()),
     _model("activations are truncated to int8", "int8", product=_int8_product(to_integer=np.trunc)),
     _model("activations are quantized to 6 bits", "int8", product=_int8_product(top=31)),
-    _model("the peak ignores negative values", "int8", product=_int8_product(peak_of=np.positive)),
+    _model("negative peaks saturate in int8", "int8", product=_int8_product(peak_of=np.positive)),
     _model(
         "W is truncated to e4m3", "e4m3", weights=lambda *a: truncated(_weights_of("f16")(*a), E4M3)
     ),
