@@ -13,6 +13,7 @@ from kernelgate.gen.build import build_case
 from kernelgate.gen.define.complete import completed
 from kernelgate.gen.formats import fp4, int4
 from kernelgate.gen.ops.gemm.scaled_quant import expect
+from kernelgate.gen.ops.moe import cases as moe_cases
 from kernelgate.gen.registry import operations
 from kernelgate.gen.sources import from_shape
 
@@ -230,3 +231,10 @@ def test_the_variants_pass_at_any_shape(op, data, seed):
 def test_a_bad_shape_is_refused_with_its_cause(op, spec, words):
     with pytest.raises(GateError, match=words):
         from_shape.read([op], [spec])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_equal_terms_stay_within_f16_just_under_a_power_of_two(seed):
+    layer = moe_cases.Moe(7, 63, 63, experts=16, top_k=8, dtype="f16", format="plain", beta=16.0)
+    case = build_case(operations()["moe"], moe_cases.draft(layer, "same-sign"), seed)
+    assert case.profiles == ["half", "f32", "eager", "fp8"]

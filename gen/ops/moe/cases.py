@@ -166,8 +166,8 @@ def _size(g: Moe, name: str, values: str) -> float:
     if values == "exact":  # silu keeps a gate of 32 or more, and gives nothing for its negative
         return 32 if is_first else 2.0 ** (-4 if g.limit else -10)
     octaves = (g.k if is_first else g.n).bit_length()
-    if values == "same-sign":
-        return 2.0 ** (5 - octaves)
+    if values == "same-sign":  # gates reach 64 at most, and y stays within f16
+        return 2.0 ** ((5 if is_first else 0) - octaves)
     spread = 1 if values == "sparse" else 2.0 ** (2 - octaves // 2)
     if values == "large":
         return spread * (1 if is_first else 1 / 16)
