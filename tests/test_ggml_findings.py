@@ -46,11 +46,14 @@ def flash_attn_ext(k, v, mask, softcap=0.0):
     return compute(out.summed_in_float32("ggml_flash_attn_ext_set_prec"))[0]
 
 
-def routed(logits, k):
-    """The ids of the graph that back ends fuse."""
-    scores = op("soft_max", logits)
-    rows, ids = op("reshape_3d", scores, 1, *logits.shape[::-1]), op("argsort_top_k", scores, k)
-    return compute(op("get_rows", rows, ids), op("cont", ids))[1].tolist()
+def routed(logits, bias, k):
+    """The ids of a graph that Vulkan fuses into topk_moe."""
+    (tokens, experts), scores = logits.shape, op("sigmoid", logits)
+    ids = op("argsort_top_k", op("add", scores, bias), k)
+    chosen = op("get_rows", op("reshape_3d", scores, 1, experts, tokens), ids)
+    chosen = op("reshape_2d", chosen, k, tokens)
+    weights = op("div", chosen, op("clamp", op("sum_rows", chosen), 2.0**-14, np.inf))
+    return compute(op("reshape_3d", weights, 1, k, tokens), op("cont", ids))[1].tolist()
 
 
 def quantized(qtype, x, nbytes):
@@ -92,19 +95,40 @@ def test_vulkans_variance_cancels(name, is_right):
 
 
 @pytest.mark.parametrize(("name", "distinct"), [("cpu", 2), ("vulkan", 1)])
-def test_vulkans_router_repeats_an_id_among_nans(name, distinct):
+def test_vulkans_router_repeats_an_id_when_the_rest_are_excluded(name, distinct):
     ggml_on(name)
-    assert len(set(routed(np.full((1, 8), np.nan), 2))) == distinct
+    assert len(set(routed(np.zeros((1, 8)), np.array([0, *[-np.inf] * 7]), 2))) == distinct
+
+
+@SLOW
+@pytest.mark.parametrize(("rows", "want"), [(8, 2049), (9, 2048)])
+def test_vulkans_tiles_round_float32_operands_to_f16(rows, want):
+    ggml_on("vulkan")
+    y = op("mul_mat", np.eye(1, 32), np.full((rows, 32), 2049.0))
+    assert set(values_of(y.summed_in_float32("ggml_mul_mat_set_prec"))) == {want}
+
+
+@SLOW
+@pytest.mark.parametrize(("tokens", "want"), [(1, 2049), (9, 2048)])
+def test_vulkans_tiles_of_experts_sum_in_f16(tokens, want):
+    ggml_on("vulkan")
+    w = Stored(np.array([[[2048, 1, *[0] * 30]]], np.float16))
+    y = op("mul_mat_id", w, np.ones((tokens, 1, 32)), np.zeros((tokens, 1), np.int32))
+    assert set(values_of(y)) == {want}
 
 
 @SLOW
 @pytest.mark.parametrize(
     "code",
-    ["compute(op('rms_norm', np.ones((65536, 8)), 1e-5))", "routed(np.ones((262141, 8)), 2)"],
+    [
+        "compute(op('rms_norm', np.ones((65536, 8)), 1e-5))",
+        "routed(np.ones((262141, 8)), np.ones(8), 2)",
+        "compute(op('add_id', np.ones((65536, 1, 8)), np.ones((1, 8)), np.zeros((65536, 1), 'i')))",
+    ],
 )
-def test_vulkan_aborts_past_65535_workgroups(code):
+def test_vulkan_aborts_past_a_limit_of_the_device(code):
     if "llvmpipe" not in ggml_on("vulkan").description:
-        pytest.skip("another device may allow more workgroups")
+        pytest.skip("another device has other limits")
     assert "maxComputeWorkGroupCount" in abort_message("vulkan", code)
 
 

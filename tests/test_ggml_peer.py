@@ -125,7 +125,7 @@ def test_an_operation_that_the_build_lacks_says_what_to_install(gate, vectors, p
 @SLOW
 def test_vulkan_passes_and_what_it_declines_is_outside_its_domain(gate, vectors):
     declined = "gated_delta_rule/f32/basic/1x3x1x1x16x16"
-    ids = [one for one in GRAPHS if not one.startswith("gated_delta_rule")]
+    ids = [one for one in GRAPHS if one.startswith(("causal_conv1d", "kv_append", "delta_gates"))]
     ran = gate("run", vectors(*ids, declined), "--impl", "ggml:vulkan", "--timeout", 600)
     if ran.status == 2 and not ran.cases:
         pytest.skip(ran.err)

@@ -8,27 +8,27 @@ import importlib
 from . import library
 
 _GRAPHS = "attention", "products", "recurrent", "rope", "router", "rows"
+_GELU_TABLE = "it looks GELU up in a table of f16"
+_DEVICE_LIMIT = "past a limit of the device it aborts, though supports_op says yes"
+_MANY_ROWS = "*[/t]" + "[0-9]" * 5 + "*"  # an id whose first size has five digits or more
 
 FINDINGS: list[tuple[str, str, str, str]] = []
 _FINDINGS_BY_BACKEND = {
     "cpu": [
         ("quantize", "*/q8_K/degenerate/*", "", "a block of zeros leaves its bsums unwritten"),
         ("matvec", "*/q[45]_1/same-sign/*", "", "block_q8_1 keeps a sum in f16, which overflows"),
-        ("glu", "*gelu_tanh*", "", "it looks GELU up in a table of f16"),
-        ("unary", "*gelu_tanh*", "", "it looks GELU up in a table of f16"),
+        ("glu", "*gelu_tanh*", "", _GELU_TABLE),
+        ("unary", "*gelu_tanh*", "", _GELU_TABLE),
         ("quantize_fp4", "*nvfp4*", "got 448,", "nvfp4 scales from 256 on become 448"),
-        (
-            "quantize_fp4",
-            "*nvfp4*",
-            "got 0.013671875,",
-            "a subnormal scale cannot round up to 2^-6",
-        ),
+        ("quantize_fp4", "*nvfp4*", "got 0.013671875,", "a subnormal scale never rounds to 2^-6"),
     ],
     "vulkan": [
+        ("*", "*", "Aborted\nin a batch of", _DEVICE_LIMIT),
+        ("*", _MANY_ROWS, "Aborted", _DEVICE_LIMIT),
         ("norm", "*/offset/*", "", "its variance is E[x²] - E[x]², which cancels"),
-        ("*rms_norm", "*", "Aborted", "it needs a workgroup a row, and a device may have 65,535"),
-        ("argsort_top_k", "*/many-tokens/*", "Aborted", "topk_moe needs a workgroup for 4 tokens"),
-        ("argsort_top_k", "*", "repeated id", "topk_moe repeats an id among NaN or -inf keys"),
+        ("argsort_top_k", "*", "repeated id", "topk_moe repeats an id among keys of -inf or NaN"),
+        ("mul_mat*", "*/f32/*", ": got", "its tiles round float32 operands to f16"),
+        ("mul_mat_id", "*/f16/*", ": got", "its tiles sum in f16"),
     ],
     "cuda": [
         ("flash_attn_ext", "*x576v512", "", "at 576 channels it reads V from K"),
