@@ -56,6 +56,10 @@ def routed(logits, bias, k):
     return compute(op("reshape_3d", weights, 1, k, tokens), op("cont", ids))[1].tolist()
 
 
+def by_one_expert(name, *operands, tokens=65536):
+    return values_of(op(name, *operands, np.zeros((tokens, 1), np.int32)))
+
+
 def quantized(qtype, x, nbytes):
     blocks = np.full(nbytes, 0xAA, np.uint8)
     ggml_on("cpu").call(f"quantize_row_{qtype}", x.astype(np.float32), blocks, x.size)
@@ -113,23 +117,27 @@ def test_vulkans_tiles_round_float32_operands_to_f16(rows, want):
 def test_vulkans_tiles_of_experts_sum_in_f16(tokens, want):
     ggml_on("vulkan")
     w = Stored(np.array([[[2048, 1, *[0] * 30]]], np.float16))
-    y = op("mul_mat_id", w, np.ones((tokens, 1, 32)), np.zeros((tokens, 1), np.int32))
-    assert set(values_of(y)) == {want}
+    assert set(by_one_expert("mul_mat_id", w, np.ones((tokens, 1, 32)), tokens=tokens)) == {want}
 
 
 @SLOW
 @pytest.mark.parametrize(
-    "code",
+    ("code", "words"),
     [
-        "compute(op('rms_norm', np.ones((65536, 8)), 1e-5))",
-        "routed(np.ones((262141, 8)), np.ones(8), 2)",
-        "compute(op('add_id', np.ones((65536, 1, 8)), np.ones((1, 8)), np.zeros((65536, 1), 'i')))",
+        ("compute(op('rms_norm', np.ones((65536, 8)), 1e-5))", "WorkGroupCount"),
+        ("routed(np.ones((262141, 8)), np.ones(8), 2)", "WorkGroupCount"),
+        ("by_one_expert('add_id', np.ones((65536, 1, 8)), np.ones((1, 8)))", "WorkGroupCount"),
+        (
+            "by_one_expert('mul_mat_id', Stored(np.ones((1, 64, 64), 'bfloat16')), "
+            "np.ones((65536, 1, 64)))",
+            "too large",
+        ),
     ],
 )
-def test_vulkan_aborts_past_a_limit_of_the_device(code):
+def test_vulkan_aborts_past_a_limit_of_the_device(code, words):
     if "llvmpipe" not in ggml_on("vulkan").description:
         pytest.skip("another device has other limits")
-    assert "maxComputeWorkGroupCount" in abort_message("vulkan", code)
+    assert words in abort_message("vulkan", code)
 
 
 @pytest.mark.parametrize(("name", "want"), [("cpu", 0), pytest.param("cuda", np.nan, marks=GPU)])

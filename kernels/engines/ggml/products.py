@@ -13,12 +13,16 @@ from .library import backend, has
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
 
 
+def _product(name: str, *operands: Any) -> Node:
+    """Vulkan's tiles sum in f16 unless asked not to. CUDA is gated at its default precision."""
+    node, on = op(name, *operands), backend()
+    asks = on.name != "cuda" and (name == "mul_mat" or on.version >= (1,))
+    return node.summed_in_float32("ggml_mul_mat_set_prec") if asks else node
+
+
 @kernelgate.kernel("matvec", profile="q8")
 def matvec(w: np.ndarray, x: np.ndarray, y: np.ndarray, qtype: str) -> None:
-    product = op("mul_mat", Stored(w, qtype), x)
-    if backend().name == "vulkan":  # by default its tiles sum in f16, which no profile admits
-        product = product.summed_in_float32("ggml_mul_mat_set_prec")
-    fill((y, product))
+    fill((y, _product("mul_mat", Stored(w, qtype), x)))
 
 
 @kernelgate.kernel("gemm")
@@ -78,7 +82,7 @@ def mul_mat_id(
     beta: float = 0.0,
 ) -> None:
     def project(rows: Any, w: np.ndarray, bias: np.ndarray | None) -> Node:
-        product = op("mul_mat_id", Stored(w), rows, ids)
+        product = _product("mul_mat_id", Stored(w), rows, ids)
         return product if bias is None else op("add_id", product, bias, ids)
 
     tokens, biases = x[:, None], [None, None] if b1 is None else np.split(b1, 2, 1)
