@@ -15,6 +15,8 @@ _LOG_INTERVAL_SECONDS = 5
 
 def printable(text: str) -> str:
     """Spell out control characters, so that no text can move the cursor or forge a line."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

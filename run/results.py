@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from kernelgate.error_map import ErrorMap
@@ -55,7 +55,7 @@ class Result:
 
     def record(self) -> dict[str, Any]:
         is_finite = self.used is not None and math.isfinite(self.used)
-        return asdict(self) | {"used": self.used if is_finite else None}
+        return vars(self) | {"used": self.used if is_finite else None}
 
 
 def counts(results: Sequence[Result]) -> dict[str, int]:

@@ -95,6 +95,8 @@ def names_in(axis: str) -> list[str]:
 
 
 def size_of(axis: str, known: Mapping[str, Any]) -> int | None:
+    if (size := known.get(axis)) is not None:
+        return int(size)
     if any(known.get(name) is None for name in names_in(axis)):
         return None
     spelled = re.sub(r"[^\W\d]\w*", lambda name: str(int(known[name[0]])), axis)

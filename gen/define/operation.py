@@ -290,6 +290,7 @@ def _needs(change: Stage) -> list[str]:
     ]
 
 
+@lru_cache(1 << 10)
 def names_profile(function: Callable[..., Any]) -> bool:
     return "profile" in inspect.signature(function).parameters
 

@@ -1,5 +1,6 @@
 """`gate report`, and the options of `gate run` that lead to it."""
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -40,4 +41,5 @@ def report(results: tuple[Path, ...], junit_path: Path | None, html_path: Path |
     """
     from .write import report_on
 
+    gc.disable()  # it makes many objects and no garbage, so collecting only costs time
     sys.exit(report_on(results, junit_path, html_path))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import h5py
 import ml_dtypes
@@ -49,7 +48,7 @@ class Document:
         record = {key: getattr(self, key) for key in _KEYS if key != "cases"}
         record["exit_status"] = exit_status
         record |= {"counts": counts(self.cases), "cases": [case.record() for case in self.cases]}
-        record["sha256"] = _checksum(record)
+        record["sha256"] = _checksum(json.dumps(record))
         return json.dumps(record, indent=1, allow_nan=False) + "\n"
 
 
@@ -119,14 +118,14 @@ def _describe_file(vectors: VectorFile) -> dict[str, str]:
 
 def read_document(path: Path) -> Document:
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(text := path.read_bytes())
     except OSError as error:
         raise GateError(f"{path}: cannot read it: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise GateError(f"{path}: damaged, or not JSON: {error}") from error
     if not isinstance(record, dict) or not {"kernelgate", "run", "sha256"} <= record.keys():
         raise GateError(f"{path}: not a result of `gate run --json`")
-    if record.pop("sha256") != _checksum(record):
+    if record["sha256"] != _checksum(text):
         raise GateError(f"{path}: damaged or edited: it does not match its SHA-256")
     try:
         record["cases"] = [Result(**case) for case in record["cases"]]
@@ -136,6 +135,8 @@ def read_document(path: Path) -> Document:
         raise GateError(f"{path}: {cause}") from error
 
 
-def _checksum(record: Mapping[str, Any]) -> str:
+def _checksum(text: str | bytes) -> str:
     """Of the values, so that a formatter may change white space, order, and 1.0 to 1."""
-    return json_digest(json.loads(json.dumps(record), parse_int=float))
+    values = json.loads(text, parse_int=float)
+    values.pop("sha256", None)
+    return json_digest(values)

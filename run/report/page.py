@@ -77,7 +77,8 @@ def _failures(failures: Sequence[Result]) -> Iterator[Element]:
     for kind in kinds.values():
         leading = [case for case in kind if case.rerun] or kind[:1]
         yield from (_failure(case, next(places) < _MOST_OPEN) for case in leading)
-        if others := [case for case in kind if case not in leading]:
+        shown = set(map(id, leading))
+        if others := [case for case in kind if id(case) not in shown]:
             title = tag("span", f"{count(len(others), 'more failure')} of {kind[0].op}")
             yield tag("div", _details([title], [_failure(c) for c in others], False), class_="more")
 
