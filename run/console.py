@@ -39,6 +39,8 @@ def rerun_command(options: Options, result: Result) -> str:
     only_this = result.id.translate({ord(special): f"[{special}]" for special in "*?["})
     chosen = ["-k", only_this, *options.promise_words()]
     chosen += [word for path in options.ops for word in ("--ops", str(path))]
+    if options.baseline and not options.is_timed:  # which may be why it fails
+        chosen += ["--baseline", str(options.baseline)]
     if options.delivered:
         return shlex.join(["gate", "check", result.file, options.impl, *chosen, "--again"])
     impl = [] if options.program else ["--impl", options.impl]
