@@ -129,6 +129,12 @@ def test_a_remainder_is_one_region(period, start):
     assert all(condition.holds(n) == ((n - start) % period == 0) for n in range(1, 9000))
 
 
+def test_a_size_that_does_not_matter_to_a_crash_takes_few_probes():
+    probes = []
+    assert edges("n", 4, lambda n: not probes.append(n), is_dear=True) == (None, 4)
+    assert len(probes) < 16
+
+
 def test_a_size_that_does_not_matter_gets_no_condition():
     assert edges("n", 4, lambda n: n < 99999 or None)[0] is None
 

@@ -76,11 +76,12 @@ def near(size: int, target: float) -> int:
 
 
 def edges(
-    name: str, size: int, probe: Fails, is_fickle: Fails = lambda _: False
+    name: str, size: int, probe: Fails, is_fickle: Fails = lambda _: False, is_dear: bool = False
 ) -> tuple[Condition | None, int]:
     """For a size at which it fails. Also gives the lower edge of the run that holds it.
 
     is_fickle: whether a size that passed fails on other inputs. An edge there is mere chance.
+    is_dear: each failure costs a process, so a size that shows no edge at first is let be.
     """
     samples: dict[int, bool | None] = {size: True}
 
@@ -94,6 +95,8 @@ def edges(
             fails(1 << max(round(math.log2(size * factor)), 0))
     for other in 1, size // 16, size // 2, size - 1, size + 1, size + alignment(size):
         fails(other)
+    if is_dear and False not in samples.values():
+        return None, size
     for _ in range(2):  # each alignment, at both ends of what has failed so far
         failing = [other for other in samples if samples[other]]
         for unit in (unit for unit in _ALIGNMENTS if unit <= 2 * max(failing)):

@@ -106,6 +106,7 @@ class Lead:
     def _find_edges(self) -> None:
         conditions: dict[str, Condition] = {}
         self.region = Region(conditions, is_whole=False)
+        is_dear = self.failure.result.verdict in _VERDICT_COST
 
         def note(name: str, condition: Condition | None) -> None:
             conditions.update({name: condition} if condition else {})
@@ -123,7 +124,7 @@ class Lead:
         for name in sorted(self._points.sizes, key=lambda name: -(self.point.values[name] or 0)):
             if size := self.point.values[name]:
                 probes = partial(fails_with, name), partial(is_fickle, name)
-                condition, lowest = edges(name, size, *probes)
+                condition, lowest = edges(name, size, *probes, is_dear)
                 note(name, condition)
                 if size > lowest >= SMALL:
                     self._move([self.point.moved(**{name: lowest})])
