@@ -261,7 +261,6 @@ FAULTS = {
         attention.attention, softcap=lambda softcap, q: softcap if q.shape[2] == 128 else None),
     "zml/zml#763 the window is one too long":
         bundled(attention.attention, window=lambda window: window and window + 1),
-    # The second set.
     "PSAL-POSTECH/ONNXim#34 the head is divided by the number of KV heads": bundled(
         attention.attention, k=lambda k, q: by_kv_heads(k, q), v=lambda v, q: by_kv_heads(v, q)),
     "flashinfer-ai/flashinfer#3800 sequence b's queries start at token b":
@@ -306,6 +305,21 @@ FAULTS = {
         np.where(x > threshold, x * beta, np.logaddexp(beta * x, 0) / beta)),
     "tenstorrent/tt-metal#55550 the two parameters are swapped":
         ("selu", lambda x, alpha, scale: selu(x, alpha=scale, scale=alpha)),
+    # The describer has not changed since these were first run.
+    "pegainfer-project/pegainfer#291 a full last page is followed by one more": bundled(
+        attention.paged_attention, kv_lens=lambda kv_lens, page_table, k_cache: np.minimum(
+            kv_lens + k_cache.shape[1] * ((kv_lens % k_cache.shape[1] == 0) & (kv_lens > 0)),
+            page_table.shape[1] * k_cache.shape[1])),
+    "AI-Hypercomputer/maxtext#1370 scores are divided by the scale":
+        bundled(attention.mla, scale=lambda scale: 1 / scale),
+    "NVIDIA/Megatron-LM#1429 the scale has YaRN's factor of another mscale":
+        bundled(attention.mla, scale=lambda scale: scale * (1.3689 / 1.2608) ** 2),
+    "flashinfer-ai/flashinfer#5340 top_k and min_p are another row's": bundled(
+        sampling.filter_logits, top_k=lambda top_k: top_k[::-1], min_p=lambda min_p: min_p[::-1]),
+    "kingoflolz/mesh-transformer-jax#164 top_k keeps one more":
+        bundled(sampling.filter_logits, top_k=lambda top_k: top_k + (top_k > 0)),
+    "mit-han-lab/llm-awq#324 8 is taken from the zero point twice": ("block_linear",
+        lambda x, w, scale: block_linear(x, w - 8, scale)),
 }
 # fmt: on
 

@@ -10,6 +10,7 @@ import pytest
 from kernelgate.catalog import load_catalog
 from kernelgate.dtypes import BF16
 from kernelgate.gen.audit.describe import describe
+from kernelgate.gen.registry import operations
 from kernelgate.kernels.cpu import rope as cpu_rope
 from kernelgate.kernels.cpu.attention import merge_attention, paged_attention
 from kernelgate.reader import VectorFile
@@ -176,3 +177,12 @@ def test_one_description_replaces_a_mistake_that_matches_only_some_cases(vectors
     path = vectors("merge_attention/f32/*")
     names = explained(path, merge_attention, part_lse=lambda a: a.part_lse * F32(np.log2(np.e)))
     assert names == {"behaves as if `part_lse` were multiplied by log2(e)"}
+
+
+def test_a_model_follows_new_indices_in_a_case_of_the_same_shape():
+    """Models share one reading of the formula, which holds the values of its integers."""
+    append = operations()["kv_append"].variants[0].compute
+    rows, cache = np.ones((1, 1, 2), F32), np.zeros((1, 4, 1, 2), F32)
+    for slot in 1, 3:
+        new = append(k=rows, v=rows, slots=np.array([slot]), k_cache=cache, v_cache=cache)
+        assert np.flatnonzero(new["k_cache"][0, :, 0, 0]).tolist() == [slot]

@@ -6,6 +6,7 @@ So a guess is made on one case, and must then predict the errors on others.
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -126,13 +127,14 @@ def _tried(rival: _Rival, suspects: _Suspects) -> tuple[list[Suspect], list[Susp
 
 
 def _is_corner(hits: Sequence[Suspect], misses: Sequence[Suspect]) -> bool:
-    """Whether some axis is tiny in all of the first, and longer in most of the others."""
+    """Whether some axis stores one or two places in nearly all hits, and more in most misses."""
 
-    def tiny(one: Suspect) -> set[tuple[str, int]]:
-        return {(n, i) for n in one.case.tiles for i, size in enumerate(one.shape(n)) if size <= 2}
+    def tiny(cases: Sequence[Suspect]) -> Counter[tuple[str, int]]:
+        shapes = ((n, t.tile.shape) for one in cases for n, t in one.case.tiles.items())
+        return Counter((n, i) for n, shape in shapes for i, size in enumerate(shape) if size <= 2)
 
-    shared = set.intersection(*map(tiny, hits)) if hits else set()
-    return any(2 * sum(axis in tiny(one) for one in misses) < len(misses) for axis in shared)
+    ours, theirs = tiny(hits), tiny(misses)
+    return any(5 * ours[axis] >= 4 * len(hits) and 2 * theirs[axis] < len(misses) for axis in ours)
 
 
 def _order(entry: Entry) -> tuple[float, ...]:

@@ -29,13 +29,15 @@ def explain(
     listed = {i: name for i, name in names.items() if name}
     if not listed:
         return names | describe(vectors, profile, wrong, ops)
-    ((top, most),) = Counter(listed.values()).most_common(1)
-    if most < len(names) or 2 * most < len(wrong):
+    ((top, _),) = Counter(listed.values()).most_common(1)
+    others = {i: wrong[i] for i in wrong if listed.get(i) != top}
+    if others:  # alone, that mistake gets much further on the same work
+        again = diagnose(vectors, profile, others, passed, ops, among={top})
+        others = {i: others[i] for i in others if not again.get(i)}
+    if others.keys() & names or len(others) > (1 - _NEARLY_ALL) * len(wrong):
         whole = describe(vectors, profile, wrong, ops, faults=1)
-        more = {i: wrong[i] for i in whole if whole[i] and listed.get(i) != top}
-        if more and sum(bool(whole.get(i)) for i in listed) >= _NEARLY_ALL * len(listed):
-            again = diagnose(vectors, profile, more, passed, ops, among={top})
-            if Counter(again.values())[top] < _NEARLY_ALL * len(more):  # else it lacked only work
-                return dict.fromkeys(names) | whole
+        covered = {i for i in whole if whole[i]}
+        if covered & others.keys() and len(covered & listed.keys()) >= _NEARLY_ALL * len(listed):
+            return dict.fromkeys(names) | whole
     rest = {i: wrong[i] for i in names if i not in listed}  # those not reached are likely alike
     return names | (describe(vectors, profile, rest, ops) if rest else {})

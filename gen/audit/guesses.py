@@ -193,14 +193,20 @@ def _outputs(seed: Suspect) -> Iterator[Guess]:
         yield from (make(f"{name} holds the values of {w}", f) for w, f in _layouts(right))
 
 
-def _fitted(seed: Suspect, what: str, make: _Make) -> Iterator[Guess]:
+def _fitted(
+    seed: Suspect, what: str, make: _Make, constant: float | None = None
+) -> Iterator[Guess]:
     def times(gain: float) -> Guess:
         return make(f"behaves as if {what} were multiplied by {spelled(gain)}", lambda v: v * gain)
 
     def plus(shift: float) -> Guess:
         return make(f"behaves as if {spelled(shift)} were added to {what}", lambda v: v + shift)
 
-    for guess, neutral in (times, 1.0), (plus, 0.0):
+    def were(value: float) -> Guess:
+        return make(f"behaves as if {what} were {spelled(value)}", lambda _: value)
+
+    forms = [(times, 1.0), (plus, 0.0)] if constant is None else [(were, constant), (times, 1.0)]
+    for guess, neutral in forms:
         if (best := seed.descend(guess, neutral)) is not None:
             yield from seed.roundest(guess, best)
 
@@ -353,7 +359,8 @@ def _steps(seed: Suspect) -> Iterator[Guess]:
         yield from _other_forms(seed, step)
     for step in real:
         name, size = _name(seed, step), np.abs(seed.values[step][np.isfinite(seed.values[step])])
-        yield from _fitted(seed, name, partial(_on_step, step))
+        constant = step.detail.item() if step.op == "constant" and step.detail.size == 1 else None
+        yield from _fitted(seed, name, partial(_on_step, step), constant)
         for limit in _LIMITS if size.size and step.is_data else ():
             sides = {"±": (-limit, limit), "at most ": (None, limit), "at least -": (-limit, None)}
             sides = sides if 1 <= limit < size.max() else {}
