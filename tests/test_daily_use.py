@@ -56,3 +56,8 @@ def test_a_cases_notes_come_only_with_its_failure(gate, impl, vectors):
     assert "clamp" not in gate("run", path, "--impl", "cpu").out
     ran = gate("run", path, "--impl", impl("kernelgate.kernel('router')(lambda **_: 1 / 0)"))
     assert ran.out.count("the clamp is unreachable") == 1
+
+
+def test_only_the_first_crashes_print_a_stack(gate, casts, three):
+    ran = gate("run", three, "--impl", casts(a="os.abort()", b="x.size == 255 and os.abort()"))
+    assert ran.verdicts.count("crash") == 4 and ran.err.count("Fatal Python error") == 3

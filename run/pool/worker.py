@@ -21,7 +21,8 @@ from ..job import Job
 from ..options import DEFAULT_TIMEOUT_SECONDS, Options
 from ..protocol import Channel, Ending, Finish, Loaded, Outcome, Request
 
-_COMMAND = sys.executable, "-P", "-u", "-m", "kernelgate.run.worker.main"
+_ARGUMENTS = "-P", "-u", "-m", "kernelgate.run.worker.main"
+_MOST_STACKS = 3  # of crashes. A hunt may repeat one dozens of times
 _EXIT_GRACE_SECONDS = 2  # for a process that has closed its connection
 _LEAST_EXIT_SECONDS = 10
 _PROGRAM_START_SECONDS = 5
@@ -45,7 +46,8 @@ class Worker:
     """
 
     _channel: Channel
-    _has_started = _is_loaded = _is_closed = False
+    _is_loaded = _is_closed = False
+    _starts = 0
     _stopped = True
     # For a program's cases. It is the parent's, since a worker that is killed cannot clean up.
     _folder: tempfile.TemporaryDirectory[str] | None = None
@@ -110,7 +112,7 @@ class Worker:
         """Kill it, and so end any `run` that another thread waits in."""
         with self._lock:
             self._is_closed = True
-            if self._has_started:
+            if self._starts:
                 self._process.kill()
         self._stop(0)
         if self._folder:
@@ -141,6 +143,7 @@ class Worker:
         options = self._options
         defaults = {} if options.program or options.is_timed else _THRIFTY
         environment = defaults | dict(os.environ) | options.device_environment()
+        tracing = ["-X", "faulthandler"] * (self._starts < _MOST_STACKS)
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if self._is_closed:
@@ -149,14 +152,14 @@ class Worker:
                 self._folder = _temporary_folder()
             self._channel = Channel(ours)
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, *tracing, *_ARGUMENTS, str(theirs.fileno()), str(os.getpid())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a kernel's prints stay out of the report
                 start_new_session=True,  # so that its own children can be killed with it
             )
-            self._has_started, self._is_loaded, self._stopped = True, False, False
+            self._starts, self._is_loaded, self._stopped = self._starts + 1, False, False
         with suppress(ConnectionError):  # `load` then says how the worker ended
             self._channel.send(options.to_load(Path(self._folder.name) if self._folder else None))
 

@@ -1,7 +1,6 @@
 """The worker process: loads the kernels, then runs jobs until the parent hangs up."""
 
 import ctypes
-import faulthandler
 import os
 import socket
 import sys
@@ -46,7 +45,6 @@ if __name__ == "__main__":
     die_with_parent()
     if os.getppid() != parent:
         sys.exit()
-    faulthandler.enable()
     os.set_inheritable(descriptor, False)
     with suppress(ConnectionError, EOFError):  # the parent may give up at any time
         answer_requests(Channel(socket.socket(fileno=descriptor)))
