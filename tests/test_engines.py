@@ -3,10 +3,13 @@
 The quick tests of ggml's codecs, RoPE and the row operations lie beside those operations' own.
 """
 
+import fnmatch
 import os
+import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelgate
+from kernelgate.gen.registry import operations
 from kernelgate.kernels.engines._engine import Engine
 from kernelgate.kernels.engines._sequences import runs_of
 from kernelgate.run.shipped import engines
 
+ROOT = Path(__file__).parent.parent
 GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
 NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 STEPS = "layer_norm", "gated_rmsnorm", "sigmoid_gate", "row_gate", "delta_gates", "multiply"
@@ -207,4 +212,22 @@ def test_without_a_gpu_each_shared_operation_gets_a_verdict(gate, vectors, name)
     assert passed >= set(SHARED[name].split()), ran.out + ran.err
     failures = [case for case in ran.cases if case["verdict"] not in ("pass", "skip")]
     assert all(case["finding"] for case in failures), ran.out
+    assert "falling back" not in ran.err  # transformers' dispatch to other packages was reached
     assert bool(failures) == (name in ("flash-attn", "liger"))
+
+
+def test_the_table_has_each_operation_once_and_each_engine():
+    page = (ROOT / "docs" / "engines.md").read_text()
+    head, _, *rows = re.search(r"(?m)^\| Operation \|.*\n(\|.*\n)+", page)[0].splitlines()
+    assert sorted(head.strip("| ").split(" | ")[1:]) == sorted(engines())
+    assert sorted(re.findall(r"`(\w+)`", "".join(rows))) == sorted(operations())
+    assert {row.count("|") for row in rows} == {head.count("|")}
+
+
+def test_the_command_of_each_finding_selects_a_case():
+    ids = (ROOT / "vectors" / "cases.lock").read_text().split()
+    page = (ROOT / "docs" / "findings.md").read_text()
+    commands = re.findall(r"--impl ([\w-]+)\S* -k '([^']+)'", page)
+    assert len(commands) > 10
+    for name, glob in commands:
+        assert name in engines() and fnmatch.filter(ids, glob), glob

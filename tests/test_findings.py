@@ -163,3 +163,15 @@ def test_ligers_softmax_is_nan_after_a_masked_block():
         assert y[0].isnan().all() and y[1, -1] == 0.5
     """
     passes_in_triton("liger_kernel", code)
+
+
+def test_flash_attn_finds_a_row_by_a_32_bit_offset():
+    """The memory between the rows is never touched. Row 2 is read 2^32 elements too early."""
+    code = """
+        from flash_attn.ops.triton.layer_norm import rms_norm_fn
+        memory = torch.empty(2**32 + 8, dtype=torch.half)
+        x = memory.as_strided((3, 8), (2**30, 1), 2**31).fill_(1)
+        memory[:8] = -1
+        assert rms_norm_fn(x, x[0], None)[:, 0].tolist() == [1, 1, -1]
+    """
+    passes_in_triton("flash_attn", code, "flash_attn_2_cuda")

@@ -16,7 +16,8 @@ import kernelgate
 # What Python and PyTorch say of a call that does not fit, in its arguments or in its results.
 _MISFIT = re.compile(
     r"unexpected keyword argument|multiple values for argument|missing \d+ required"
-    r"|takes .* arguments? (but|\()|invalid combination of arguments|\(\): argument '"
+    r"|takes .* arguments? (but|\()|invalid combination of arguments"
+    r"|incompatible function arguments|\(\): argument '"
     r"|values to unpack|cannot unpack|Declaration: |Overloaded torch operator"
 )
 

@@ -16,7 +16,10 @@ from ._models import of_model
 
 def _own(name: str) -> Any:
     """Its decorator would hand the call to another package, where that is installed."""
-    return inspect.unwrap(of_model("qwen3_next", name))
+    function = of_model("qwen3_next", name)
+    if isinstance(function, torch.nn.Module):  # made around it, for kernels from the hub
+        function = inspect.getclosurevars(function.forward).nonlocals["func"]
+    return inspect.unwrap(function)
 
 
 def _declare_delta_rule(form: str, profile: str) -> None:
