@@ -134,6 +134,17 @@ def test_a_value_that_only_its_error_takes_past_the_range_may_overflow():
     assert case.judge(profile="half", y=y)
 
 
+def test_an_infinity_that_a_kernel_may_not_reach_keeps_its_error():
+    def formula(x):
+        return 1 / (1 + np.exp(2**17 - (x + 2**17)))
+
+    # y[0] is 0, as exp(200) overflows. In bf16 the sum loses the -200, and a kernel gives 1/2.
+    with pytest.raises(Unbounded, match="no finite bound in profile half"):
+        case_of(formula, cast(np.array([[-200, 9000, 9000, 9000]]), BF16))
+    _, case = case_of(formula, cast(np.array([[-9000, 9000, 9000, 9000]]), BF16))
+    assert not case.judge(profile="half", y=cast(np.array([[0.5, 1, 1, 1]]), BF16))
+
+
 def test_the_usual_faults_of_a_norm_are_among_its_mistakes():
     names = {model.name for model in FORMULAS["layernorm"].mistakes}
     assert {"eps is added outside the root", "the variance is E[x²] - E[x]²"} <= names

@@ -86,8 +86,7 @@ class Suspect:
 
     @cached_property
     def _program(self) -> Program | None:
-        is_by_hand = self.operation.expect or self.operation.expect_all
-        return None if is_by_hand else read(self.operation, self.arguments)
+        return None if self.operation.is_by_hand else read(self.operation, self.arguments)
 
     @cached_property
     def _model(self) -> Model:

@@ -35,7 +35,7 @@ _RANGES = {
 
 @np.errstate(all="ignore")
 def completed(operation: Operation) -> Operation:
-    if operation.expect or operation.expect_all or not operation.derives_models:
+    if operation.is_by_hand or not operation.derives_models:
         return operation
     with blaming(operation.place.file, operation.place.line):
         _check_declaration(operation)

@@ -148,6 +148,11 @@ class Operation:
         return roles_of(self.tensors, self.signature.outputs, known, self.batch)
 
     @property
+    def is_by_hand(self) -> bool:
+        """Whether its rules are, so that its formula need not be one that can be traced."""
+        return bool(self.expect or self.expect_all)
+
+    @property
     def place(self) -> Place:
         code = self.formula.__code__
         return Place(code.co_filename, code.co_firstlineno, 0)
@@ -290,7 +295,7 @@ def _needs(change: Stage) -> list[str]:
     ]
 
 
-@lru_cache(1 << 10)
+@lru_cache(maxsize=4096)
 def names_profile(function: Callable[..., Any]) -> bool:
     return "profile" in inspect.signature(function).parameters
 

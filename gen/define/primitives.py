@@ -85,8 +85,12 @@ class Function:
         x, y = a.value, self.exact(a.value)
         result = Estimate(y)
         if np.any(a.radius):
-            slope, low, high = self.slope(x, y), a.least, a.most
+            low, high = a.least, a.most
             ends = self.exact(low), self.exact(high)
+            # An infinity has no error, so one that a kernel may not reach stands as a huge number.
+            is_unsure = np.isinf(y) & np.isfinite(x) & np.isfinite(ends).any(axis=0)
+            y = np.where(is_unsure, np.copysign(math.exp(_AS_INFINITE), y), y)
+            slope = self.slope(x, y)
             down, up = ends[0] - y, ends[1] - y
             reach = np.maximum(np.abs(down), np.abs(up))
             bend = np.maximum(np.abs(down - slope * (low - x)), np.abs(up - slope * (high - x)))

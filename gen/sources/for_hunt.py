@@ -32,7 +32,7 @@ _EVERY_TYPE = ("dtype", "qtype")  # left out, these stand for each type in turn
 
 def space_of(operation: Operation, origin: Mapping[str, str]) -> Space:
     if not operation.at_shape:
-        if operation.expect or operation.expect_all:
+        if operation.is_by_hand:
             raise GateError(f"{operation.place}: {operation.name} has no at_shape to hunt with")
         operation = operation.using(at_shape=partial(derived_at_shape, operation))
     dimensions = [_dimension(operation, field) for field in fields(operation.geometry)]
@@ -62,7 +62,7 @@ def _tried(operation: Operation, field: Field[Any], kind: Any) -> Sequence[Any]:
         step = operation.multiples.get(name, 1)
         least = -(-(1 if kind.min is None else int(kind.min)) // step) * step
         return operation.sizes.get(name) or range(least, int(kind.max or 1 << 20) + 1, step)
-    others = () if operation.expect or operation.expect_all else settings(operation).values()
+    others = () if operation.is_by_hand else settings(operation).values()
     return [other.params[name] for other in others if name in other.params]
 
 
