@@ -57,6 +57,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         gate(prog_name="gate")
+    except Stopped:
+        with suppress(OSError):
+            print("gate: stopped by a signal, before the end", file=sys.stderr)
+        raise
     except (GateError, OSError) as error:
         _give_up(*map(printable, [f"gate: {error}", *getattr(error, "__notes__", ())]))
     except Exception:

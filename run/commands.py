@@ -153,7 +153,7 @@ class _Bench(TakesProgram):
 @click.option("--impl", metavar=IMPL_METAVAR, help=f"{IMPL_HELP}  [default: cuda]")
 @verdict_options
 @baseline_option
-@click.option("--strict", is_flag=True, help="Fail unless every selected case runs.")
+@click.option("--strict", is_flag=True, help="Fail on a skip, or a case without a kernel.")
 @click.option("--stress", is_flag=True, help="Give every case the costly guards, and 100 launches.")
 @click.option("--in-process", is_flag=True, help="Use no worker: for pdb, cuda-gdb and ncu.")
 @click.option(

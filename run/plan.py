@@ -19,6 +19,7 @@ from .binding import check_names, check_operations, skip_reason
 from .job import LARGE_ELEMENTS
 from .options import Options
 from .protocol import KernelInfo, Loaded
+from .shipped import is_engine
 
 Selection = list[tuple[VectorFile, Entry]]
 
@@ -177,5 +178,7 @@ def _profile(options: Options, kernel: KernelInfo, signature: Signature, chosen:
     profile = chosen or kernel.promises.profile or signature.profiles[0]
     if profile not in signature.profiles:
         have = ", ".join(signature.profiles)
-        raise GateError(f"{options.impl}: {kernel.op} has no profile {profile!r}; it has {have}")
+        cause = f"{kernel.op} has no profile {profile!r}; it has {have}"
+        advice = "; if the file is from an earlier release, `gate gen` makes a newer one"
+        raise GateError(f"{options.impl}: {cause}{advice * is_engine(options.impl)}")
     return profile

@@ -35,6 +35,16 @@ def test_a_skip_inside_the_domain_still_fails_strict(run):
     assert run("takes=lambda: True", body, "--strict").status == 1
 
 
+@pytest.mark.parametrize("refusal", ["Unsupported", "OutsideDomain"])
+@pytest.mark.parametrize(("first", "words"), [("y[:] = 7; return", "got 7"), ("pass", "declined")])
+def test_a_later_refusal_does_not_undo_a_launch(run, refusal, first, words):
+    body = f"""if x.shape[1] == 33:
+        if x.tobytes() in vars(mine).setdefault("seen", []): raise kernelgate.{refusal}("no")
+        mine.seen.append(x.tobytes()); {first}"""
+    ran = run("", body)
+    assert ran.status == 1 and words in ran.out
+
+
 def test_the_guards_stay_inside(run):
     ran = run("takes=lambda y: len(y) < 10, batch_invariant=True", "assert len(x) < 10", "--stress")
     assert ran.status == 0 and "-rows: outside the kernel's domain" in ran.out

@@ -90,3 +90,6 @@ def test_only_an_engines_kernel_may_have_no_selected_case_in_its_domain(impl, is
     outside = replace(passed, verdict="skip", kernel="decode", outside_domain=True)
     assert (not unproved([passed, outside])) == is_green
     assert unproved([outside])
+    assert (not unproved([passed, outside], strict=True)) == is_green
+    assert (not unproved([passed, replace(outside, op="other")])) == is_green
+    assert unproved([passed, replace(outside, op="other")], strict=True)

@@ -139,6 +139,7 @@ class TopK:
             factor = factor / divisor
             lost = slack.sum(axis=1, keepdims=True) / np.maximum(total, _FLUSHED)
             is_void = lost >= 0.5
+            slack = slack * (1 - 2 * score / divisor)  # its own share of the sum cancels
         want, row_error = score * factor, self.row_error[:, None]
         moved = (slack * np.abs(factor) + np.abs(want) * lost) / (1 - lost) * (1 + row_error)
         bound = np.abs(want) * (error + row_error) + moved + _FLUSHED * (1 + np.abs(factor))

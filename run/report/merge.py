@@ -15,7 +15,8 @@ def alone(document: Document) -> Report:
     """One run's own report, which asks for no other shard."""
     index, total = document.shard
     part = f"this is shard {index} of {total}; `gate report` gives the verdict of the whole run"
-    problems = [*_unfinished([document]), *(unproved(document.cases) if total == 1 else ())]
+    cases, strict = document.cases if total == 1 else [], document.settings["strict"]
+    problems = [*_unfinished([document]), *unproved(cases, strict)]
     return Report(
         [document], problems, [*document.notes, *([part] if total > 1 else _unmet([document]))]
     )
@@ -78,7 +79,8 @@ def _unfinished(documents: Sequence[Document]) -> Iterator[str]:
 
 def _unproved(shards: Sequence[Document]) -> Iterator[str]:
     where = _listed([one.name for one in shards])
-    return (f"{where}: {why}" for why in unproved([c for one in shards for c in one.cases]))
+    cases, strict = [c for one in shards for c in one.cases], shards[0].settings["strict"]
+    return (f"{where}: {why}" for why in unproved(cases, strict))
 
 
 def _unmet(shards: Sequence[Document]) -> Iterator[str]:

@@ -55,6 +55,8 @@ def execute(
             trial.library.synchronize()
         except Exception as fault:  # the context is lost, and only a new process gets another
             return trial.ended("crash", [f"the device faulted: {explain(fault)[0]}"])
+        if isinstance(error, Unsupported) and trial.outputs:  # or a wrong output would go unjudged
+            return trial.ended("fail", [f"it declined inputs that it had taken before: {error}"])
         if isinstance(error, Unsupported):
             is_outside = isinstance(error, OutsideDomain)
             return Outcome("skip", [str(error) or "unsupported"], outside_domain=is_outside)

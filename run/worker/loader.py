@@ -104,7 +104,9 @@ def _bundled(impl: str) -> tuple[list[Kernel], list[str]]:
 
 def _adapted(impl: str) -> tuple[list[Kernel], list[str]]:
     """The adapter's `load` function, if it has one, gets the PART and may declare more kernels."""
-    name, _, part = impl.partition(":")
+    name, colon, part = impl.partition(":")
+    if colon and not part:
+        raise GateError("nothing follows the colon")
     adapter = importlib.import_module(own := engines()[name])
     if hasattr(adapter, "load"):
         adapter.load(part or None)

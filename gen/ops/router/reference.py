@@ -76,7 +76,8 @@ def reference(
     if bias is not None and bias_to == "logits":
         x, bias = add_bias(x, bias), None
     score = {"softmax": softmax, "sigmoid": sigmoid}[scoring](x)
-    key = score if bias is None else add_bias(x if bias_to == "logit keys" else score, bias)
+    key = x if bias_to == "logit keys" else score
+    key = key if bias is None else add_bias(key, bias)
     ids = select(keep_groups(key, groups, top_groups), k)
     chosen = gather(score, key, ids)
     weights = rescale(normalize(chosen) if renormalize else chosen, scale)

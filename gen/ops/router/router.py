@@ -215,6 +215,7 @@ _WRONG: dict[str, Stages] = {
     "weights are always renormalised": {"renormalize": True},
     "2^-14 is added to the sum": _guarded_by(CLAMP),
     "the sum covers 32 weights at most": {"normalize": lambda w: w / row_sum(w[:, :32] + 1e-30)},
+    "weights are 1% too large": {"rescale": lambda weights, scale: weights * scale * 1.01},
     "the scale is ignored": {"scale": 1.0},
     "the scale is applied twice": {"rescale": lambda weights, scale: weights * scale**2},
     "weights are rounded to f16": {"rescale": lambda w, scale: to_f16(w * scale)},
