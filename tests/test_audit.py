@@ -67,7 +67,7 @@ def test_a_rule_that_fails_a_correct_variant_fails_the_audit(gate, tmp_path):
 def test_a_variant_that_never_runs_is_no_pass(gate, vectors):
     ran = gate("audit", vectors("act/*/tiny/m6-*"))  # a case of profile e4m3 only
     assert ran.status == 1
-    assert row(ran, "every intermediate in f16") == ["NEVER", "RAN"]
+    assert row(ran, "int8 with a scale for each row") == ["NEVER", "RAN"]
 
 
 def test_another_revision_is_refused(gate, tmp_path):
