@@ -136,7 +136,9 @@ def test_a_changed_engine_is_refused_and_a_broken_one_fails(
     ir += f"ops = N(rms_norm=N(impls={{'native': N(impl_fn={native})}}))\n"
     ir += "import sys; sys.modules['vllm.ir.ops'] = ops; ops.fused_add_rms_norm = ops.rms_norm"
     modules = {"vllm.__init__": "__version__ = '9'; from . import ir", "vllm.ir": ir}
-    what = ["rmsnorm", "-x"] if command == "hunt" else [vectors("rmsnorm/f32/basic/4x32")]
+    what = (
+        ["rmsnorm", "-x"] if command == "hunt" else [vectors("rmsnorm/f32/basic/4x32"), "-k", "*"]
+    )
     ran = gate(command, *what, "--impl", "vllm", env=_mock_engine(tmp_path, **modules))
     assert ran.status == status, ran.out + ran.err
     assert status == 1 or ran.refused("has changed", "pip install 'vllm==")
