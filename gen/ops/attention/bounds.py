@@ -218,7 +218,7 @@ class _Rows:
         step = max(16 * _CHUNK // w.size, 1)
         for some in (slice(d, d + step) for d in range(0, self.q.shape[-1], step)):
             terms = slopes[:, :, None] * self.k.mT[:, None, some]
-            sums = (terms.reshape(len(terms), -1, w.shape[-1]) @ self.v).reshape(
+            sums = (terms.reshape(len(self.v), -1, w.shape[-1]) @ self.v).reshape(
                 *terms.shape[:3], -1
             )
             each = self.q_sizes[..., some, None] * (sums - row_sum(terms) * self.out[:, :, None])

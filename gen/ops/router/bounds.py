@@ -121,9 +121,8 @@ def expect(
     exact = reference(logits, k, bias, *options, bias_to=allowed.bias_to)
     lost: np.ndarray | float = 0.0
     if bias is None and allowed.bias_to == "logit keys" and groups > 1:
-        bias = np.zeros(
-            x.shape[1]
-        )  # single experts rank alike by logit and by score, but pairs not
+        # Single experts rank alike by logit and by score, but pairs do not.
+        bias = np.zeros(x.shape[1])
     if bias is not None and allowed.bias_to == "logits":
         x, bias = x + bias, None
         lost = 2 * np.expm1(np.fmin(np.abs(np.nan_to_num(x.astype(F32) - x)), 32))
