@@ -213,7 +213,8 @@ def test_a_stopped_run_leaves_no_worker(faulty, three, number, workers):
         assert sum(map(is_running, pids)) == workers
         time.sleep(0.2)  # until the main thread waits: a signal to another does not wake it
         os.kill(max(int(one.name) for one in Path(f"/proc/{parent.pid}/task").iterdir()), number)
-        assert parent.communicate(timeout=30)[1] == b""
+        said = b"gate: stopped by a signal, before the end\n" * (number != signal.SIGKILL)
+        assert parent.communicate(timeout=30)[1] == said
     assert parent.returncode == (-number if number == signal.SIGKILL else 128 + number)
     deadline = time.monotonic() + 10
     while any(map(is_running, pids)):

@@ -186,9 +186,6 @@ _WRONG: dict[str, Stages] = {
     "groups rank by their largest key": _ranking_groups(rank=partial(np.max, axis=2)),
     "groups rank by all their keys": _ranking_groups(rank=partial(np.sum, axis=2)),
     "a group's equal best keys count once": _ranking_groups(rank=_best_two_distinct),
-    "a penalty by index breaks ties of groups": _ranking_groups(
-        rank=lambda grouped: _less_by_index(best_two(grouped), 1e-6)
-    ),
     "groups are masked with 0, not -inf": _ranking_groups(masked=0.0),
     "negative keys are compared as integers": _selecting_by(
         lambda key: key.astype(F32).view(I32).astype(F64)
@@ -221,6 +218,9 @@ _WRONG: dict[str, Stages] = {
     "weights are rounded to f16": {"rescale": lambda w, scale: to_f16(w * scale)},
 }
 _WRONG_IN_FLOAT32: dict[str, Stages] = {
+    "a penalty by index breaks ties of groups": _ranking_groups(
+        rank=lambda grouped: _less_by_index(best_two(grouped), 1e-6)
+    ),
     "a penalty by index breaks ties": {"add_bias": lambda *a: _less_by_index(np.add(*a), 1e-8)},
     "the index is packed over a key's low 9 bits": _selecting_by(
         lambda key: (key.astype(F32).view(I32) & -512).view(F32)
