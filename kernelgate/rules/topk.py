@@ -12,6 +12,17 @@ from kernelgate.rules.rule import Finding, worst_index
 _FLUSHED = 2.0**-126
 
 
+def slacks_of(
+    score: np.ndarray, key: np.ndarray, slack: float, score_slack: float, key_slack: float
+) -> np.ndarray:
+    slacks = slack + score_slack * score
+    return slacks + key_slack * np.abs(key) if key_slack else slacks
+
+
+def margin_of(key: np.ndarray, key_error: np.ndarray, slacks: np.ndarray) -> np.ndarray:
+    return key_error + np.where(np.isinf(key), 0, slacks)
+
+
 @dataclass(frozen=True)
 class TopK:
     """Each row's ids are a legitimate choice of k, and each weight is that of the id beside it.
@@ -46,12 +57,11 @@ class TopK:
 
     @cached_property
     def _slacks(self) -> np.ndarray:
-        slacks = self.slack + self.score_slack * self.score
-        return slacks + self.key_slack * np.abs(self.key) if self.key_slack else slacks
+        return slacks_of(self.score, self.key, self.slack, self.score_slack, self.key_slack)
 
     @cached_property
     def key_margin(self) -> np.ndarray:
-        return self.key_error + np.where(np.isinf(self.key), 0, self._slacks)
+        return margin_of(self.key, self.key_error, self._slacks)
 
     def judge(self, outputs: Mapping[str, np.ndarray]) -> Finding:
         ids = outputs[self.ids]

@@ -150,36 +150,50 @@ def _f16_variance(values: np.ndarray) -> np.ndarray:
     return np.maximum(U16 * np.abs(values), 2.0**-25 * (values != 0)) ** 2 / 3
 
 
-def _f16_errors(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Errors:
+class _Steps(NamedTuple):
+    """Of the layer without a quantizer."""
+
+    terms: np.ndarray
+    h: np.ndarray
+    w_squared: np.ndarray
+    c: np.ndarray
+
+
+def _steps(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Steps:
     terms = x.astype(F64) * s_in * rin
-    h, w_squared = hadamard(terms), w**2
-    c, squares = h @ w, h**2 @ w_squared
+    h = hadamard(terms)
+    return _Steps(terms, h, w**2, h @ w)
+
+
+def _f16_errors(steps: _Steps) -> _Errors:
+    terms, h, w_squared, c = steps
+    squares = h**2 @ w_squared
     # Roundings: x, s_in and two products before H; h; four of c or of its partial sums.
     variance = (4 * block_mean(_f16_variance(terms)) + _f16_variance(h)) @ w_squared
     variance += 4 * _f16_variance(np.sqrt((squares + c**2) / 2))
     # Equal terms share those nine roundings, and a float32 chain of them drifts by U a term.
-    same_sign = same_sign_part(c, squares) * (9 * U16 + len(w) * U32)
+    same_sign = same_sign_part(c, squares) * (9 * U16 + len(w_squared) * U32)
     variance, drift = _mixed(c, variance, same_sign)
     # A row may share one rounding of h, and H's constant may be an f16 both times.
     return _Errors(variance + _f16_variance(hadamard(c)), drift + 2 * U16 * np.abs(hadamard(c)))
 
 
-def _int8_errors(x: np.ndarray, s_in: np.ndarray, rin: np.ndarray, w: np.ndarray) -> _Errors:
-    h = hadamard(x.astype(F64) * s_in * rin)
-    c, size = h @ w, np.abs(h)
+def _int8_errors(steps: _Steps) -> _Errors:
+    _, h, w_squared, c = steps
+    size = np.abs(h)
     peak = size.max(axis=1, keepdims=True)
     # Under any slice's scale, 0 and that slice's peak are on the grid, and its step is no larger.
     error = np.minimum(np.minimum(size, peak - size), peak / 254)
-    variance = block_mean((error**2 @ w**2) * _copies(c))
+    variance = block_mean((error**2 @ w_squared) * _copies(c))
     # An error that leans with its activation is a gain. Those in one step of the grid may agree,
     # and those under half a step always do.
-    steps = np.nan_to_num(np.rint(127 * size / peak)).astype(int) + 128 * np.arange(len(h))[:, None]
-    leans = np.bincount(steps.ravel(), (error * size).ravel(), 128 * len(h)).reshape(-1, 128)
+    cells = np.nan_to_num(np.rint(127 * size / peak)).astype(int) + 128 * np.arange(len(h))[:, None]
+    leans = np.bincount(cells.ravel(), (error * size).ravel(), 128 * len(h)).reshape(-1, 128)
     sure, rest = leans[:, :1], leans[:, 1:]
     by_chance = np.minimum(row_sum(rest), SIGMAS * np.sqrt(row_sum(rest**2) / 3))
     sure, by_chance = (share_of(g, row_sum(h**2)) * np.abs(hadamard(c)) for g in (sure, by_chance))
     # f16's noise counts twice, as it also moves the peak, and W need not be rounded to f16.
-    f16 = _f16_errors(x, s_in, rin, w)
+    f16 = _f16_errors(steps)
     return _Errors(variance + 2 * f16.variance, f16.drift + sure + by_chance, apart=by_chance)
 
 
@@ -198,9 +212,10 @@ def expect(
 ) -> Expected:
     layer = x, code, s_in, rin, rout, s_out
     y = reference(*layer, bits=bits, codebook=codebook, half_bit=half_bit, profile=profile)
-    errors = {"e4m3": _e4m3_errors, "f16": _f16_errors, "int8": _int8_errors}[profile]
-    variance, drift, shifts, apart = errors(
-        x, s_in, rin, weights(code, bits + half_bit / 2, codebook, profile, x.shape[1])
+    operands = x, s_in, rin, weights(code, bits + half_bit / 2, codebook, profile, x.shape[1])
+    errors = {"f16": _f16_errors, "int8": _int8_errors}
+    variance, drift, shifts, apart = (
+        _e4m3_errors(*operands) if profile == "e4m3" else errors[profile](_steps(*operands))
     )
     factor = rout.astype(F64) * s_out
     variance = variance * factor**2
@@ -287,11 +302,8 @@ VARIANTS = (
 )
 
 MISTAKES = (
-    *(
-        # bf16 is finer than int8.
-        _model(name, *["e4m3", "f16"] * ("bf16" in name), **stages)
-        for name, stages in rotate_quant.WRONG_ROTATIONS.items()
-    ),
+    *models(reference, rotate_quant.WRONG_ROTATIONS),
+    *models(reference, rotate_quant.COARSE_ROTATIONS, "e4m3", "f16"),  # int8 is coarser still
     *models(reference, rotate_quant.WRONG_QUANTIZERS, "e4m3"),
     _model("activations are not rounded to e4m3", "e4m3", quantize=np.divide),
     _model("W is not rounded to e4m3", "e4m3", weights=_weights_of("f16")),

@@ -250,9 +250,11 @@ _WRONG_ROTATE: dict[str, Stage] = {
     "the input rotation lacks its 1/√128": lambda x, s, r: rotate(x, s, r) * np.sqrt(BLOCK),
     "the input rotation has blocks of 64": lambda x, s, r: hadamard(x * s * r, SIGNS[:64, :64]),
     "the input rotation is in sequency order": lambda x, s, r: hadamard(x * s * r, _SEQUENCY),
-    "the input is rotated in bf16": lambda x, s, r: butterflies(x * s * r, BF16),
 }
 WRONG_ROTATIONS = {name: {"rotate": stage} for name, stage in _WRONG_ROTATE.items()}
+COARSE_ROTATIONS: dict[str, Stages] = {
+    "the input is rotated in bf16": {"rotate": lambda x, s, r: butterflies(x * s * r, BF16)},
+}
 WRONG_QUANTIZERS: dict[str, Stages] = {
     "h is rounded to f16 before quantizing": {"rotate": lambda *a: rounded(rotate(*a), F16)},
     "one scale serves every row": _scale_from(lambda h: peak(h).max() + 0 * peak(h)),
@@ -284,5 +286,5 @@ OPERATION = operation(
     cases=drafts,
     at_shape=at_shape,
     variants=models(reference, CORRECT_STAGES),
-    mistakes=models(reference, WRONG_ROTATIONS | WRONG_QUANTIZERS),
+    mistakes=models(reference, WRONG_ROTATIONS | COARSE_ROTATIONS | WRONG_QUANTIZERS),
 )

@@ -1,12 +1,13 @@
 """The router's rule in each profile. docs/router.md has the derivation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from kernelgate.dtypes import F32, F64, I32, cast
 from kernelgate.rules import TopK
+from kernelgate.rules.topk import margin_of, slacks_of
 
 from ...define.bounds import FLUSHED, U32, UBF16
 from ...define.operation import Expected
@@ -82,11 +83,13 @@ def _twins(x: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return np.unique(classes, return_inverse=True)[1].reshape(x.shape).astype(I32)
 
 
-def _group_outranks(rule: TopK, groups: int, rounding: float) -> np.ndarray:
+def _group_outranks(
+    key: np.ndarray, margin: np.ndarray, twin: np.ndarray | None, groups: int, rounding: float
+) -> np.ndarray:
     if groups == 1:
-        return np.zeros((len(rule.key), 1, 1), bool)
-    twin, shape = rule.twin, (len(rule.key), groups, -1)
-    key, error = rule.key.astype(F64).reshape(shape), rule.key_margin.reshape(shape)
+        return np.zeros((len(key), 1, 1), bool)
+    shape = len(key), groups, -1
+    key, error = key.astype(F64).reshape(shape), margin.reshape(shape)
     error = error + _rounding(key, U32 + 2 * rounding)  # sums of two round once more
     low, high = key - error, key + error
     ahead = best_two(low)[:, :, None] > best_two(high)[:, None]
@@ -147,14 +150,30 @@ def expect(
     # In bf16 the sum, the quotient, the scale and the product round.
     row_error += (1 + allowed.rounding) ** (2 * renormalize + 2 * (scale != 1)) - 1
     equal_biases = np.zeros(x.shape[1]) if bias is None else bias
+    twin = _twins(x, equal_biases) if profile == "ordered" else None
+    slacks = {
+        "slack": allowed.tanh_error * (scoring == "sigmoid")
+        + _GUARD * (renormalize and not allowed.is_clamped),
+        # exp, the denominator and the quotient round. So do the bias, which is at most the key
+        # and the score together, and the key.
+        "score_slack": (1 + allowed.rounding) ** (3 + (bias is not None)) - 1,
+        "key_slack": (allowed.key_rounding + allowed.rounding) * (bias is not None),
+    }
+    margin = margin_of(key, key_error, slacks_of(score, key, **slacks))
+    outranks = _group_outranks(key, margin, twin, groups, allowed.rounding)
+    if top_groups < groups:
+        # A mask of -inf ties the other groups' experts with the excluded ones; dropping does not.
+        finite = np.isfinite(key).reshape(len(x), groups, -1).sum(axis=2)
+        may_be_kept = outranks.sum(axis=1) < top_groups
+        specified &= np.sort(np.where(may_be_kept, finite, k))[:, :top_groups].sum(axis=1) >= k
     rule = TopK(
         ids="ids",
         weights="weights",
         specified=specified,
         key=key,
         key_error=key_error,
-        twin=_twins(x, equal_biases) if profile == "ordered" else None,
-        group_outranks=np.empty(0),
+        twin=twin,
+        group_outranks=outranks & specified[:, None, None],
         top_groups=top_groups,
         score=score,
         score_error=own.astype(F32),
@@ -162,21 +181,10 @@ def expect(
         scale=scale,
         floor=CLAMP if renormalize else None,
         free_below=2 * CLAMP if renormalize and not (at_clamp and allowed.is_clamped) else 0.0,
-        slack=allowed.tanh_error * (scoring == "sigmoid")
-        + _GUARD * (renormalize and not allowed.is_clamped),
-        # exp, the denominator and the quotient round. So do the bias, which is at most the key
-        # and the score together, and the key.
-        score_slack=(1 + allowed.rounding) ** (3 + (bias is not None)) - 1,
-        key_slack=(allowed.key_rounding + allowed.rounding) * (bias is not None),
+        **slacks,
     )
-    outranks = _group_outranks(rule, groups, allowed.rounding)
-    if top_groups < groups:
-        # A mask of -inf ties the other groups' experts with the excluded ones; dropping does not.
-        finite = np.isfinite(key).reshape(len(x), groups, -1).sum(axis=2)
-        may_be_kept = outranks.sum(axis=1) < top_groups
-        specified &= np.sort(np.where(may_be_kept, finite, k))[:, :top_groups].sum(axis=1) >= k
     return Expected(
         {"ids": exact["ids"], "weights": cast(exact["weights"], F32)},
-        [replace(rule, specified=specified, group_outranks=outranks & specified[:, None, None])],
+        [rule],
         [clamp_proof(x.shape[1], k)] if at_clamp else [],
     )
