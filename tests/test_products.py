@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kernelgate import GateError
 from kernelgate.dtypes import BF16, E4M3, F16, F32, I32, U8, cast
-from kernelgate.gen import decoded, operation, product, tensor
+from kernelgate.gen import case_from, decoded, operation, product, tensor
 from kernelgate.gen.audit.trials import findings, in_profile, outputs_of
 from kernelgate.gen.build import build_case
 from kernelgate.gen.define.complete import completed
@@ -179,7 +179,7 @@ def test_exact_cases_show_one_unit_in_the_loosest_profile(op):
     draft = next(
         d for d in one.drafts() if "/exact/" in d.id and "bf16" in d.id and "bias" not in d.id
     )
-    strict, loose = (rules[0].bound for rules in build_case(one, draft, 0).rules.values())
+    strict, *_, loose = (rules[0].bound for rules in build_case(one, draft, 0).rules.values())
     assert np.mean(strict == loose) > 0.9
 
 
@@ -237,4 +237,13 @@ def test_a_bad_shape_is_refused_with_its_cause(op, spec, words):
 def test_equal_terms_stay_within_f16_just_under_a_power_of_two(seed):
     layer = moe_cases.Moe(7, 63, 63, experts=16, top_k=8, dtype="f16", format="plain", beta=16.0)
     case = build_case(operations()["moe"], moe_cases.draft(layer, "same-sign"), seed)
-    assert case.profiles == ["half", "f32", "eager", "fp8"]
+    assert case.profiles == ["half", "f32", "eager", "fp8", "tf32", "f16_sums"]
+
+
+@pytest.mark.parametrize(("profile", "admitted"), [("half", [2049]), ("tf32", [2048, 2049, 2050])])
+def test_tf32_admits_a_cut_operand_and_no_coarser_one(profile, admitted):
+    case = case_from(operations()["gemm"], x=np.full((1, 1), 2049, F32), w=np.ones((1, 1), F32))
+    results = 2040, 2048, 2049, 2050, 2064
+    assert [
+        y for y in results if case.judge(y=np.full((1, 1), y, F32), profile=profile)
+    ] == admitted

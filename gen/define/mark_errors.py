@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from kernelgate.dtypes import BF16, E4M3, F16, rounded
+from kernelgate.dtypes import BF16, E4M3, F16, F32, rounded
 
 from ..formats import fp8
 from .accumulators import FP8_SUM_STEP
@@ -17,6 +17,7 @@ from .estimate import Estimate, Shared
 from .trace import Step
 
 MOST_PARTS = 32  # of a split sum, where each may be rounded as it joins the others
+_TF32_STEP = 2.0**-10  # of a value, at most
 _FP8_DEPTH = 32  # products that one instruction sums
 
 
@@ -64,9 +65,11 @@ def _terms(a: np.ndarray, b: np.ndarray) -> _Terms:
     return _Terms(a @ b, np.abs(a) @ np.abs(b), (a * a) @ (b * b), count)
 
 
-def _in_parts(t: _Terms, start: Any, dtype: np.dtype) -> tuple[Any, Any, Any]:
+def _in_parts(
+    t: _Terms, start: Any, dtype: np.dtype, most: float = MOST_PARTS
+) -> tuple[Any, Any, Any]:
     """Each part is rounded, and the running sum as each joins it. Equal parts lean one way."""
-    parts = np.minimum(t.count, MOST_PARTS) * (t.count + (start != 0) > 1)
+    parts = np.minimum(t.count, most) * (t.count + (start != 0) > 1)
     each = _rounding(t.usual + start, dtype)
     drift = (parts + 1) / 2 * each * np.maximum(t.one_way, share_of(start, t.usual + start)) ** 2
     reach = np.minimum(t.largest, np.abs(t.total) + 7 * np.sqrt(t.squares)) + start
@@ -123,6 +126,26 @@ def _decoding(
     return _with(total, source, np.sqrt((a * a) @ squares / 6), drift, worst - np.abs(gain) / 2)
 
 
+def _cuts(values: np.ndarray) -> list[np.ndarray]:
+    """What an operand gains if it is truncated to TF32, rounded to it, or rounded to f16."""
+    step = np.ldexp(_TF32_STEP / 2, np.frexp(values)[1])
+    down, nearest = (to_integer(values / step) * step for to_integer in (np.trunc, np.rint))
+    in_f16 = np.where(np.isfinite(half := rounded(values, F16)), half, nearest)
+    return [cut - values for cut in (down, nearest, in_f16)]
+
+
+def _in_tf32(operand: Estimate, other: np.ndarray) -> tuple[Any, Any, Any]:
+    """Of operand @ other. The cuts of an exact operand are known. Those of a computed one may
+    each be a whole step, and as a gain."""
+    cuts, is_computed = _cuts(operand.value), operand.whole(operand.radius) > 0
+    sizes = (np.abs(operand.value) + operand.radius) * is_computed
+    cap = np.maximum(np.abs(cuts).max(axis=0), 2 * _rounding(sizes, F16))
+    other = other * (1 + _TF32_STEP)  # it is cut too
+    gain = _TF32_STEP * np.abs((operand.value * is_computed) @ other)
+    drift = np.max([np.abs(cut @ other) for cut in cuts], axis=0) + gain
+    return np.sqrt((cap * cap) @ (other * other) / 3), drift, cap @ np.abs(other)
+
+
 def _unit(values: np.ndarray, axis: int) -> np.ndarray:
     """The largest power of two that divides all the values along an axis."""
     fraction, exponent = np.frexp(values)
@@ -136,15 +159,19 @@ class Product:
     split: Sequence[str]
     decoded_in: Sequence[str]
     fp8_chain: Mapping[str, float]
+    cut_in: Sequence[str]
+    f16_chain: Sequence[str]
     given: Sequence[str] = field(default_factory=list)
 
     @property
     def profiles(self) -> Sequence[str]:
-        return [*self.split, *self.decoded_in]
+        return [*self.split, *self.decoded_in, *self.cut_in, *self.f16_chain]
 
-    def admits(self, profile: str, dtype: np.dtype) -> tuple[bool, bool, float | None]:
+    def admits(self, profile: str, dtype: np.dtype) -> tuple[float, bool, float | None, bool]:
+        """The most narrow parts of a sum, decoding, the length of an fp8 chain, and TF32."""
         splits, decodes = (_narrows(own, profile, dtype) for own in (self.split, self.decoded_in))
-        return splits, decodes, self.fp8_chain.get(profile)
+        parts = math.inf if profile in self.f16_chain and dtype == F16 else MOST_PARTS * splits
+        return parts, decodes, self.fp8_chain.get(profile), profile in self.cut_in and dtype == F32
 
     def estimate(self, step: Step, profile: str, dtype: np.dtype, *args: Estimate) -> Estimate:
         result, left, right, *rest = args
@@ -158,11 +185,15 @@ class Product:
             drift = 2 * U32 * count * held * share_of(a @ offset, sizes := np.abs(a) @ offset)
             result = _with(result, (step, "offset"), noise, drift, 4 * U32 * (count + 1) * sizes)
         result = result.erring(2 * U32 * count * start) if "start" in given else result
-        splits, decodes, chain = self.admits(profile, dtype)
+        parts, decodes, chain, cuts = self.admits(profile, dtype)
+        if cuts:
+            result = _with(result, (step, "cut a"), *_in_tf32(left, b))
+            swapped = Estimate(b.mT, right.whole(right.radius).mT)
+            result = _with(result, (step, "cut b"), *(e.mT for e in _in_tf32(swapped, a.mT)))
         if decodes:
             result = _decoding(result, (step, "b"), a, b, offset, dtype)
 
-        if not (splits or chain):
+        if not (parts or chain):
             return result
         # Partial sums that are few multiples of one unit lose nothing.
         t, unit = _terms(a, b), 0.0
@@ -172,13 +203,13 @@ class Product:
             is_cut = t.largest * FP8_SUM_STEP >= unit
             errors = _in_fp8_chains(a, b, chain)
             result = _with(result, (step, "fp8"), *(np.where(is_cut, e, 0) for e in errors))
-        if splits:
+        if parts:
             info = ml_dtypes.finfo(dtype)
             unit = np.minimum(unit, _unit(start[None], 0)) if "start" in given else unit
             fits = (
                 t.largest + start <= np.minimum(2 * unit / float(info.eps), float(info.max))
             ) & (unit >= float(info.smallest_subnormal))
-            errors = _in_parts(t, start, dtype)
+            errors = _in_parts(t, start, dtype, parts)
             result = _with(result, (step, "split"), *(np.where(fits, 0, e) for e in errors))
         return result
 

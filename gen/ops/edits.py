@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.dtypes import F16, F32, rounded
+
 from ..define.operation import Stage
 from ..define.roundings import truncated
 
@@ -14,6 +16,11 @@ WRONG_Y: Table = {
     "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
     "y is 0.2% too large": {"y": lambda y: y * 1.002},
 }
+
+
+def float32_in_f16(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Float32 tensors are rounded to f16, as far as it holds them."""
+    return np.where(np.isfinite(half := rounded(value, F16)) & (dtype == F32), half, value)
 
 
 def only(keep: Callable[[np.ndarray, int], Any], axis: int) -> Stage:

@@ -2,6 +2,7 @@
 
 f32:  a float32 sum, which tensor cores may truncate. It is rounded once, or once before the bias.
 half: the parts of a split K may also be held in y's type.
+tf32: as half, and float32 operands may be cut to TF32 or rounded to f16.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -16,11 +17,11 @@ from ...define.accumulators import tensor_cores
 from ...define.faults import changed, to_tf32
 from ...define.geometry import Count, FloatType, Width
 from ...define.marks import product
-from ...define.operation import Arrays, operation
+from ...define.operation import Arrays, Stage, operation
 from ...define.roundings import to_bf16
 from ...define.traced import may_round
 from ..crossing import BOTH, Choices, Switch
-from ..edits import Table, parts_of, stored_transposed
+from ..edits import Table, float32_in_f16, parts_of, stored_transposed
 from . import models
 from .cases import with_cases
 from .values import SIZE, Values
@@ -29,7 +30,7 @@ from .values import SIZE, Values
 @operation(x="rows terms", w="columns terms", bias="columns", y="rows columns")
 def gemm(x: Any, w: Any, bias: Any = None) -> Any:
     rows, weight = x, w.T
-    total = product(rows, weight, start=bias, split=["half"])
+    total = product(rows, weight, start=bias, split=["half", "tf32"], cut_in=["tf32"])
     return total if bias is None else may_round(total, "f32") + bias
 
 
@@ -70,19 +71,38 @@ def _from_the_bias(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np
     return tensor_cores(lambda a: [a], 16, 1 << 30)(ones, np.vstack([bias, weight]).astype(float))
 
 
+def _operands(change: Stage) -> dict[str, Any]:
+    return dict.fromkeys(("rows", "weight"), lambda value: change(value))
+
+
 _CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS
 _CORRECT["the accumulator starts at the bias"] = {"y": _from_the_bias}
 _WRONG: Table = models.WRONG | models.WRONG_WITH_16_BIT_ROWS | models.WRONG_WITH_BIAS | {
     "w is read as [K, N]": {"weight": stored_transposed},
-    "float32 operands are cut to TF32":
-        dict.fromkeys(("rows", "weight"), lambda value: to_tf32(value)),
-    "float32 operands are split in two bf16 parts":
-        dict.fromkeys(("rows", "weight"), lambda value: sum(parts_of(value, to_bf16, 2))),
+    "float32 operands are rounded to bf16": _operands(to_bf16),
 }  # fmt: skip
+_CORRECT_IN_TF32: Table = {
+    "float32 operands are cut to TF32": _operands(to_tf32),
+    "float32 operands are rounded to f16 where they fit": dict.fromkeys(
+        ("rows", "weight"), float32_in_f16
+    ),
+    "float32 operands are split in two bf16 parts": _operands(
+        lambda v: sum(parts_of(v, to_bf16, 2))
+    ),
+}
 
 _TIMED = [{"dtype": "bf16", "bias": False}]
 OPERATION = with_cases(gemm, Gemm, _TIMED, plain={"bias": False}).using(
     separable=["rows", "columns"],
-    variants=changed(gemm, _CORRECT) + changed(gemm, models.CORRECT_IN_HALF, "half"),
-    mistakes=changed(gemm, _WRONG) + changed(gemm, models.WRONG_IN_F32, "f32"),
+    profiles=["f32", "half", "tf32"],
+    variants=[
+        *changed(gemm, _CORRECT),
+        *changed(gemm, models.CORRECT_IN_HALF, "half", "tf32"),
+        *changed(gemm, _CORRECT_IN_TF32, "tf32"),
+    ],
+    mistakes=[
+        *changed(gemm, _WRONG),
+        *changed(gemm, _CORRECT_IN_TF32, "f32", "half"),
+        *changed(gemm, models.WRONG_IN_F32, "f32"),
+    ],
 )

@@ -7,6 +7,8 @@ half:  each stage may be rounded to x's type. The sum over j is float32.
 f32:   only y is rounded.
 eager: as half, and the sum over j may be kept in x's type.
 fp8:   as half; with e4m3 weights, each product's activations may be e4m3 too, in groups of 128.
+tf32:  as half; float32 operands of the products may be cut to TF32 or rounded to f16.
+f16_sums: as tf32; with f16 tensors, the products' accumulators may be f16.
 """
 
 from functools import partial
@@ -18,16 +20,17 @@ from kernelgate.dtypes import E4M3, F16, F32, F64, U8, rounded
 
 from ...define.accumulators import summed_in
 from ...define.axes import index, tensor
-from ...define.faults import changed, narrowed
+from ...define.faults import changed, narrowed, to_tf32
 from ...define.geometry import require, require_shape
 from ...define.marks import by_expert, decoded, may_narrow, may_quantize, may_split
 from ...define.operation import Stage, operation
 from ...define.roundings import to_bf16, to_f16, without_f16_subnormals
 from ...formats import fp4, fp8
-from ..edits import WRONG_Y, moved, only, whole_tiles
+from ..edits import WRONG_Y, float32_in_f16, moved, only, whole_tiles
 from .cases import at_shape, drafts
 
-NARROW = ("half", "eager", "fp8")
+CUT = ("tf32", "f16_sums")
+NARROW = ("half", "eager", "fp8", *CUT)
 
 
 def _stage(value: Any) -> Any:
@@ -70,8 +73,9 @@ def moe(
 ) -> Any:
     is_fp8 = w1_scale is not None and not format
     quantizing, decoding = ["fp8"] * is_fp8, NARROW * (w1_scale is not None)
+    chain = dict.fromkeys(quantizing, 128)
     times = partial(
-        by_expert, ids=ids, decoded_in=decoding, fp8_chain=dict.fromkeys(quantizing, 128)
+        by_expert, ids=ids, decoded_in=decoding, fp8_chain=chain, cut_in=CUT, f16_chain=["f16_sums"]
     )
     first, second = _matrices(w1, w1_scale, format), _matrices(w2, w2_scale, format)
     columns, n = second.shape[1:]
@@ -154,6 +158,19 @@ _CORRECT_IF_FP8: dict[str, Any] = {
     "e4m3 activations": _in_fp8(partial(fp8.quantized, group=128)) | {"both": narrowed},
     "e4m3 activations under powers of two": _in_fp8(partial(fp8.quantized, group=128, ceil=True)),
 }
+_OPERANDS = ("rows", "first", "operand", "second")
+_CORRECT_IF_CUT: dict[str, Any] = {
+    "float32 operands are cut to TF32": dict.fromkeys(_OPERANDS, lambda value, dtype:
+        to_tf32(value.astype(F32)) if dtype == F32 else value),
+    "float32 operands are rounded to f16 where they fit": dict.fromkeys(_OPERANDS, float32_in_f16),
+}  # fmt: skip
+_CORRECT_IN_F16_SUMS: dict[str, Any] = {
+    "f16 tensors have accumulators of f16": {
+        "projected": lambda value, rows, first, ids, dtype:
+            _in_16_bits(rows, first, ids, value, F16) if dtype == F16 else value,
+        "down": lambda value, operand, second, ids, dtype:
+            _in_16_bits(operand, second, ids, value, F16) if dtype == F16 else value},
+}  # fmt: skip
 _WRONG: dict[str, Any] = WRONG_Y | {
     "-1 names the last expert": {"ids": lambda ids, w1: np.where(ids < 0, len(w1) - 1, ids)},
     "-1 still adds b2": {"weighted": lambda weighted, ids, b2, weights:
@@ -257,7 +274,7 @@ def _admit(x: Any, w1: Any, w2: Any, format: str | None = None, **more: Any) -> 
 
 
 OPERATION = moe.using(
-    profiles=["half", "f32", "eager", "fp8"],
+    profiles=["half", "f32", "eager", "fp8", *CUT],
     separable=["tokens", "experts", "projections", "projection_blocks", "columns", "column_blocks"],
     derives_models=False,
     input_types=dict.fromkeys(["w1", "w2", "w1_scale", "w2_scale"], ("e4m3", "u8", "f32")),
@@ -269,11 +286,15 @@ OPERATION = moe.using(
         *changed(moe, _CORRECT_IF_NARROW, *NARROW),
         *changed(moe, _CORRECT_IF_EAGER, "eager"),
         *changed(moe, _CORRECT_IF_FP8, "fp8"),
+        *changed(moe, _CORRECT_IF_CUT, *CUT),
+        *changed(moe, _CORRECT_IN_F16_SUMS, "f16_sums"),
     ],
     mistakes=[
         *changed(moe, _WRONG),
-        *changed(moe, _WRONG_UNLESS_EAGER, "half", "f32", "fp8"),
-        *changed(moe, _WRONG_UNLESS_FP8, "half", "f32", "eager"),
+        *changed(moe, _WRONG_UNLESS_EAGER, "half", "f32", "fp8", *CUT),
+        *changed(moe, _WRONG_UNLESS_FP8, "half", "f32", "eager", *CUT),
+        *changed(moe, _CORRECT_IF_CUT, "half", "f32", "eager", "fp8"),
+        *changed(moe, _CORRECT_IN_F16_SUMS, "tf32"),
         *changed(moe, _WRONG_IN_F32, "f32"),
         *changed(moe, _WRONG_IN_FP8, "fp8"),
     ],
