@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.batch import Batch
@@ -12,7 +12,13 @@ if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from kernelgate.roles import Role
     from kernelgate.tiled import Layout, Tiled
 
+    from .protocol import Outcome
+
 LARGE_ELEMENTS = 1 << 27  # a case with more needs the device's memory as a huge batch does
+
+# The guards in the order in which they run. Workers can share a case by these parts.
+Part = Literal["own size", "huge", "streams"]
+PARTS: tuple[Part, ...] = ("own size", "huge", "streams")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Job:
     marks: Collection[str] = ()  # the costly guards that it gets even without `stress`
     unspecified: Mapping[str, "Tiled"] = field(default_factory=dict)  # masks, where any bits do
     moved: int | None = None  # the bytes that a call must move, if not all of its tensors
+    parts: Collection[Part] = PARTS
+    earlier: "Outcome | None" = None  # of the parts before these
 
     @cached_property
     def batch(self) -> "Batch":

@@ -138,6 +138,7 @@ class Outcome:
     spoils_process: bool = False  # through no fault of the kernel's; the next job needs a new one
     outside_domain: bool = False  # a skip that the kernel's `takes` asked for
     notes: Sequence[str] = ()  # for the whole run: kernels that came to light only now
+    call_seconds: float = 0.0  # on the host; a later part of the job judges the kernel's pace by it
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from kernelgate.files import check_target
 from kernelgate.tiled import corner
 
 from .failures import save_failure
-from .job import job_for
+from .job import PARTS, Part, job_for
 from .known_failures import reason_for
 from .options import Options
 from .plan import Task
@@ -37,12 +37,12 @@ class Finished:
 
 @dataclass(frozen=True)
 class Answered:
-    """A task whose outputs are still to be judged."""
+    """A task whose outputs are still to be judged. Parts of its job may be still to run."""
 
     task: Task
     case: Case
-    outcome: Outcome
-    seconds: float  # that its launches took
+    outcome: Outcome = field(default_factory=Outcome)
+    seconds: float = 0.0  # that its launches took
 
 
 def run_task(
@@ -52,19 +52,27 @@ def run_task(
     return judge(options, launch(runner, options, task, task.vectors.read(task.entry)), known)
 
 
-def launch(
-    runner: Runner, options: Options, task: Task, case: Case, keeps_reserve: bool = False
+def launch(runner: Runner, options: Options, task: Task, case: Case) -> Answered:
+    return launch_parts(runner, options, Answered(task, case), PARTS)
+
+
+def launch_parts(
+    runner: Runner,
+    options: Options,
+    so_far: Answered,
+    parts: Sequence[Part],
+    keeps_reserve: bool = False,
 ) -> Answered:
-    start, job = time.perf_counter(), job_for(case, task.kernel_index)
+    start, task, earlier = time.perf_counter(), so_far.task, so_far.outcome
+    job = job_for(so_far.case, task.kernel_index)
     if not task.skip:
-        outcome = runner.run(
-            replace(
-                job, stress=options.stress, timeout=options.timeout, keeps_reserve=keeps_reserve
-            )
-        )
+        job = replace(job, stress=options.stress, timeout=options.timeout, parts=parts)
+        job = replace(job, keeps_reserve=keeps_reserve, earlier=earlier if earlier.guards else None)
+        outcome = runner.run(job)
+        outcome = replace(outcome, notes=[*earlier.notes, *outcome.notes])
     elif task.kernel.domain is None or not (outcome := runner.run(AskDomain(job))).outside_domain:
         outcome = Outcome("skip", [task.skip])
-    return Answered(task, case, outcome, time.perf_counter() - start)
+    return replace(so_far, outcome=outcome, seconds=so_far.seconds + time.perf_counter() - start)
 
 
 def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -> Finished:

@@ -5,6 +5,7 @@ import itertools
 import math
 from dataclasses import replace
 from importlib.resources import files
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ from kernelgate.run.worker.arrays import numpy as host
 from kernelgate.run.worker.buffers import Buffer, Fault, Placement
 from kernelgate.run.worker.compare import first_difference
 from kernelgate.run.worker.execute import execute
-from kernelgate.run.worker.guards import memory
+from kernelgate.run.worker.guards import memory, relaunches
+from kernelgate.run.worker.reserve import trim
 from kernelgate.tiled import Layout, Tiled
 
 CASE = rmsnorm_case(5, 33)
@@ -210,6 +212,32 @@ def test_other_bits_fail_unless_atomics_are_admitted(launch, words):
     admitted = run(racy(), stress=True, deterministic=False)
     assert complaint(admitted) is None
     assert words in admitted.circumstances[1]
+
+
+@pytest.mark.parametrize("round_bytes", [1, 200_000, 1 << 27], ids=["alone", "rounds", "one round"])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda y, scratch: nudge(y), "gave other bits: y[4,0]"),
+        (lambda y, scratch: beyond(y.reshape(-1), y.size).fill(0), "past the end of y"),
+        (lambda y, scratch: beyond(scratch, -1).fill(0), "before the start of scratch"),
+    ],
+)
+def test_one_bad_launch_of_a_hundred_is_found(monkeypatch, round_bytes, fault, words):
+    monkeypatch.setattr(relaunches, "_ROUND_BYTES", round_bytes)
+    calls, dirty = itertools.count(1), []
+
+    def kernel(x, weight, y, scratch):
+        assert (y.view("u1") == y.view("u1")[0, 0]).all(), "no poison"
+        dirty.append(scratch[0] == 1)
+        right(x, weight, y)
+        scratch[:2] = 1, (call := next(calls))
+        if call == 58:
+            fault(y, scratch)
+
+    said = complaint(run(kernel, stress=True, scratch=lambda: 64))
+    assert words in said and "on launch 58" in said
+    assert all(a != b for a, b in itertools.pairwise(dirty[3:]))
 
 
 def test_outputs_too_large_to_keep_end_the_repeats_visibly(monkeypatch):
@@ -468,3 +496,14 @@ def test_pytorch_uses_whichever_accelerator_it_has(monkeypatch):
     assert library.device().startswith("META")
     with pytest.raises(Unavailable):
         library.fenced(4)
+
+
+@pytest.mark.parametrize(("pooled", "is_freed"), [(1 << 20, False), (1 << 31, True)])
+def test_a_pool_that_hoards_gives_its_memory_back(pooled, is_freed):
+    freed = []
+    trim(
+        SimpleNamespace(
+            ON_GPU=True, pooled_bytes=lambda: pooled, free_bytes=lambda: freed.append(1)
+        )
+    )
+    assert bool(freed) == is_freed

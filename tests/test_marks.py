@@ -105,3 +105,22 @@ def test_huge_batches_run_one_at_a_time(gate, impl, tmp_path):
     ran = gate("run", "a.h5", "--impl", mine, "--workers", 3)
     assert set(ran.verdicts) == {"pass"}, ran.out
     assert sum("past-65535-rows" in record["guards"] for record in ran.cases) >= 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--stress"]])
+def test_workers_share_a_case_and_only_its_huge_batches_wait(gate, impl, tmp_path, flags):
+    mine = impl("""
+        import os, time
+        @kernelgate.kernel("softmax")
+        def softmax(x, y, scale=1.0):
+            open(f"{'huge' if len(x) > 8192 else 'small'}-{os.getpid()}", "w").close()
+            e = np.exp(scale * (x.astype("f8") - x.max(1, keepdims=True).astype("f8")))
+            y[:] = (e / e.sum(1, keepdims=True)).astype("f4")
+            y[65535:] *= x.itemsize == 2
+    """)
+    write_vectors(tmp_path / "a.h5", cases("softmax/*/tails/*x3[12]"), {})
+    three = gate("run", "a.h5", "--impl", mine, "--workers", 3, *flags)
+    assert [len([*tmp_path.glob(f"{size}-*")]) for size in ("small", "huge")] == [3, 1]
+    one = gate("run", "a.h5", "--impl", mine, *flags)
+    assert set(one.verdicts) == {"pass", "fail"}
+    assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in three.cases]

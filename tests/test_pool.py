@@ -76,14 +76,14 @@ def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
 @pytest.mark.parametrize(
     ("given", "cases", "cores", "gibibytes", "size"),
     [
-        ({}, 2000, 16, 80, 8),
+        ({}, 20_000, 16, 80, 12),
         ({}, 450, 16, 80, 2),
         ({}, 1, 16, 80, 1),
         ({}, 2000, 4, 80, 2),
         ({}, 2000, 16, 3, 2),
         ({"impl": "mine.py"}, 2000, 16, 80, 1),
         ({"program": ["cuda"]}, 2000, 16, 80, 1),
-        ({"stress": True}, 2000, 16, 80, 1),
+        ({"stress": True}, 200, 16, 80, 5),
         ({"stop_at_failure": True}, 2000, 16, 80, 1),
         ({"in_process": True}, 2000, 16, 80, 1),
         ({"workers": 1}, 2000, 16, 80, 1),

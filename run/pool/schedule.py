@@ -5,26 +5,29 @@ therefore share one GPU.
 """
 
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from kernelgate.errors import GateError
+from kernelgate.marks import STREAMS
 from kernelgate.terminal import say
 
-from ..job import LARGE_ELEMENTS
+from ..job import LARGE_ELEMENTS, PARTS, Part
 from ..options import Options
 from ..plan import Task
 from ..protocol import Ending
-from ..verdict import Answered, Finished, judge, launch, run_task
+from ..verdict import Answered, Finished, judge, launch_parts, run_task
 from .runners import Runner
 from .worker import Worker
 
-_MOST_WORKERS = 8  # they keep the one process that reads and judges busy
+_MOST_WORKERS = 12  # more would only wait for their turns on the GPU
 _CASES_A_WORKER = 200  # fewer would not repay its start
-_CORES_A_WORKER = 2
+_STRESS_COST = 5
+_SPARE_CORES = 2  # for the process that reads and judges
+_MOST_WAITING = 32  # cases in memory, for their turn at the huge batches
 _CONTEXT_BYTES = 1 << 30
 _BYTES_AN_ELEMENT = 32  # the guards hold several copies of a case, and the pool keeps freed ones
 _SIGNAL_SECONDS = 0.2  # a signal just before a wait, or to another thread, does not end it
@@ -34,11 +37,25 @@ def worker_count(options: Options, tasks: Sequence[Task], cores: int) -> int:
     """Unasked, only the bundled CUDA kernels get several: a user's may not expect that."""
     if options.workers:
         return min(options.workers, len(tasks))
-    if not options.is_bundled or options.stress or options.needs_one_worker:
+    if not options.is_bundled or options.needs_one_worker:
         return 1
     largest = min(max(task.entry.elements for task in tasks), LARGE_ELEMENTS)
     room = tasks[0].kernel.free_gpu_bytes // (_CONTEXT_BYTES + _BYTES_AN_ELEMENT * largest)
-    return max(1, min(_MOST_WORKERS, len(tasks) // _CASES_A_WORKER, cores // _CORES_A_WORKER, room))
+    cases = _CASES_A_WORKER // (_STRESS_COST if options.stress else 1)
+    return max(1, min(_MOST_WORKERS, len(tasks) // cases, cores - _SPARE_CORES, room))
+
+
+Route = list[tuple[int, Sequence[Part]]]  # a worker's place, and the parts of the job that it runs
+
+
+def _route(options: Options, task: Task, place: int) -> Route:
+    """Huge batches run one at a time: all go to the first worker, and as little else as can be."""
+    if not place or not task.is_huge(options):
+        return [(place, PARTS)]
+    if task.entry.elements > LARGE_ELEMENTS:
+        return [(0, PARTS)]
+    route: Route = [(place, ["own size"]), (0, ["huge"]), (place, ["streams"])]
+    return route if options.stress or STREAMS in task.entry.marks else route[:2]
 
 
 @dataclass(frozen=True)
@@ -62,29 +79,43 @@ class Pool:
                 run_task(self.runners[0], options, t, known) for t in tasks if not is_over()
             )
             return
-        # Huge batches run one at a time: if there are several workers, all go to the first.
-        huge: deque[Task] = deque()
         shares: list[deque[Task]] = [deque() for _ in self.runners]
-        for task in tasks:
-            (huge if task.is_huge(options) and len(shares) > 1 else shares[0]).append(task)
-        running: dict[Future[Answered], int] = {}
-        huge_to_come = Counter(task.group for task in tasks if task.is_huge(options))
+        shares[0] += tasks
+        waiting: list[deque[tuple[Answered, Route]]] = [deque() for _ in self.runners]
+        running: dict[Future[Answered], Route] = {}
+        idle = set(range(len(self.runners)))
+        huge_to_come = sum(task.is_huge(options) for task in tasks)
 
         def start_next(place: int) -> None:
-            own = huge if huge and place == 0 else shares[place]
-            if not is_over() and (task := _take(own, max(shares, key=len))):
+            while not (waiting[place] or len(waiting[0]) >= _MOST_WAITING or is_over()):
+                if not (task := _take(shares[place], max(shares, key=len))):
+                    break
                 case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
-                huge_to_come[task.group] -= task.is_huge(options)
-                work = self.runners[place], options, task, case, huge_to_come[task.group] > 0
-                running[threads.submit(launch, *work)] = place
+                route = _route(options, task, place)
+                waiting[route[0][0]].append((Answered(task, case), route))
+            if waiting[place]:
+                so_far, route = waiting[place].popleft()
+                keeps_reserve = huge_to_come > so_far.task.is_huge(options)
+                work = self.runners[place], options, so_far, route[0][1], keeps_reserve
+                running[threads.submit(launch_parts, *work)] = route
+                idle.remove(place)
 
-        for place in range(len(self.runners)):
-            start_next(place)
-        while running:
+        done: list[Answered] = []
+        while True:
+            for place in sorted(idle, reverse=True):  # the others may leave work for the first
+                start_next(place)
+            yield from (judge(options, answered, known) for answered in done)
+            if not running:
+                return
+            done = []
             for future in wait(running, _SIGNAL_SECONDS, FIRST_COMPLETED).done:
-                answered = future.result()
-                start_next(running.pop(future))
-                yield judge(options, answered, known)
+                answered, ((place, _), *rest) = future.result(), running.pop(future)
+                idle.add(place)
+                if rest and not answered.outcome.verdict:
+                    waiting[rest[0][0]].append((answered, rest))
+                else:
+                    done.append(answered)
+                    huge_to_come -= answered.task.is_huge(options)
 
     def finish(self) -> list[Ending]:
         """The workers exit side by side."""

@@ -6,6 +6,7 @@ Gaps exist only in a strided buffer. The slack is what alignment leaves: under 1
 """
 
 import bisect
+import copy
 import math
 import weakref
 from collections import defaultdict
@@ -30,8 +31,8 @@ ALIGNMENT = 16  # what a kernel may assume of a tensor
 FULL_ALIGNMENT = 256  # what allocators give
 CANARY = 0xA5  # round an output; not NaN, which a stray read of an input's band would copy there
 _BAND_BYTES = 4096
-_ONE_COPY_BYTES = 1 << 17  # up to here, copying it all is quicker than work on the device
-_ONE_FILL_BYTES = 1 << 22  # and up to here, filling it all is quicker than filling each band
+_ONE_COPY_BYTES = 1 << 19  # up to here, copying it all is quicker than work on the device
+_ONE_FILL_BYTES = 1 << 20  # and up to here, filling it all is quicker than filling each band
 
 # Mapping pages is slow, so they are kept: for each library, in order of length.
 _idle_pages: defaultdict[Library, list[Any]] = defaultdict(list)
@@ -53,13 +54,19 @@ def in_bytes(shape: Shape, dtype: np.dtype) -> Shape:
     return (*shape[:-1], shape[-1] * dtype.itemsize)
 
 
+def tile_bytes(content: Tiled) -> np.ndarray:
+    return np.ascontiguousarray(content.tile).view(U8)
+
+
 def fetch(library: Library, data: Any, layout: Layout) -> Tiled:
     """Copy a tensor's bytes to the host: only the first tile, if the rest repeats it."""
     if not layout.nbytes:
         return Tiled(np.empty(layout.shape, layout.dtype), layout.shape)
     if layout.tile != layout.shape:
         tile = in_bytes(layout.tile, layout.dtype)
-        data = data[corner(tile)] if library.repeats(data, tile) else data
+        first = library.empty(math.prod(tile)).reshape(tile)
+        library.repeat_into(first, data[corner(tile)])  # now, so that one wait serves both
+        data = first if library.repeats(data, tile) else data
     return Tiled(library.download(data).view(layout.dtype), layout.shape)
 
 
@@ -91,11 +98,11 @@ class Buffer:
         # Fenced or not, the address has the same low bits: libraries choose kernels by them.
         length = _BAND_BYTES + round_up(span, FULL_ALIGNMENT)
         start = length - span + placement.offset
-        self._inside = slice(start, start + size)
+        self.inside = slice(start, start + size)
         if placement.fenced:
             memory = self._borrow_pages(length)
-        self._memory = allocate(library, length + _BAND_BYTES) if memory is None else memory
-        self.bytes = self._memory[self._inside]  # flat, gaps included
+        self.memory = allocate(library, length + _BAND_BYTES) if memory is None else memory
+        self.bytes = self.memory[self.inside]  # flat, gaps included
         self._in_one_copy = size <= _ONE_COPY_BYTES or layout.tile == layout.shape
 
     @classmethod
@@ -110,29 +117,42 @@ class Buffer:
         """An input. Its canaries are NaN, so that a stray read spoils the result."""
         buffer = cls(library, name, content.layout, placement, NAN_POISON)
         if buffer._in_one_copy:
-            buffer.hold(content, image := np.full(len(buffer._memory), NAN_POISON, U8))
-            library.upload(buffer._memory, image)
+            buffer.hold(content, image := np.full(len(buffer.memory), NAN_POISON, U8))
+            library.upload(buffer.memory, image)
         else:
             buffer._set_canaries()
             buffer.hold(content)
         return buffer
 
     def _set_canaries(self) -> None:
-        parts = [self._memory]
+        parts = [self.memory]
         if len(self.bytes) > _ONE_FILL_BYTES and self._padded == self._shape:
-            parts = [self._memory[: self._inside.start], self._memory[self._inside.stop :]]
+            parts = [self.memory[: self.inside.start], self.memory[self.inside.stop :]]
         for part in filter(len, parts):
             self._library.fill(part, self._canary)
 
-    def hold(self, content: Tiled, image: np.ndarray | None = None) -> None:
-        """Put a tensor into the buffer, or into a host image of its memory, to be uploaded."""
+    def lying_in(self, memory: Any) -> Self:
+        """The same buffer, in a copy of its memory."""
+        other = copy.copy(self)
+        other.memory, other.bytes = memory, memory[self.inside]
+        return other
+
+    def hold(self, content: Tiled, image: np.ndarray | None = None, uploaded: Any = None) -> None:
+        """Put a tensor into the buffer, or into a host image of its memory, to be uploaded.
+
+        uploaded: the bytes of its tile, if they are on the device already.
+        """
         self.content = content
-        if content.nbytes:
-            tile = np.ascontiguousarray(content.tile).view(U8)
-            if image is None:
-                self._repeat(tile)
-            else:
-                repeat_into(self._data(image), tile)
+        if not content.nbytes:
+            return
+        if image is not None:
+            repeat_into(self._data(image), tile_bytes(content))
+        elif uploaded is not None:
+            self._library.repeat_into(self.data, uploaded)
+        elif content.tile.shape == content.shape and self._padded == self._shape:
+            self._library.upload(self.bytes, tile_bytes(content).reshape(-1))
+        else:
+            self._repeat(tile_bytes(content))
 
     def _borrow_pages(self, length: int) -> Any:
         idle = _idle_pages[self._library]
@@ -145,7 +165,7 @@ class Buffer:
         return pages[-length:]
 
     def _data(self, memory: Any) -> Any:
-        padded = memory[self._inside].reshape(self._padded)
+        padded = memory[self.inside].reshape(self._padded)
         return padded if self._padded == self._shape else padded[corner(self._shape)]
 
     @property
@@ -157,16 +177,22 @@ class Buffer:
     @property
     def data(self) -> Any:
         """The tensor's bytes, along its last axis."""
-        return self._data(self._memory)
+        return self._data(self.memory)
 
     def _repeat(self, tile: np.ndarray) -> None:
         uploaded = self._library.empty(tile.size).reshape(tile.shape)
         self._library.upload(uploaded, tile)
         self._library.repeat_into(self.data, uploaded)
 
-    def poison(self, byte: int) -> None:
-        if self._padded == self._shape:
+    def poison(self, byte: int, image: np.ndarray | None = None) -> None:
+        """The buffer, or a host image of its memory."""
+        if image is not None:
+            self._data(image)[...] = byte
+        elif self._padded == self._shape:
             self._library.fill(self.bytes, byte)
+        elif self._in_one_copy:
+            self.poison(byte, image := np.full(len(self.memory), self._canary, U8))
+            self._library.upload(self.memory, image)
         else:
             self._repeat(np.full((1,) * len(self._shape), byte, U8))
 
@@ -175,7 +201,7 @@ class Buffer:
         if not self._in_one_copy:
             self.check_canaries()
             return fetch(self._library, self.data, self._layout)
-        image = self._library.download(self._memory)
+        image = self._library.download(self.memory)
         self._check_canaries(host_library, image)
         return fetch(host_library, self._data(image), self._layout)
 
@@ -185,13 +211,13 @@ class Buffer:
 
     def check_canaries(self) -> None:
         if len(self.bytes) <= _BAND_BYTES:  # one copy is then quicker than one for each band
-            self._check_canaries(host_library, self._library.download(self._memory))
+            self._check_canaries(host_library, self._library.download(self.memory))
         else:
-            self._check_canaries(self._library, self._memory)
+            self._check_canaries(self._library, self.memory)
 
     def _check_canaries(self, library: Library, memory: Any) -> None:
-        after = library.download(memory[self._inside.stop :])
-        before = library.download(memory[: self._inside.start])
+        after = library.download(memory[self.inside.stop :])
+        before = library.download(memory[: self.inside.start])
         for band, outwards, side in (after, 1, "past the end"), (before, -1, "before the start"):
             if not self._is_intact(band):
                 farthest = int(np.flatnonzero(band[::outwards] != self._canary)[-1])
@@ -200,7 +226,7 @@ class Buffer:
                 more = " or more" * (reach == len(band))
                 raise Fault(f"wrote {count(reach, 'byte')}{more} {side} of {self._name}")
         if self._padded != self._shape:
-            padded = memory[self._inside].reshape(self._padded)
+            padded = memory[self.inside].reshape(self._padded)
             for axis, size in enumerate(self._shape[1:], 1):
                 gaps = padded[(*corner(self._shape[:axis]), slice(size, None))]
                 if not self._is_intact(library.download(gaps)):

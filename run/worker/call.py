@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 from kernelgate.decorator import Kernel
 from kernelgate.dtypes import U8
@@ -173,6 +173,22 @@ class Launch:
         arrays = {name: buffer.array for name, buffer in self._buffers.items()}
         return {**resident.arguments, **arrays, **self._planned}
 
+    @property
+    def written(self) -> dict[str, Buffer]:
+        """The buffers that a call may change."""
+        return self.outputs | self.updated | ({SCRATCH: self._scratch} if self._scratch else {})
+
+    def writing_to(self, others: Mapping[str, Buffer]) -> Self:
+        """The same launch, with other buffers for all of `written`."""
+        swaps = {buffer: others[name] for name, buffer in self.written.items()}
+        launch = copy.copy(self)
+        launch.outputs, launch.updated, launch._buffers = (
+            {name: swaps.get(buffer, buffer) for name, buffer in own.items()}
+            for own in (self.outputs, self.updated, self._buffers)
+        )
+        launch._scratch = others.get(SCRATCH)
+        return launch
+
     def scratch_bytes(self) -> int:
         assert self._kernel.scratch
         return int(bound(self._kernel.scratch, self._arguments(self._resident), self._job)())
@@ -188,7 +204,10 @@ class Launch:
             buffer.poison(byte)
         if scratch and self._scratch:
             self._scratch.poison(byte)
-        # The library's free pool may still hold the last right answer.
+        self.poison_pool(byte)
+
+    def poison_pool(self, byte: int) -> None:
+        """The library's free pool may still hold the last right answer."""
         names = [*self.returned, *self._unnamed_optional] * 2
         freed = [self._library.empty(self._job.outputs[name].nbytes) for name in names]
         for block in freed:

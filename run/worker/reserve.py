@@ -11,13 +11,15 @@ from typing import Any
 from .arrays import Library, Unavailable, on_gpu
 
 _MEMORY_SHARE = 0.5  # the rest is for the kernel's own needs
+_MOST_POOLED_BYTES = 3 << 28
 _blocks: dict[Library, Any] = {}
 _lent: dict[Library, int] = {}  # the bytes that are taken, while it is open
 
 
 def reserve(library: Library, nbytes: int) -> None:
     if len(_blocks.get(library, ())) < nbytes:
-        _blocks.pop(library, None)
+        for holder in [*_blocks]:
+            release(holder)
         if nbytes > _MEMORY_SHARE * on_gpu(library).free_bytes():
             raise Unavailable("the GPU has too little free memory")
         _blocks[library] = library.empty(nbytes)
@@ -27,6 +29,12 @@ def release(library: Library) -> None:
     """The memory goes back to the device, where another process may need it."""
     if library in _blocks:
         del _blocks[library]
+        on_gpu(library).free_bytes()
+
+
+def trim(library: Library) -> None:
+    """What each worker's pool hoards, another's huge batches lack."""
+    if library.ON_GPU and on_gpu(library).pooled_bytes() > _MOST_POOLED_BYTES:
         on_gpu(library).free_bytes()
 
 

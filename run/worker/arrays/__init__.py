@@ -75,6 +75,9 @@ class Library(Protocol):
 
 
 class GpuLibrary(Library, Protocol):
+    def pooled_bytes(self) -> int:
+        """The idle memory that the library keeps."""
+
     def free_bytes(self) -> int:
         """Give the library's idle memory back to the device, and say how much is free there."""
 

@@ -1,5 +1,6 @@
 """CuPy arrays on a CUDA GPU. CuPy has no fp8 or fp4 arrays, so those are uint8."""
 
+import ctypes
 import itertools
 import math
 from collections.abc import Callable
@@ -30,6 +31,7 @@ IMMUTABLE = False
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
 _MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
 _WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192
+_COPIED_BYTES = 1 << 20
 
 
 @cache
@@ -51,8 +53,21 @@ def fenced(nbytes: int) -> cupy.ndarray:
     return cupy.asarray(GpuPages(nbytes))
 
 
+@cache
+def _filled(byte: int) -> cupy.cuda.PinnedMemoryPointer:
+    ctypes.memset((host := cupy.cuda.alloc_pinned_memory(_COPIED_BYTES)).ptr, byte, _COPIED_BYTES)
+    return host
+
+
 def fill(array: cupy.ndarray, byte: int) -> None:
-    array.data.memset_async(byte, array.nbytes)
+    """A memset is a kernel. On a shared GPU it waits for the process's turn, and a copy does not.
+
+    On a side stream the guards queue fills behind a stall, where a copy could hold up others.
+    """
+    if array.nbytes <= _COPIED_BYTES and not cupy.cuda.get_current_stream().ptr:
+        array.data.copy_from_host_async(_filled(byte).ptr, array.nbytes)
+    else:
+        array.data.memset_async(byte, array.nbytes)
 
 
 def upload(array: cupy.ndarray, host: np.ndarray) -> None:
@@ -141,6 +156,10 @@ def synchronize() -> None:
 
 def cache_bytes() -> int:
     return cupy.cuda.Device().attributes["L2CacheSize"]
+
+
+def pooled_bytes() -> int:
+    return cupy.get_default_memory_pool().free_bytes()
 
 
 def free_bytes() -> int:

@@ -96,6 +96,10 @@ def cache_bytes() -> int:
     return torch.cuda.get_device_properties(_DEVICE).L2_cache_size
 
 
+def pooled_bytes() -> int:
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
 def free_bytes() -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]

@@ -8,7 +8,7 @@ from ...job import LARGE_ELEMENTS
 from ...protocol import Outcome
 from ..domain import check_domain
 from ..interpreter import interpreter_remarks
-from ..reserve import release
+from ..reserve import release, trim
 from .batches import check_batch_invariance
 from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
@@ -27,16 +27,20 @@ _COSTLY = {
 
 def run_guarded(trial: Trial) -> Outcome:
     """Raises Fault, or whatever the kernel raises."""
-    if sum(math.prod(one.shape) for one in trial.job.batch.tensors.values()) > LARGE_ELEMENTS:
-        release(trial.library)
-    check_domain(trial.kernel, trial.library, trial.job)
-    check_memory_and_repeats(trial)
-    trial.remarks += interpreter_remarks(trial.job)
-    check_batch_invariance(trial)
-    check_layouts(trial)
+    job = trial.job
+    trim(trial.library)
+    if "own size" in job.parts:
+        if sum(math.prod(one.shape) for one in job.batch.tensors.values()) > LARGE_ELEMENTS:
+            release(trial.library)
+        check_domain(trial.kernel, trial.library, job)
+        check_memory_and_repeats(trial)
+        trial.remarks += interpreter_remarks(job)
+        check_batch_invariance(trial)
+        check_layouts(trial)
     for mark, check in _COSTLY.items():
-        if trial.job.stress or mark in trial.job.marks:
+        part = "huge" if mark in marks.HUGE else "streams"
+        if part in job.parts and (job.stress or mark in job.marks):
             check(trial)
-    if not trial.job.keeps_reserve:
+    if not job.keeps_reserve:
         release(trial.library)
     return trial.outcome()

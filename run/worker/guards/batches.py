@@ -17,7 +17,7 @@ from ..call import Launch, filled, overwritten, scratch_buffer
 from ..compare import first_change, specified_part
 from ..domain import is_in_domain
 from ..regroup import Regrouping, batch_of
-from ..shelf import Shelf
+from ..shelf import Item, Shelf
 from .trial import Trial
 
 _EVERY_WIDTH_TO = 17
@@ -88,19 +88,20 @@ def _rounds(trial: Trial) -> Iterator[list[Regrouping]]:
 def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
     """Gives the sizes that the kernel took."""
     wants = [other.outputs(trial.outputs[0]) for other in batches]
-    shelves = _shelves(trial, batches, wants)
-    launches = {}
+    items = [_items(trial, other.job, want) for other, want in zip(batches, wants, strict=True)]
+    shelf = Shelf(trial.library, [item for own in items for item in own])
+    on_shelf, launches = iter(shelf.buffers), {}
     for i, other in enumerate(batches):
         trial.stage = _words(other)
+        buffers = {item.name: next(on_shelf) for item in items[i]}
         with suppress(Unsupported):  # its `plan` may say so
-            buffers = {name: shelf.buffers[i] for name, shelf in shelves.items()}
             launches[i] = trial.launch(job=other.job, buffers=buffers)
     scratch, parts = _shared_scratch(trial, launches)
     whole_round = _TOGETHER if len(batches) > 1 else _words(batches[0])
     trial.begin(whole_round)
     results = {}
     for launch in launches.values():
-        launch.poison(NAN_POISON)
+        launch.poison_pool(NAN_POISON)
     trial.library.synchronize()
     for i, launch in launches.items():
         trial.begin_in_round(_words(batches[i]))
@@ -110,7 +111,7 @@ def _launch_round(trial: Trial, batches: Sequence[Regrouping]) -> list[int]:
     trial.library.synchronize()
     if scratch:
         scratch.check_canaries()
-    is_clean = all(shelf.is_as_it_must_be() for shelf in shelves.values())
+    is_clean = shelf.is_as_it_must_be()
     for i, result in results.items():
         trial.stage = _words(batches[i])
         if not is_clean or launches[i].given_back(result):
@@ -124,23 +125,15 @@ def _words(other: Regrouping) -> NextLaunch:
     return NextLaunch(f"in a batch of {other.size} that starts with {first}")
 
 
-def _shelves(
-    trial: Trial, batches: Sequence[Regrouping], wants: Sequence[Outputs]
-) -> dict[str, Shelf]:
+def _items(trial: Trial, other: Job, want: Outputs) -> list[Item]:
     """One for each tensor that the kernel is given, by the name of its argument."""
-    library, job = trial.library, trial.job
-    shelves = {
-        name: Shelf(library, name, [other.job.inputs[name] for other in batches], NAN_POISON)
-        for name in job.inputs
-        if not job.is_resident(name) and name not in overwritten(trial.kernel, job).values()
-    }
-    for name in filled(trial.kernel, job):
-        shelves[name] = Shelf(library, name, [want[name] for want in wants], CANARY)
-    for output, name in overwritten(trial.kernel, job).items():
-        shelves[name] = Shelf(library, name, [want[output] for want in wants], NAN_POISON)
-        for buffer, other in zip(shelves[name].buffers, batches, strict=True):
-            buffer.hold(other.job.inputs[name])
-    return shelves
+    job, shared = trial.job, overwritten(trial.kernel, trial.job)
+    read = [n for n in job.inputs if not job.is_resident(n) and n not in shared.values()]
+    return [
+        *(Item(name, NAN_POISON, other.inputs[name]) for name in read),
+        *(Item(name, CANARY, want[name], NAN_POISON) for name in filled(trial.kernel, job)),
+        *(Item(name, NAN_POISON, want[out], other.inputs[name]) for out, name in shared.items()),
+    ]
 
 
 def _shared_scratch(

@@ -4,6 +4,8 @@ The first launch has canaries after its buffers, which can say how far a stray w
 second has unmapped pages there, which also stop reads.
 """
 
+import time
+
 import numpy as np
 
 from kernelgate.dtypes import bits_of
@@ -15,6 +17,7 @@ from ..arrays import Unavailable
 from ..buffers import FINITE_POISON, NAN_POISON, Fault, Placement
 from ..call import SCRATCH, Launch
 from ..compare import aligned, first_change, specified_part
+from .relaunches import relaunches
 from .trial import Trial
 
 _STRESS_LAUNCHES = 100
@@ -52,7 +55,9 @@ def check_memory_and_repeats(trial: Trial) -> None:
     trial.guards.append("repeat")
     trial.begin(stage)
     launch.poison(FINITE_POISON)
+    start = time.perf_counter()
     second, trial.seconds = launch.run(), launch.seconds
+    seconds = time.perf_counter() - start
     unwritten = _unwritten(trial, first, second)
     trial.stage = _SECOND  # the pages held, so they explain nothing that follows
     _compare(trial, second, unwritten)
@@ -62,7 +67,7 @@ def check_memory_and_repeats(trial: Trial) -> None:
         launch.poison(NAN_POISON, scratch=False)
         _compare(trial, launch.run(), unwritten)
     if trial.job.stress:
-        _repeat_often(trial, launch, unwritten)
+        _repeat_often(trial, launch, seconds, unwritten)
     launch.check_inputs()
 
 
@@ -127,12 +132,13 @@ def _compare(trial: Trial, outputs: Outputs, unwritten: dict[str, np.ndarray]) -
         )
 
 
-def _repeat_often(trial: Trial, launch: Launch, unwritten: dict[str, np.ndarray]) -> None:
+def _repeat_often(
+    trial: Trial, launch: Launch, seconds: float, unwritten: dict[str, np.ndarray]
+) -> None:
     with trial.guard(f"repeat-{_STRESS_LAUNCHES}"):
-        for number in range(3 + bool(trial.kernel.scratch), _STRESS_LAUNCHES + 1):
-            trial.begin(NextLaunch(f"on launch {number}"))
-            launch.poison(FINITE_POISON, scratch=number % 2 == 1)
-            _compare(trial, launch.run(), unwritten)
+        numbers = range(3 + bool(trial.kernel.scratch), _STRESS_LAUNCHES + 1)
+        for outputs in relaunches(trial, launch, numbers, seconds):
+            _compare(trial, outputs, unwritten)
             kept = (tiled for outputs in trial.outputs[2:] for tiled in outputs.values())
             if sum(tiled.tile.nbytes for tiled in kept) > _MOST_KEPT_BYTES:
                 raise Unavailable("its outputs differ each time, and are too large to judge all")

@@ -31,6 +31,12 @@ class Trial:
     spoils_process: bool = False
     seconds: float = 0.0  # that the second call took on the host
 
+    def __post_init__(self) -> None:
+        if earlier := self.job.earlier:
+            self.guards, self.not_run = [*earlier.guards], {**earlier.guards_not_run}
+            self.outputs, self.circumstances = [*earlier.outputs], [*earlier.circumstances]
+            self.remarks, self.seconds = [*earlier.lines], earlier.call_seconds
+
     @cached_property
     def resident(self) -> Resident:
         return Resident(self.kernel, self.library, self.job)
@@ -101,6 +107,7 @@ class Trial:
             guards=self.guards,
             guards_not_run=self.not_run,
             spoils_process=self.spoils_process,
+            call_seconds=self.seconds,
         )
 
     def ended(self, verdict: Verdict, lines: Sequence[str]) -> Outcome:
