@@ -34,6 +34,7 @@ _VARIED = 12  # different wrong values, which no guess predicts by chance
 _LEFT, _LEFT_ALONE = 0.25, 0.05  # of the error; the second for a guess with little else to show
 
 _Suspects = Callable[[Budget], Iterator[Suspect]]
+_Tried = tuple[list[Suspect], list[Suspect]]
 
 
 @dataclass
@@ -94,20 +95,22 @@ def describe(
     return names
 
 
-def _claimed(ties: Sequence[_Rival], suspects: _Suspects) -> dict[str, str | None]:
+def _claimed(
+    ties: Sequence[_Rival], suspects: _Suspects, tried: _Tried | None = None
+) -> dict[str, str | None]:
     """The cases that the first of these describes, or another that does better on all of them.
 
     Where an axis has one or two places, many changes are alike: the next row is the one before.
     So cases that are left over cast doubt on a guess, unless the others single it out.
     """
     leader, *others = ties
-    hits, misses = _tried(leader, suspects)
+    hits, misses = tried or _tried(leader, suspects)
     some = misses[:: 1 + len(misses) // _MISSES]
     distinct = (one for one in others if any(one.differs(leader, miss) for miss in some))
-    scores = [(len(_tried(one, suspects)[0]), one) for one in islice(distinct, _MOST_TIES)]
-    score, best = max(scores, key=lambda pair: pair[0], default=(0, leader))
-    if score > len(hits):
-        return _claimed([best, *(one for one in others if one is not best)], suspects)
+    trials = ((_tried(one, suspects), one) for one in islice(distinct, _MOST_TIES))
+    its, best = max(trials, key=lambda pair: len(pair[0][0]), default=(([], []), leader))
+    if (score := len(its[0])) > len(hits):
+        return _claimed([best, *(one for one in others if one is not best)], suspects, its)
     if _STRAY * len(misses) > len(hits) and (score == len(hits) or _is_corner(hits, misses)):
         return {}
     words = "where it is wrong: " * leader.is_local + leader.guess.words
@@ -115,7 +118,7 @@ def _claimed(ties: Sequence[_Rival], suspects: _Suspects) -> dict[str, str | Non
     return unnamed | {one.case.id: words for one in hits}
 
 
-def _tried(rival: _Rival, suspects: _Suspects) -> tuple[list[Suspect], list[Suspect]]:
+def _tried(rival: _Rival, suspects: _Suspects) -> _Tried:
     """The cases that it comes close on and the others, as far as the work lasts."""
     budget, hits, misses = Budget(_CLAIM_WORK), list[Suspect](), list[Suspect]()
     for one in suspects(budget):

@@ -15,7 +15,7 @@ from kernelgate.tiled import Tiled
 
 from . import primitives
 from .bounds import SIGMAS, bounded
-from .estimate import Estimate, moved
+from .estimate import Estimate, rearranged
 from .operation import Expected, Operation, call
 from .reading import read
 from .replay import replay, roundable
@@ -61,7 +61,7 @@ def expected(
     rules: list[Rule] = []
     for name, estimate in estimates.items():
         window = operation.window(name, tiles, params)
-        estimate = moved(itemgetter(window), [estimate])
+        estimate = rearranged(itemgetter(window), [estimate])
         outputs[name] = cast(estimate.value, types[name])
         if not np.isfinite(estimate.radius).all() or (
             picky and not _is_sound(run, estimate, outputs[name])
@@ -209,7 +209,7 @@ class _Run:
             case "constant":
                 return primitives.constant(step.detail)
             case "move" | "gather":
-                return moved(step.detail, args)
+                return rearranged(step.detail, args)
             case "may_round":
                 return args[0]
             case "mark":

@@ -156,7 +156,7 @@ def combined(value: np.ndarray, *parts: Estimate) -> Estimate:
     return total.keeping(lambda key, _: key in latest) if len(latest) < len(shared) else total
 
 
-def moved(function: Callable[..., np.ndarray], sources: Sequence[Estimate]) -> Estimate:
+def rearranged(function: Callable[..., np.ndarray], sources: Sequence[Estimate]) -> Estimate:
     """Errors go where their elements go."""
 
     def move(parts: Sequence[Any]) -> Any:

@@ -12,28 +12,12 @@ from kernelgate.errors import Unsupported
 from .accumulators import summed_in
 from .bounds import U32, row_sum
 from .operation import Arrays, Model, Operation, Stage, apply_change
-from .reading import FormulaError, read
+from .reading import FormulaError, read_again
 from .replay import replay, roundable
 from .roundings import in_lanes, to_bf16, to_f16, truncated, without_f16_subnormals
 from .trace import Place, Program, Step
 
 LOG2_E = 1 / np.log(2)
-_latest: dict[object, Program] = {}
-
-
-def _read(operation: Operation, case: Mapping[str, Any]) -> Program:
-    """A case meets many models in a row, and tracing its formula takes longer than running it."""
-
-    def traced_part(value: Any) -> object:
-        if not isinstance(value, np.ndarray):
-            return repr(value)
-        return value.shape, value.dtype, type_of(value.dtype).is_float or value.tobytes()
-
-    key = operation.name, operation.formula, *((n, traced_part(v)) for n, v in case.items())
-    if key not in _latest:
-        _latest.clear()
-        _latest[key] = read(operation, case)
-    return _latest[key]
 
 
 def changed(
@@ -62,7 +46,7 @@ def changed(
             return value
 
         case |= {name: new(name) for name in changes if name in known}
-        program = _read(operation, case)
+        program = read_again(operation, case)
         variables = {n: s for n, s in program.named.items() if n not in {*known, *program.outputs}}
         outputs = replay(program, case, change)
         return outputs | {name: new(name, **outputs) for name in changes.keys() & outputs.keys()}
@@ -208,7 +192,7 @@ def _in_step(operation: Operation, kind: str, place: Place, wrong: Stage, /, **c
         is_it = step.place == place and step.kind == kind and value.size and args[0].size
         return wrong(*args) if is_it else value
 
-    return replay(_read(operation, case), case, change)
+    return replay(read_again(operation, case), case, change)
 
 
 def _outside_the_root(step: Step, known: Mapping[Step, np.ndarray]) -> Any:
@@ -244,11 +228,11 @@ def _in_form(operation: Operation, wrong: Stage, /, **case: Any) -> Arrays:
         other = wrong(step, known)
         return known.setdefault(step, value if other is None else other)
 
-    return replay(_read(operation, case), case, change)
+    return replay(read_again(operation, case), case, change)
 
 
 def _in_store(operation: Operation, name: str, wrong: Stage, /, **case: Any) -> Arrays:
-    if name not in (outputs := replay(_read(operation, case), case)):
+    if name not in (outputs := replay(read_again(operation, case), case)):
         raise Unsupported
     return outputs | {name: wrong(outputs[name], operation.types(case)[name])}
 
@@ -258,7 +242,7 @@ def _in_argument(operation: Operation, name: str, wrong: Stage, /, **case: Any) 
         raise Unsupported
     case[name] = wrong(case[name])
     try:
-        return replay(_read(operation, case), case)
+        return replay(read_again(operation, case), case)
     except FormulaError as error:  # an option on which the shapes depend
         raise Unsupported from error
 
@@ -308,7 +292,7 @@ def _variant(
     operation: Operation, lanes: int, ulps: int, rounds: bool, /, *, profile: str, **case: Any
 ) -> Arrays:
     """Sums run in `lanes` chains, and with `ulps` the functions are the fast ones, so far off."""
-    program, dtype = _read(operation, case), operation.case_type(case)
+    program, dtype = read_again(operation, case), operation.case_type(case)
     narrow = roundable(program, profile, dtype) if rounds else set()
     off = np.float32(1 + 2 * ulps * U32)
     forms: dict[str, Stage] = {"either": lambda *forms: forms[lanes.bit_length() % len(forms)]}

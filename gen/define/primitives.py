@@ -14,7 +14,7 @@ import numpy as np
 from kernelgate.dtypes import F32, rounded
 
 from .bounds import FLUSHED, U32, row_sum, share_of
-from .estimate import Estimate, Shared, combined, moved
+from .estimate import Estimate, Shared, combined, rearranged
 from .trace import Step
 from .traced import STAIRS, erf
 
@@ -287,8 +287,8 @@ def matmul(step: Step, a: Estimate, b: Estimate, narrow: np.dtype | None) -> Est
     flip: Any = np.matrix_transpose
     parts = [_through_product(a, w)] if np.any(a.radius) else []
     if np.any(b.radius):
-        flipped = _through_product(moved(flip, [b]), flip(x))
-        parts.append(moved(flip, [replace(flipped, value=flip(w) @ flip(x))]))
+        flipped = _through_product(rearranged(flip, [b]), flip(x))
+        parts.append(rearranged(flip, [replace(flipped, value=flip(w) @ flip(x))]))
     result = combined(value := x @ w, *parts)
     if len(parts) == 2:
         result = result.erring(a.whole(a.radius) @ b.whole(b.radius))

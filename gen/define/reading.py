@@ -17,6 +17,8 @@ from .operation import Operation
 from .trace import RECORDING, Program, Refused, TooLarge, record
 from .traced import Traced, TracingNumPy, constant
 
+_latest: dict[object, Program] = {}
+
 
 class FormulaError(GateError):
     """The formula cannot be run at these shapes."""
@@ -67,6 +69,21 @@ def read(
     program.keep_needed()
     _check_axes(operation, arguments, program)
     return program
+
+
+def read_again(operation: Operation, case: Mapping[str, Any]) -> Program:
+    """A case meets many models in a row, and tracing its formula takes longer than running it."""
+
+    def traced_part(value: Any) -> object:
+        if not isinstance(value, np.ndarray):
+            return repr(value)
+        return value.shape, value.dtype, type_of(value.dtype).is_float or value.tobytes()
+
+    key = operation.name, operation.formula, *((n, traced_part(v)) for n, v in case.items())
+    if key not in _latest:
+        _latest.clear()
+        _latest[key] = read(operation, case)
+    return _latest[key]
 
 
 def _traced(name: str, array: np.ndarray) -> Traced:
