@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Self
 
 from kernelgate.dtypes import DTYPES
@@ -59,7 +60,7 @@ class Entry:
         """The batch axis of each tensor that has one."""
         return {name: role.batch for name, role in self.roles.items() if role.batch is not None}
 
-    @property
+    @cached_property
     def elements(self) -> int:
         """Of all its inputs and outputs, at full size."""
         return sum(math.prod(one.shape) for one in (*self.inputs.values(), *self.outputs.values()))

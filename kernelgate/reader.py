@@ -25,7 +25,7 @@ from kernelgate.forks import forked
 from kernelgate.rules import RULES, Rule
 from kernelgate.tiled import Shape, Tiled
 
-_CORES_TO_FORK = 4
+_CORES_TO_FORK, _TENSORS_A_PART = 4, 4096
 _FORMAT_1_OPTIONAL_INPUTS = {"rmsnorm": ["residual"], "router": ["bias"]}
 
 
@@ -80,9 +80,9 @@ class VectorFile:
         _ = self.entries
         self._checked_offsets()
 
-    def _checked_offsets(self) -> dict[str, int]:
+    def _checked_offsets(self, part: slice = slice(None)) -> dict[str, int]:
         with self._faults():
-            for name in self.manifest["tensors"]:
+            for name in list(self.manifest["tensors"])[part]:
                 self._tensor(name)
         return self._offsets
 
@@ -254,15 +254,20 @@ def verify_all(files: Sequence[VectorFile], cores: int) -> None:
             vectors.verify()
         return
 
-    def checked_offsets(place: int) -> dict[str, int]:
-        return files[place]._checked_offsets()
+    def checked_offsets(part: tuple[int, slice]) -> dict[str, int]:
+        return files[part[0]]._checked_offsets(part[1])
 
-    with forked(checked_offsets, min(cores - 1, len(files))) as submit:
-        futures = [submit([place]) for place in range(len(files))]
+    parts = [
+        (place, slice(start, start + _TENSORS_A_PART))
+        for place, vectors in enumerate(files)
+        for start in range(0, len(vectors.manifest["tensors"]), _TENSORS_A_PART)
+    ]
+    with forked(checked_offsets, min(cores - 1, len(parts))) as submit:
+        futures = [submit([part]) for part in parts]
         for vectors in files:
             _ = vectors.entries
-        for vectors, future in zip(files, futures, strict=True):
-            (vectors._offsets,) = future.result()
+        for (place, _part), future in zip(parts, futures, strict=True):
+            files[place]._offsets |= future.result()[0]
 
 
 def _from_format_1(record: Mapping[str, Any]) -> dict[str, Any]:

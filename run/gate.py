@@ -18,7 +18,8 @@ from .decision import conclude
 from .options import Options
 from .plan import Task, make_plan, selected
 from .pool.runners import Runner
-from .pool.schedule import Pool, open_pool
+from .pool.schedule import Pool
+from .pool.workers import Workers
 from .programs.judged import refuse_judged
 from .report.document import Findings
 from .report.write import write_results
@@ -44,7 +45,10 @@ def run_gate(options: Options, runner: Runner) -> int:
 def _run(options: Options, runner: Runner, findings: Findings) -> None:
     start, results = time.perf_counter(), findings.results
     files = read_side_files(options)
-    with selected(options, may_fork=True) as selection:
+    with (
+        Workers(options, runner) as workers,
+        selected(options, may_fork=True, counted=workers.start_early) as selection,
+    ):
         whole = make_plan(options, selection, loaded := runner.load())
         baseline = options.baseline and baseline_for(options.baseline, files.earlier, whole.tasks)
         plan = sharded(baseline.with_old_profiles(whole) if baseline else whole, options.shard)
@@ -55,7 +59,7 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
         say(*plan.header, *(f"note: {note}" for note in plan.notes))
         bar = progress("cases", len(plan.tasks))  # it would draw over a debugger's prompt
         with (
-            open_pool(options, runner, plan.tasks) as pool,
+            workers.pool_for(plan.tasks) as pool,
             nullcontext(lambda: None) if options.in_process else bar as step,
         ):
             _run_kernels(pool, options, plan.by_kernel(), files.known, step, findings)

@@ -1,7 +1,7 @@
 """Pairs the selected cases with the kernels that implement them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -61,8 +61,13 @@ class Plan:
 
 
 @contextmanager
-def selected(options: Options, *, may_fork: bool = False) -> Iterator[Selection]:
-    """Yield the cases that -k selects, from files that are verified to be whole."""
+def selected(
+    options: Options, *, may_fork: bool = False, counted: Callable[[int], None] = lambda _: None
+) -> Iterator[Selection]:
+    """Yield the cases that -k selects, from files that are verified to be whole.
+
+    counted: is told their number before that is done, which takes a while.
+    """
     with ExitStack() as stack:
         files = [stack.enter_context(VectorFile(path)) for path in vector_files(options.paths)]
         ids = [case_id for vectors in files for case_id in vectors.ids]
@@ -73,6 +78,7 @@ def selected(options: Options, *, may_fork: bool = False) -> Iterator[Selection]
                 raise GateError(f"{names(options)}: -k {pattern!r} selects no case; {advice}")
             chosen |= found
         files = [vectors for vectors in files if not chosen.isdisjoint(vectors.ids)]
+        counted(len(chosen))
         verify_all(files, usable_cores() if may_fork else 1)
         yield [(one, entry) for one in files for entry in one.entries if entry.id in chosen]
 

@@ -1,12 +1,9 @@
 """What the parent and its worker tell each other. No message holds an expected value."""
 
-import pickle
-import socket
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kernelgate.decorator import Promises
 
@@ -143,7 +140,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class NextLaunch:
-    """Sent before a launch, since a worker that dies or hangs cannot say what it was doing."""
+    """Announced before a launch, since a worker that dies or hangs cannot say what it was doing."""
 
     circumstances: str = ""  # such as "in a batch of 33"; none for a job's first launch
     diagnosis: str = ""  # what a crash here means
@@ -153,27 +150,3 @@ class NextLaunch:
         diagnosis = self.diagnosis if outcome.verdict == "crash" else ""
         lines = [diagnosis, *outcome.lines[:1], self.circumstances]
         return replace(outcome, lines=[*filter(None, lines), *outcome.lines[1:]])
-
-
-class Channel:
-    """Pickles over a socket, whose timeout bounds every read and write."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._reader = connection.makefile("rb")
-        self.next_launch = NextLaunch()  # the last that came before the latest message
-
-    def send(self, message: object) -> None:
-        self.next_launch = NextLaunch()
-        self.socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-    def receive(self) -> Any:
-        while isinstance(message := pickle.load(self._reader), NextLaunch):
-            self.next_launch = message
-        return message
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that waits in `receive`
-        self._reader.close()
-        self.socket.close()

@@ -17,8 +17,9 @@ from kernelgate.decorator import Promises
 from kernelgate.reader import VectorFile, verify_all
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
-from kernelgate.run.pool.schedule import Pool, worker_count
+from kernelgate.run.pool.schedule import Pool
 from kernelgate.run.pool.worker import Worker
+from kernelgate.run.pool.workers import Workers, worker_count
 from kernelgate.run.protocol import KernelInfo, Loaded, Outcome
 from kernelgate.run.worker.loader import _free_gpu_bytes
 from kernelgate.tiled import Layout
@@ -76,7 +77,7 @@ def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
 @pytest.mark.parametrize(
     ("given", "cases", "cores", "gibibytes", "size"),
     [
-        ({}, 20_000, 16, 80, 12),
+        ({}, 20_000, 16, 80, 14),
         ({}, 450, 16, 80, 2),
         ({}, 1, 16, 80, 1),
         ({}, 2000, 4, 80, 2),
@@ -101,6 +102,25 @@ def test_large_cases_take_turns_and_leave_room_for_fewer_workers(tasks):
     large = replace(tasks[0], entry=entry, kernel=replace(KERNEL, free_gpu_bytes=16 << 30))
     assert large.is_huge(Options([]))
     assert worker_count(Options([]), [large, *tasks * 100], 16) == 3
+
+
+@pytest.mark.parametrize(
+    ("cases", "gibibytes", "early"), [(900, 80, 3), (900, 11, 1), (300, 80, 0)]
+)
+def test_workers_that_start_early_are_those_of_the_pool(
+    monkeypatch, tasks, cases, gibibytes, early
+):
+    kernel, started = replace(KERNEL, free_gpu_bytes=gibibytes << 30), []
+    monkeypatch.setattr("kernelgate.run.pool.workers.usable_cores", lambda: 16)
+    monkeypatch.setattr(Worker, "__init__", lambda self, *_: started.append(self))
+    monkeypatch.setattr(Worker, "load", lambda _: Loaded([kernel]))
+    monkeypatch.setattr(Worker, "close", lambda self: started.remove(self))
+    with Workers(Options([]), Worker()) as workers:
+        workers.start_early(cases)
+        assert len(started) == 1 + early
+        with workers.pool_for([replace(tasks[0], kernel=kernel)] * cases) as pool:
+            assert pool.runners == started and len(started) == cases // 200
+    assert not started
 
 
 def test_the_report_is_that_of_one_worker(gate, impl, path):

@@ -18,11 +18,13 @@ import kernelgate
 from kernelgate import huge
 from kernelgate.dtypes import DTYPES, cast
 from kernelgate.roles import Role
-from kernelgate.run.job import job_for
+from kernelgate.run.job import PARTS, job_for
 from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
+from kernelgate.run.worker.arrays import open_library
 from kernelgate.run.worker.execute import execute
 from kernelgate.run.worker.guards.stand_ins import stand_ins
 from kernelgate.run.worker.regroup import Regrouping
+from kernelgate.run.worker.reserve import release
 from kernelgate.run.worker.timing import Timer
 
 SCAN, APPEND, LOOKUP = scan_case(), append_case(), lookup_case()
@@ -251,6 +253,19 @@ def test_a_kernel_that_is_slow_on_many_rows_loses_the_guard_and_does_not_time_ou
     job = replace(job_for(LOOKUP), marks=["many-rows"], timeout=5)
     outcome = execute(declared(kernel, LOOKUP), job)
     assert not outcome.verdict and "--timeout" in outcome.guards_not_run["past-65535-rows"]
+
+
+@pytest.mark.parametrize(("kernel", "case"), [(scan, SCAN), (append, APPEND), (lookup, LOOKUP)])
+def test_a_job_in_parts_gives_what_the_whole_does(small_gpu, kernel, case):
+    kernel, outcome = declared(kernel, case), None
+    job = replace(job_for(case), stress=True, keeps_reserve=True)
+    whole = execute(kernel, job)
+    for part in PARTS:
+        outcome = execute(kernel, replace(job, parts=[part], earlier=outcome))
+    release(open_library("numpy"))
+    assert (outcome.guards, outcome.guards_not_run) == (whole.guards, whole.guards_not_run)
+    assert (outcome.verdict, outcome.circumstances) == (None, whole.circumstances)
+    assert all(case.judge_tiled(outputs, case.profiles[0]) for outputs in outcome.outputs)
 
 
 def test_the_number_of_experts_stays_that_of_a_model(small_gpu, monkeypatch):

@@ -27,7 +27,8 @@ from ..known_failures import read_known_failures
 from ..options import Options
 from ..plan import Plan, Task, make_plan
 from ..pool.runners import Runner
-from ..pool.schedule import Pool, open_pool
+from ..pool.schedule import Pool
+from ..pool.workers import Workers
 from ..protocol import Loaded
 from ..report.document import Findings
 from ..report.write import write_results
@@ -106,7 +107,8 @@ class _Hunt:
             with ExitStack() as stack:
                 submit = stack.enter_context(forked(self._build, builders))
                 endless = list(findings.planned) * 1000
-                pool = stack.enter_context(open_pool(options, runner, endless))
+                workers = stack.enter_context(Workers(options, runner))
+                pool = stack.enter_context(workers.pool_for(endless))
                 show = stack.enter_context(progress(*self._measure()[::2]))
                 self._chase(pool, self._rounds(submit), show)
                 endings = pool.finish()

@@ -4,16 +4,12 @@ A small case costs far more on the host than on the GPU, and so does compiling. 
 therefore share one GPU.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from kernelgate.errors import GateError
 from kernelgate.marks import STREAMS
-from kernelgate.terminal import say
 
 from ..job import LARGE_ELEMENTS, PARTS, Part
 from ..options import Options
@@ -21,28 +17,9 @@ from ..plan import Task
 from ..protocol import Ending
 from ..verdict import Answered, Finished, judge, launch_parts, run_task
 from .runners import Runner
-from .worker import Worker
 
-_MOST_WORKERS = 12  # more would only wait for their turns on the GPU
-_CASES_A_WORKER = 200  # fewer would not repay its start
-_STRESS_COST = 5
-_SPARE_CORES = 2  # for the process that reads and judges
 _MOST_WAITING = 32  # cases in memory, for their turn at the huge batches
-_CONTEXT_BYTES = 1 << 30
-_BYTES_AN_ELEMENT = 32  # the guards hold several copies of a case, and the pool keeps freed ones
 _SIGNAL_SECONDS = 0.2  # a signal just before a wait, or to another thread, does not end it
-
-
-def worker_count(options: Options, tasks: Sequence[Task], cores: int) -> int:
-    """Unasked, only the bundled CUDA kernels get several: a user's may not expect that."""
-    if options.workers:
-        return min(options.workers, len(tasks))
-    if not options.is_bundled or options.needs_one_worker:
-        return 1
-    largest = min(max(task.entry.elements for task in tasks), LARGE_ELEMENTS)
-    room = tasks[0].kernel.free_gpu_bytes // (_CONTEXT_BYTES + _BYTES_AN_ELEMENT * largest)
-    cases = _CASES_A_WORKER // (_STRESS_COST if options.stress else 1)
-    return max(1, min(_MOST_WORKERS, len(tasks) // cases, cores - _SPARE_CORES, room))
 
 
 Route = list[tuple[int, Sequence[Part]]]  # a worker's place, and the parts of the job that it runs
@@ -121,29 +98,6 @@ class Pool:
         """The workers exit side by side."""
         each = self.threads.map if self.threads else map
         return list(each(lambda runner: runner.finish(), self.runners))
-
-
-@contextmanager
-def open_pool(options: Options, first: Runner, tasks: Sequence[Task]) -> Iterator[Pool]:
-    """The first runner, and those further workers that load the same kernels."""
-    if options.needs_one_worker or not isinstance(first, Worker):
-        yield Pool([first], None)
-        return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    size = worker_count(options, tasks, cores or 1)
-    with ThreadPoolExecutor(size) as threads, ExitStack() as stack:
-        stack.callback(first.close)  # or its thread could wait for a kernel that hangs
-        others = [stack.enter_context(Worker(options, first.load())) for _ in range(size - 1)]
-        yield Pool([first, *filter(_can_join, others)], threads)
-
-
-def _can_join(worker: Worker) -> bool:
-    try:
-        worker.load()
-    except GateError as error:  # a GPU may admit only one process
-        say(f"note: one worker fewer: {error}")
-        return False
-    return True
 
 
 def _take(own: deque[Task], longest: deque[Task]) -> Task | None:

@@ -17,9 +17,10 @@ from typing import Any, Self
 from kernelgate.errors import GateError
 from kernelgate.processes import exit_words
 
+from ..channel import Channel
 from ..job import Job
 from ..options import DEFAULT_TIMEOUT_SECONDS, Options
-from ..protocol import Channel, Ending, Finish, Loaded, Outcome, Request
+from ..protocol import Ending, Finish, Loaded, Outcome, Request
 
 _ARGUMENTS = "-P", "-u", "-m", "kernelgate.run.worker.main"
 _MOST_STACKS = 3  # of crashes. A hunt may repeat one dozens of times
@@ -130,8 +131,7 @@ class Worker:
             raise GateError(f"{self._options.impl}: {when}, {cause}") from error
 
     def _ask(self, request: Request | Finish, seconds: float) -> Any:
-        self._channel.socket.settimeout(seconds)
-        self._channel.send(request)
+        self._channel.ask(request, seconds)
         return self._receive()
 
     def _receive(self) -> Any:
@@ -145,16 +145,17 @@ class Worker:
         environment = defaults | dict(os.environ) | options.device_environment()
         tracing = ["-X", "faulthandler"] * (self._starts < _MOST_STACKS)
         ours, theirs = socket.socketpair()
-        with self._lock, theirs:
+        with self._lock, theirs, tempfile.TemporaryFile() as shared:
             if self._is_closed:
                 raise GateError("the run has ended")
             if options.program and not self._folder:
                 self._folder = _temporary_folder()
-            self._channel = Channel(ours)
+            self._channel = Channel(ours, shared.fileno())
+            descriptors = theirs.fileno(), shared.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, *tracing, *_ARGUMENTS, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, *tracing, *_ARGUMENTS, *map(str, [*descriptors, os.getpid()])],
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a kernel's prints stay out of the report
                 start_new_session=True,  # so that its own children can be killed with it

@@ -10,7 +10,8 @@ from contextlib import suppress
 from kernelgate.errors import GateError
 from kernelgate.processes import die_with_parent
 
-from ..protocol import Channel, Finish
+from ..channel import Channel
+from ..protocol import Finish
 
 
 def answer_requests(channel: Channel) -> None:
@@ -25,7 +26,7 @@ def answer_requests(channel: Channel) -> None:
         impl = Program(load) if load.program else Functions(load)
         channel.send(impl.load())
         while not isinstance(request := channel.receive(), Finish):
-            channel.send(impl.run(request, channel.send))
+            channel.send(impl.run(request, channel.announce))
         channel.send(impl.finish())
     except GateError as error:
         channel.send(error)
@@ -40,11 +41,13 @@ def _make_cuda_context() -> None:
 
 
 if __name__ == "__main__":
-    descriptor, parent = map(int, sys.argv[1:])
+    descriptor, shared_file, parent = map(int, sys.argv[1:])
     del sys.argv[1:]
     die_with_parent()
     if os.getppid() != parent:
         sys.exit()
     os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=descriptor), shared_file)
+    os.close(shared_file)
     with suppress(ConnectionError, EOFError):  # the parent may give up at any time
-        answer_requests(Channel(socket.socket(fileno=descriptor)))
+        answer_requests(channel)
