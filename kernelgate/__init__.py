@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from kernelgate.decorator import kernel
 from kernelgate.errors import GateError, Mismatch, OutsideDomain, Unsupported
+from kernelgate.layout_changes import untimed
 
 if TYPE_CHECKING:
     from kernelgate.case import Case
 
-__all__ = ["GateError", "Mismatch", "OutsideDomain", "Unsupported", "kernel", "load"]
+__all__ = ["GateError", "Mismatch", "OutsideDomain", "Unsupported", "kernel", "load", "untimed"]
 __version__ = "0.1.0"
 
 

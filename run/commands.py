@@ -145,6 +145,7 @@ class TakesProgram(WritesReports):
 
 class _Bench(TakesProgram):
     def check_arguments(self, **given: Any) -> None:
+        del given["kernels"]
         _contenders(**given)
 
 
@@ -245,6 +246,13 @@ def header(target: Path | None) -> None:
     metavar=IMPL_METAVAR,
     help=f"{IMPL_HELP} Repeat it to compare.  [default: cuda]",
 )
+@click.option(
+    "--kernel",
+    "kernels",
+    multiple=True,
+    metavar="[!]GLOB",
+    help="Time the kernels whose IMPL:NAME matches, or with ! leave them out; repeatable.",
+)
 @select_option
 @json_option
 @baseline_option
@@ -253,14 +261,14 @@ def header(target: Path | None) -> None:
 @device_option
 @timeout_option
 @ops_option
-def bench(**given: Any) -> None:
+def bench(kernels: Sequence[str], **given: Any) -> None:
     """Check kernels, then time them on the model-sized cases, or on those that -k selects.
 
     A PROGRAM reports the time of each launch itself: see `gate header`.
     """
     from .bench.bench import run_bench
 
-    sys.exit(run_bench(_contenders(**given)))
+    sys.exit(run_bench(_contenders(**given), kernels))
 
 
 def _contenders(

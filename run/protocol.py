@@ -81,6 +81,8 @@ class BeginTiming:
 
 @dataclass(frozen=True)
 class TakeSample:
+    """Its outcome may have the samples so far."""
+
     kernel: int
 
 
@@ -94,7 +96,8 @@ class EndTiming:
 @dataclass(frozen=True)
 class TimeDevice:
     kernel: int  # whose device it is
-    work: Literal["copy", "empty launch"]
+    work: Literal["copy", "empty launch", "product"]
+    bits: int = 32  # of a product's operands
 
 
 TimingRequest = Probe | BeginTiming | TakeSample | EndTiming | TimeDevice
@@ -115,10 +118,13 @@ class Ending:
 @dataclass(frozen=True)
 class Timing:
     method: str
-    seconds: Sequence[float]  # a call, in each sample
+    seconds: Sequence[float]  # a call after an unrelated kernel, in each sample
     moved: int  # the bytes of a call's inputs and outputs
     copies: int = 1  # of the weights
     in_cache: bool = False  # those copies and the other tensors together fit there
+    chained: Sequence[float] = ()  # a call in a chain of its like, if that was timed apart
+    has_untimed_steps: bool = False
+    flops: int = 0  # of a TimeDevice's product
 
 
 @dataclass(frozen=True)

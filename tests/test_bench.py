@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from kernelgate.reader import VectorFile
+from kernelgate.run.bench.limits import Limits
+from kernelgate.run.worker.stopwatches import Stopwatches
+
 CASE = "cast_e4m3/tails/1x256"
 CAST = """
 import itertools, os, time
@@ -37,8 +41,9 @@ def casts(impl):
 
 @pytest.fixture
 def bench(gate, vectors):
-    def run(*impls, pattern=CASE):
+    def run(*impls, pattern=CASE, kernels=()):
         options = [word for impl in impls for word in ("--impl", impl)]
+        options += [word for glob in kernels for word in ("--kernel", glob)]
         return gate("bench", vectors("cast_e4m3/tails/1x25[567]"), *options, "-k", pattern)
 
     return run
@@ -111,6 +116,8 @@ def test_rates_count_each_tensor_once(bench, tmp_path):
     assert case["copy_share"] == pytest.approx(case["gb_per_s"] / limits["copy_gb_per_s"])
     assert 0.01 < limits["copy_gb_per_s"] < 1000
     assert limits["empty_launch_us"] is None
+    assert case["limit_share"] == pytest.approx(case["copy_share"])
+    assert case["chain_us"] == case["median_us"]
     assert case["batching_gain"] is None
     assert case["in_cache"]
     assert "wall clock, in cache" in ran.out
@@ -123,8 +130,75 @@ def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors)
     gains = {batch: case["batching_gain"] for batch, case in by_batch.items()}
     wanted = 2 * by_batch[1]["median_us"] / by_batch[2]["median_us"]
     assert gains == {1: None, 2: pytest.approx(wanted), 32: None}
+    assert by_batch[1]["limit_us"] > 0
     assert by_batch[1]["weight_copies"] > 1
     assert not by_batch[1]["in_cache"]
+
+
+@pytest.mark.parametrize(
+    ("globs", "timed"), [(["*:b*", "!*:b2"], ["b1"]), (["!*.py:*", "*:a"], ["cast_e4m3", "a"])]
+)
+def test_kernel_globs_apply_in_order(bench, casts, globs, timed):
+    ran = bench("cpu", casts("three.py", a="pass", b1="pass", b2="x = -x"), kernels=globs)
+    assert (ran.status, [case["kernel"] for case in ran.cases]) == (0, timed)
+
+
+@pytest.mark.parametrize(("glob", "words"), [("gpu:*", "cpu:cast_e4m3"), ("!*", "every kernel")])
+def test_kernel_globs_must_leave_a_kernel(bench, glob, words):
+    assert bench("cpu", kernels=[glob]).refused("--kernel", words)
+
+
+def test_an_untimed_step_runs_once_for_the_timing_and_is_marked(bench, casts, tmp_path):
+    step = "x = untimed(lambda: (open('steps', 'a').write('.'), untimed(x.copy))[1])"
+    body = f"untimed = kernelgate.untimed; {step}; assert untimed(int) == 0"
+    ran = bench(casts("mine.py", mine=body))
+    assert ran.status == 0 and ran.cases[0]["untimed_steps"] and "untimed steps" in ran.out
+    assert (tmp_path / "steps").read_text() == "..."  # two launches of the gate, and the timing
+
+
+def test_the_spacers_time_is_not_counted():
+    class Gpu:
+        """Each launch advances a clock. A call overlaps the one before by 1 µs."""
+
+        ON_GPU, now, last = True, 0.0, ""
+
+        def launch(self, name, micros):
+            self.now, self.last = self.now + micros - (name == self.last == "call"), name
+
+        def stall(self, cycles):
+            self.launch("spacer", 7)
+
+        def stopwatch(self, calls, capture):
+            def seconds():
+                calls()
+                self.now = 0
+                calls()
+                return self.now / 1e6
+
+            return "graph replay", seconds
+
+    gpu = Gpu()
+    stopwatches = Stopwatches(gpu, [lambda: gpu.launch("call", 3)] * 5)
+    assert stopwatches.sample() == pytest.approx((3e-6, 2e-6))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "bits"),
+    [
+        ("gemm/bf16/model/1x2048x7168", 16),
+        ("scaled_gemm/e4m3/model/1x2048x7168-row-bf16", 8),
+        ("act/mcg-2bit/model/m1-2048x1024", 8),
+        ("matvec/q4_K/model/2048x512-n1", 16),
+        ("paged_attention/bf16/model/1x1x1024-32on8x128-p16", 16),
+        ("softmax/f32/model/8192x4096", 32),
+    ],
+)
+def test_the_limit_takes_the_product_rate_of_the_operands(vectors, pattern, bits):
+    with VectorFile(vectors(pattern)) as file:
+        (entry,) = file.entries
+    limits = Limits(1000, 1, {16: 2, 32: 1})
+    assert limits.least_us(entry, 0) == pytest.approx(entry.flops / (32 / bits) / 1e6 + 1)
+    assert limits.least_us(entry, 10**12) == pytest.approx(1e6 + 1)
 
 
 def test_an_interrupted_run_keeps_its_figures(bench, casts, tmp_path):

@@ -1,11 +1,11 @@
 """`gate bench`: checks each kernel on a case, times it, and checks the timed outputs too."""
 
 import json
-import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from kernelgate import __version__
@@ -35,10 +35,12 @@ from ..verdict import judge, launch
 from ..worker.compare import first_change
 from . import rates
 from .baseline import Baseline
-from .rates import Limits, Timed
+from .limits import Limits, measure_limits
+from .rates import Timed
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 15
 _SECONDS_OF_ROUNDS = 0.2  # a case of slow kernels gets fewer
+_STEADY_SPREAD = 0.02  # and so does one whose samples agree this well
 _RACES_IF_SLOWER = 3
 
 
@@ -49,6 +51,13 @@ class _Entrant:
     options: Options
     worker: Worker
     task: Task
+
+    @property
+    def name(self) -> str:
+        return f"{self.options.impl}:{self.task.kernel.name}"
+
+    def time_device(self, *work: Any) -> Timing | None:
+        return self.worker.run(TimeDevice(self.task.kernel_index, *work)).timing
 
 
 class _Attempt:
@@ -74,6 +83,13 @@ class _Attempt:
             self.result = probed
         return probed.verdict == "pass"
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether more samples would add nothing."""
+        if self.result.verdict != "pass":
+            return True
+        return self.timing is not None and rates.spread_of(self.timing) < _STEADY_SPREAD
+
     def advance(self, request: TimingRequest) -> None:
         if self.result.verdict == "pass":
             outcome = self.entrant.worker.run(request)
@@ -90,8 +106,11 @@ class _Attempt:
         return self.result
 
 
-def run_bench(contenders: Sequence[Options]) -> int:
-    """The contenders differ only in their kernels. Ratios are to the first."""
+def run_bench(contenders: Sequence[Options], kernels: Sequence[str] = ()) -> int:
+    """The contenders differ only in their kernels. Ratios are to the first.
+
+    kernels: the globs of --kernel.
+    """
     start, options = time.perf_counter(), contenders[0]
     _write_json(contenders, complete=False, cases=[])
     read_side_files(options)
@@ -100,9 +119,8 @@ def run_bench(contenders: Sequence[Options]) -> int:
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
         selection = _worth_timing(options, stack.enter_context(selected(options)))
-        heats = _heats(contenders, workers, selection)
-        on_each_device = {one.task.kernel.device: one for heat in heats for one in heat}
-        limits = {device: _limits(entrant) for device, entrant in on_each_device.items()}
+        heats = _chosen(_heats(contenders, workers, selection), kernels)
+        limits = _limits(heats)
         width = max(len(heat[0].task.entry.id) for heat in heats)
         say(*(found.line(device) for device, found in limits.items()), rates.heading(width))
 
@@ -120,8 +138,8 @@ def run_bench(contenders: Sequence[Options]) -> int:
                     step()
             planned = len(results)
             for contender, worker in zip(contenders, workers, strict=True):
-                last = next(one for one in reversed(results) if one.impl == contender.impl)
-                for fault in faults_at_exit([worker.finish()], last):
+                own = [one for one in results if one.impl == contender.impl]
+                for fault in faults_at_exit([worker.finish()], own[-1]) if own else ():
                     results.append(fault)
                     say(*failure_lines(contender, fault))
             summary = summary_lines(options, results, planned, time.perf_counter() - start)
@@ -141,7 +159,7 @@ def run_bench(contenders: Sequence[Options]) -> int:
     by_impl = [[one for one in results if one.impl == contender.impl] for contender in contenders]
     if baseline and (any(map(baseline.is_slower, cells)) or baseline.untimed(ids, cells)):
         return 1
-    return conclude(options, *by_impl)
+    return conclude(options, *filter(None, by_impl))
 
 
 def _write_json(contenders: Sequence[Options], **values: Any) -> None:
@@ -184,13 +202,27 @@ def _heats(
     return [heat for heat in heats.values() if heat]
 
 
-def _limits(entrant: _Entrant) -> Limits:
-    copy = entrant.worker.run(TimeDevice(entrant.task.kernel_index, "copy")).timing
-    empty = entrant.worker.run(TimeDevice(entrant.task.kernel_index, "empty launch")).timing
-    return Limits(
-        copy_gb_per_s=1e-9 * copy.moved / statistics.median(copy.seconds) if copy else None,
-        empty_launch_us=1e6 * statistics.median(empty.seconds) if empty else None,
-    )
+def _chosen(heats: Sequence[Sequence[_Entrant]], globs: Sequence[str]) -> list[list[_Entrant]]:
+    """Each GLOB adds kernels and each !GLOB removes some, from all if it comes first."""
+    entered = {one.name for heat in heats for one in heat}
+    kept = set() if globs and not globs[0].startswith("!") else set(entered)
+    for glob in globs:
+        found = {name for name in entered if fnmatchcase(name, glob.removeprefix("!"))}
+        if glob.startswith("!"):
+            kept -= found
+        elif found:
+            kept |= found
+        else:
+            have = ", ".join(sorted(entered))
+            raise GateError(f"--kernel {glob!r} selects no kernel; the cases have {have}")
+    if not kept:
+        raise GateError("--kernel leaves out every kernel")
+    return [some for heat in heats if (some := [one for one in heat if one.name in kept])]
+
+
+def _limits(heats: Sequence[Sequence[_Entrant]]) -> dict[str, Limits]:
+    devices = {one.task.kernel.device: one.time_device for heat in heats for one in heat}
+    return measure_limits(devices, [heat[0].task.entry for heat in heats])
 
 
 def _race_until_sure(
@@ -216,7 +248,8 @@ def _race(heat: Sequence[_Entrant]) -> list[_Attempt]:
         attempt.advance(BeginTiming(attempt.job, capture))
     start = time.perf_counter()
     for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS_OF_ROUNDS:
+        is_late = time.perf_counter() - start > _SECONDS_OF_ROUNDS
+        if done >= _FEWEST_ROUNDS and (is_late or all(one.is_steady for one in attempts)):
             break
         for attempt in attempts:
             attempt.advance(TakeSample(attempt.job.kernel))

@@ -11,26 +11,16 @@ from kernelgate.terminal import count
 from ..plan import Task
 from ..protocol import Timing
 from ..results import Result
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What bounds any kernel on a device. None where it could not be measured."""
-
-    copy_gb_per_s: float | None  # counting bytes read and bytes written
-    empty_launch_us: float | None
-
-    def line(self, device: str) -> str:
-        known = [f"copies at {self.copy_gb_per_s:,.1f} GB/s"] if self.copy_gb_per_s else []
-        if self.empty_launch_us:
-            known.append(f"an empty launch takes {self.empty_launch_us:.2f} µs")
-        return "; ".join([f"device: {device}", *known])
+from .limits import Limits
 
 
 @dataclass(frozen=True)
 class Speed:
-    median_us: float
+    median_us: float  # of a call that follows an unrelated kernel, as all below but `chain_us`
+    chain_us: float  # of a call that follows its like
     spread: float  # between the quartiles, over the median
+    limit_us: float | None
+    limit_share: float | None
     gb_per_s: float  # of each input and output, once
     tflop_per_s: float
     copy_share: float | None
@@ -38,6 +28,7 @@ class Speed:
     samples: int
     weight_copies: int
     in_cache: bool
+    untimed_steps: bool
     batch: int | None
     batching_gain: float | None = None  # the time of `batch` calls with one row, over this
     ratio: float | None = None  # this time over the first implementation's best
@@ -100,12 +91,20 @@ def related(heat: Sequence[Timed], earlier: Sequence[Sequence[Timed]], first: st
     return [replace(one, speed=completed(one)) for one in heat]
 
 
-def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed:
+def spread_of(timing: Timing) -> float:
     low, median, high = statistics.quantiles(timing.seconds, method="inclusive")
+    return (high - low) / median
+
+
+def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed:
+    median, limit_us = statistics.median(timing.seconds), limits.least_us(task.entry, timing.moved)
     gb_per_s = timing.moved / median / 1e9
     found = Speed(
         median_us=median * 1e6,
-        spread=(high - low) / median,
+        chain_us=statistics.median(timing.chained or timing.seconds) * 1e6,
+        spread=spread_of(timing),
+        limit_us=limit_us,
+        limit_share=limit_us / (median * 1e6) if limit_us else None,
         gb_per_s=gb_per_s,
         tflop_per_s=(task.entry.flops or 0) / median / 1e12,
         copy_share=gb_per_s / limits.copy_gb_per_s if limits.copy_gb_per_s else None,
@@ -113,6 +112,7 @@ def measure(task: Task, result: Result, timing: Timing, limits: Limits) -> Timed
         samples=len(timing.seconds),
         weight_copies=timing.copies,
         in_cache=timing.in_cache,
+        untimed_steps=timing.has_untimed_steps,
         batch=rows_in_batch(task.entry),
     )
     return Timed(task, result, found)
@@ -168,6 +168,9 @@ def _comparison(pairs: Sequence[tuple[Timed, Timed]]) -> Comparison:
 _COLUMNS = (
     ("µs", "median_us", ".2f"),
     ("spread", "spread", ".1%"),
+    ("chain µs", "chain_us", ".2f"),
+    ("limit µs", "limit_us", ".2f"),
+    ("of limit", "limit_share", ".0%"),
     ("GB/s", "gb_per_s", ".1f"),
     ("of copy", "copy_share", ".0%"),
     ("TFLOP/s", "tflop_per_s", ".2f"),
@@ -185,4 +188,5 @@ def row(one: Timed, width: int) -> str:
     cells = "".join(f" {'' if value is None else format(value, spec):>8}" for value, spec in values)
     result = one.result
     kernel = f"{result.impl}:{result.kernel}, profile {result.profile}, {one.speed.method}"
-    return f"{result.id:{width}}{cells}  {kernel}" + ", in cache" * one.speed.in_cache
+    marks = ", in cache" * one.speed.in_cache + ", untimed steps" * one.speed.untimed_steps
+    return f"{result.id:{width}}{cells}  {kernel}{marks}"

@@ -89,9 +89,9 @@ def scratch_buffer(library: Library, size: int, placement: Placement) -> Buffer:
 
 
 class Resident:
-    """A job's weights, uploaded and prepared once."""
+    """A job's weights, uploaded and prepared once. Only `watched` ones can be checked or copied."""
 
-    def __init__(self, kernel: Kernel, library: Library, job: Job) -> None:
+    def __init__(self, kernel: Kernel, library: Library, job: Job, watched: bool = True) -> None:
         self.buffers = {
             name: Buffer.holding(library, name, tiled, Placement())
             for name, tiled in job.inputs.items()
@@ -106,7 +106,8 @@ class Resident:
             self.prepared = prepare()
             library.synchronize()
             self.arguments |= self.prepared
-            for name in prepare.keywords.keys() & self.buffers:  # it may repack them in place
+            repacked = prepare.keywords.keys() & self.buffers  # perhaps, and in place
+            for name in repacked if watched else ():
                 self.buffers[name].content = self.buffers[name].read()
 
     def check_unchanged(self) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 Action = Callable[[], object]
+GRAPH_REPLAY = "graph replay"
+_HEAD_START_CYCLES = 100_000  # in which the host queues the rest of a sample
 
 
 def finished(calls: Action, synchronize: Action) -> Callable[[], None]:
@@ -20,6 +22,7 @@ def event_stopwatch(
     *,
     event: Callable[[], Any],
     elapsed_ms: Callable[[Any, Any], float],
+    stall: Callable[[int], None],
     synchronize: Action,
 ) -> tuple[str, Callable[[], float]]:
     """A library's `stopwatch`. `replay` is of the calls' graph, if there is one."""
@@ -28,11 +31,12 @@ def event_stopwatch(
     work = replay or finished(calls, synchronize)
 
     def seconds() -> float:
-        work()  # a replay keeps the GPU busy, so that the next one's latency is not timed
+        stall(_HEAD_START_CYCLES)
+        work()  # warms the caches, and keeps the GPU busy so that no launch latency is timed
         start.record()
         work()
         end.record()
         synchronize()
         return elapsed_ms(start, end) / 1e3
 
-    return "graph replay" if replay else "events", seconds
+    return GRAPH_REPLAY if replay else "events", seconds

@@ -197,5 +197,6 @@ def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Cal
         captured(calls) if capture else None,
         event=cupy.cuda.Event,
         elapsed_ms=cupy.cuda.get_elapsed_time,
+        stall=stall,
         synchronize=synchronize,
     )

@@ -142,5 +142,6 @@ def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Cal
         captured(calls) if capture else None,
         event=lambda: torch.cuda.Event(enable_timing=True),
         elapsed_ms=torch.cuda.Event.elapsed_time,
+        stall=stall,
         synchronize=synchronize,
     )
