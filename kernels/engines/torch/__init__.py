@@ -1,5 +1,9 @@
 """PyTorch's own operators, on its accelerator if it has one: gate run vectors --impl torch"""
 
+import importlib
+
+import kernelgate
+
 from .._devices import TORCH, left_out
 
 refuse_if_changed = TORCH.refuse_if_changed
@@ -17,7 +21,14 @@ FINDINGS = [
     ),
 ]
 
-from . import attention, experts, products, rope, router, rows, sampling, state, steps  # noqa: E402, F401
+_OPERATORS = "attention experts products rope router rows sampling state steps"
+
+
+def load(part: str | None) -> None:
+    if part not in (None, "compiled"):
+        raise kernelgate.GateError("its only part is torch:compiled")
+    for module in (part or _OPERATORS).split():
+        importlib.import_module(f"{__name__}.{module}")
 
 
 def notes() -> list[str]:
