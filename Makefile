@@ -9,7 +9,19 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13))
 STAGE := build/release
 LOWEST := build/lowest
 
-.PHONY: gate vectors peers other-models bench test lowest lint lock release
+# vLLM brings PyTorch and FlashInfer.
+PEER_PACKAGES := vllm==0.36.0 fla-core==0.6.2
+BENCH_IMPLS := cuda torch torch:compiled vllm flashinfer fla ggml:cuda exllamav3
+# Left out: fallbacks, copies of another engine's kernel, and calls that go through the host.
+BENCH_KERNELS := !ggml:* ggml:cuda:matvec_on_device !*:fused_add_* \
+  !torch:math !torch:efficient !torch:flash* !torch:linear_f32_sums !torch:index_copy !torch:conv1d \
+  !torch:stable_sort !torch:onnx_rotary !torch:topk_softmax !torch:multinomial !torch:glu \
+  !vllm:native* !vllm:pytorch_* !vllm:triton_* vllm:triton_filter !vllm:*_batch_invariant \
+  !vllm:fused_experts_fp8 !vllm:grouped_topk_bf16 !vllm:chunk !vllm:gumbel \
+  !flashinfer:prefill_fa2 !flashinfer:mla_fa2 !flashinfer:decode !flashinfer:renorm_then_min_p \
+  !fla:* fla:chunk fla:fused_recurrent fla:causal_conv1d*
+
+.PHONY: gate vectors peers cells bench test lowest lint lock release
 
 gate: vectors $(if $(CUDA),$(VENV)/.$(GPU_EXTRA))
 ifeq ($(CUDA),)
@@ -25,20 +37,16 @@ vectors: $(VENV)/.base
 peers: $(VENV)/.base
 	@test -n "$(CUDA)" || { echo "No NVIDIA GPU found: the peers are built for the one at hand."; false; }
 	@command -v nvcc > /dev/null || { echo "No nvcc on the path: the peers need the CUDA 13 toolkit."; false; }
-	$(BIN)/pip install -q 'torch==2.11.*' matplotlib
+	$(BIN)/pip install -q $(PEER_PACKAGES) matplotlib
 	$(MAKE) -j$$(nproc) -f peers/build.mk PYTHON=$(BIN)/python
 
-other-models: $(VENV)/.base
-	$(BIN)/python benchmarks/other_models.py build/other-models
-
-BENCH_CASES := act/* matvec/*/4096x14336-* matvec/q4_K/model/8192x2048-* matvec/*/model/*/* \
-  router/* rmsnorm/* softmax/* rope* dequantize/*
-BENCH_IMPLS := cuda peers/exllamav3_speed.py peers/ggml_cuda.py peers/torch_speed.py
+cells: $(VENV)/.base
+	$(BIN)/python benchmarks/cells.py build/cells
 
 # Status 1 is a failed kernel. It gets no time, and the page says so.
-bench: peers vectors other-models $(VENV)/.$(or $(GPU_EXTRA),base)
-	$(BIN)/gate bench vectors build/other-models $(BENCH_CASES:%=-k '%') $(BENCH_IMPLS:%=--impl %) \
-	  --json build/bench.json --timeout 300; \
+bench: peers cells $(VENV)/.$(or $(GPU_EXTRA),base)
+	GGML_LIB_DIR=build/peers PYTHONPATH=build/peers $(BIN)/gate bench build/cells \
+	  $(BENCH_IMPLS:%=--impl %) $(BENCH_KERNELS:%=--kernel '%') --json build/bench.json --timeout 900; \
 	  status=$$?; [ $$status -le 1 ] && $(BIN)/python benchmarks/speed_page.py build/bench.json && exit $$status
 
 test: $(VENV)/.dev $(VENV)/.$(or $(GPU_EXTRA),nvrtc)
