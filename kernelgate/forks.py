@@ -38,7 +38,7 @@ def forked(
             pool.submit(_work_on, [])
             yield lambda items: pool.submit(_work_on, items)
         except BrokenExecutor as error:
-            cause = "a process of the generator was killed, perhaps for its memory"
+            cause = "a process that worked for this one was killed, perhaps for its memory"
             raise GateError(cause) from error
         finally:
             is_over.set()  # a process that was killed while it wrote would leave the pool waiting

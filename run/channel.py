@@ -46,7 +46,7 @@ class Channel:
     def ask(self, request: object, seconds: float) -> None:
         """Send it, and wait. Raises TimeoutError after so long without an answer or a notice."""
         self.announce(NextLaunch())
-        self.socket.settimeout(seconds)
+        self._set_timeout(seconds)
         self.send(request)
         posted, left = self._posted, seconds
         try:
@@ -55,14 +55,18 @@ class Channel:
                     raise TimeoutError
                 left = posted + seconds - time.monotonic()
         finally:
-            self.socket.settimeout(seconds)
+            self._set_timeout(seconds)
 
     @property
     def _posted(self) -> float:
         return float(_NOTICE.unpack(self._notice)[0])
 
+    def _set_timeout(self, seconds: float) -> None:
+        if self.socket.gettimeout() != seconds:  # a system call would hand the GIL to others
+            self.socket.settimeout(seconds)
+
     def _has_message(self, within: float) -> bool:
-        self.socket.settimeout(max(within, 1e-3))
+        self._set_timeout(max(within, 1e-3))
         with suppress(TimeoutError):
             self.socket.recv(1, socket.MSG_PEEK)
             return True

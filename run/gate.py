@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -59,10 +59,10 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
         say(*plan.header, *(f"note: {note}" for note in plan.notes))
         bar = progress("cases", len(plan.tasks))  # it would draw over a debugger's prompt
         with (
-            workers.pool_for(plan.tasks) as pool,
+            workers.pool_for(plan.tasks, files.known, has_no_others=True) as pool,
             nullcontext(lambda: None) if options.in_process else bar as step,
         ):
-            _run_kernels(pool, options, plan.by_kernel(), files.known, step, findings)
+            _run_kernels(pool, options, plan.by_kernel(), step, findings)
             endings = pool.finish()
     has_all = len(results) == len(plan.tasks)
     if baseline:
@@ -126,7 +126,6 @@ def _run_kernels(
     pool: Pool,
     options: Options,
     by_kernel: Sequence[Sequence[Task]],
-    known: Mapping[str, str],
     step: Callable[[], None],
     findings: Findings,
 ) -> None:
@@ -134,7 +133,7 @@ def _run_kernels(
     tallies = {tasks[0].group: _Tally(tasks) for tasks in by_kernel}
     waiting = deque(tallies.values())
     try:
-        for one in pool.run_tasks(options, list(chain(*by_kernel)), known):
+        for one in pool.run_tasks(list(chain(*by_kernel))):
             tallies[one.task.group].add(one)
             step()
             for note in (note for note in one.notes if note not in findings.notes):

@@ -107,8 +107,8 @@ def test_huge_batches_run_one_at_a_time(gate, impl, tmp_path):
     assert sum("past-65535-rows" in record["guards"] for record in ran.cases) >= 3
 
 
-@pytest.mark.parametrize("flags", [[], ["--stress"]])
-def test_workers_share_a_case_and_only_its_huge_batches_wait(gate, impl, tmp_path, flags):
+@pytest.mark.parametrize(("workers", "flags"), [(3, []), (4, ["--stress"])])
+def test_workers_share_a_case_and_only_its_huge_batches_wait(gate, impl, tmp_path, workers, flags):
     mine = impl("""
         import os, time
         @kernelgate.kernel("softmax")
@@ -119,8 +119,8 @@ def test_workers_share_a_case_and_only_its_huge_batches_wait(gate, impl, tmp_pat
             y[65535:] *= x.itemsize == 2
     """)
     write_vectors(tmp_path / "a.h5", cases("softmax/*/tails/*x3[12]"), {})
-    three = gate("run", "a.h5", "--impl", mine, "--workers", 3, *flags)
+    many = gate("run", "a.h5", "--impl", mine, "--workers", workers, *flags)
     assert [len([*tmp_path.glob(f"{size}-*")]) for size in ("small", "huge")] == [3, 1]
     one = gate("run", "a.h5", "--impl", mine, *flags)
     assert set(one.verdicts) == {"pass", "fail"}
-    assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in three.cases]
+    assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in many.cases]

@@ -3,9 +3,13 @@
 import re
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,9 +18,12 @@ from hypothesis import strategies as st
 
 from kernelgate import GateError
 from kernelgate.decorator import Promises
+from kernelgate.marks import HUGE, STREAMS
 from kernelgate.reader import VectorFile, verify_all
+from kernelgate.run.job import PARTS
 from kernelgate.run.options import Options
 from kernelgate.run.plan import make_plan, selected
+from kernelgate.run.pool.judges import Judge
 from kernelgate.run.pool.schedule import Pool
 from kernelgate.run.pool.worker import Worker
 from kernelgate.run.pool.workers import Workers, worker_count
@@ -62,12 +69,36 @@ class Member:
         return Outcome("skip", [job.id])
 
 
-@given(st.lists(st.sampled_from([0, 1e-4, 1e-3]), min_size=1, max_size=4))
+def run_on(members, tasks, **options):
+    with ExitStack() as stack:
+        threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in members]
+        return list(Pool(members, threads, Judge(Options([], **options), {})).run_tasks(tasks))
+
+
+@given(st.integers(1, 6), st.booleans(), st.sampled_from([1, 256]))
+def test_the_parts_of_a_case_run_in_order_and_the_huge_ones_on_the_first(tasks, size, stress, most):
+    ran = defaultdict(list)
+
+    def run(place, job):
+        assert [*getattr(job.earlier, "guards", ())] == ran[job.id]
+        assert place == 0 or "huge" not in job.parts or not (stress or HUGE & {*job.marks})
+        ran[job.id] += job.parts
+        return Outcome(guards=[*ran[job.id]])
+
+    members = [SimpleNamespace(run=partial(run, place)) for place in range(size)]
+    with mock.patch("kernelgate.run.pool.schedule._MOST_WAITING", most):
+        finished = run_on(members, tasks, stress=stress)
+    assert len(finished) == len(tasks) and any(HUGE & {*task.entry.marks} for task in tasks)
+    for one in finished:
+        has_streams = stress or STREAMS in one.task.entry.marks
+        assert one.result.guards in ([*PARTS], [*PARTS[: 2 + has_streams]])
+
+
+@given(st.lists(st.sampled_from([0, 1e-4, 1e-3]), min_size=1, max_size=5))
 def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
     all_busy, ids = threading.Barrier(len(paces)), [task.entry.id for task in tasks]
     members = [Member(all_busy, seconds) for seconds in paces]
-    with ThreadPoolExecutor(len(members)) as threads:
-        finished = list(Pool(members, threads).run_tasks(Options([]), tasks, {}))
+    finished = run_on(members, [replace(t, entry=replace(t.entry, marks=())) for t in tasks])
     assert sorted(one.result.id for one in finished) == sorted(ids)
     assert all(one.result.lines == [one.task.entry.id] for one in finished)
     assert sorted(case_id for member in members for case_id in member.started) == sorted(ids)
@@ -118,20 +149,20 @@ def test_workers_that_start_early_are_those_of_the_pool(
     with Workers(Options([]), Worker()) as workers:
         workers.start_early(cases)
         assert len(started) == 1 + early
-        with workers.pool_for([replace(tasks[0], kernel=kernel)] * cases) as pool:
+        with workers.pool_for([replace(tasks[0], kernel=kernel)] * cases, {}) as pool:
             assert pool.runners == started and len(started) == cases // 200
     assert not started
 
 
-def test_the_report_is_that_of_one_worker(gate, impl, path):
-    mine = impl(WRONG_ON_ODD_WIDTHS)
-    one, three = (gate("run", path, "--impl", mine, "--workers", n) for n in (1, 3))
+@pytest.mark.parametrize("workers", [3, 4])  # from 4 on, forks judge
+def test_the_report_is_that_of_one_worker(gate, impl, path, tmp_path, workers):
+    (tmp_path / "known").write_text("cast_e4m3/every-value/* on purpose")
+    flags = "--impl", impl(WRONG_ON_ODD_WIDTHS), "--known-failures", "known", "--save-failures", "f"
+    one, many = (gate("run", path, *flags, "--workers", n) for n in (1, workers))
     assert set(one.verdicts) == {"pass", "fail"}
-    timeless = [
-        re.sub(r"(?m)^(failing|cases): .*\n| in .* s$", "", ran.out) for ran in (one, three)
-    ]
-    assert timeless[0] == timeless[1]
-    assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in three.cases]
+    timeless = [re.sub(r"(?m)^(failing|cases): .*\n| in .* s$", "", ran.out) for ran in (one, many)]
+    assert timeless[0] == timeless[1] and "known" in one.out
+    assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in many.cases]
 
 
 def test_no_worker_waits_for_the_last_case_of_a_kernel(gate, impl, vectors):

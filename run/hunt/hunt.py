@@ -100,6 +100,7 @@ class _Hunt:
         options, terms, findings = self._options, self._terms, self._findings
         began = time.perf_counter()
         _check_folder(terms.folder)
+        known = read_known_failures(options.known_failures)
         self._begin(runner)
         builders = min(usable_cores(), _ROUNDS_AHEAD * _ROUND_COST // _WISHES_A_JOB)
         self._start, faults = time.monotonic(), []
@@ -108,7 +109,7 @@ class _Hunt:
                 submit = stack.enter_context(forked(self._build, builders))
                 endless = list(findings.planned) * 1000
                 workers = stack.enter_context(Workers(options, runner))
-                pool = stack.enter_context(workers.pool_for(endless))
+                pool = stack.enter_context(workers.pool_for(endless, known))
                 show = stack.enter_context(progress(*self._measure()[::2]))
                 self._chase(pool, self._rounds(submit), show)
                 endings = pool.finish()
@@ -131,7 +132,6 @@ class _Hunt:
 
     def _begin(self, runner: Runner) -> None:
         options, terms, findings = self._options, self._terms, self._findings
-        known = read_known_failures(options.known_failures)
         spaces = _spaces(options, terms.names, runner)
         plan = _plan(options, spaces, terms.seed, loaded := runner.load())
         findings.planned, findings.notes = plan.tasks, plan.notes if terms.names else loaded.notes
@@ -139,7 +139,7 @@ class _Hunt:
         for task in plan.tasks:
             space = spaces[task.entry.op]
             points = Points(space, task.profile, task.kernel.on_gpu)
-            quarry = Quarry(options, known, task, points, terms.seed)
+            quarry = Quarry(options, task, points, terms.seed)
             order = Order(space, terms.seed, options.shard, quarry.unnamed())
             self._chases.append(_Chase(quarry, order, Finds(quarry, terms.folder), Coverage(order)))
         say(*dict.fromkeys(f"device: {task.kernel.device}" for task in plan.tasks))

@@ -1,6 +1,6 @@
 """One kernel under a hunt."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,6 @@ from .points import Points
 @dataclass(frozen=True)
 class Quarry:
     options: Options
-    known: Mapping[str, str]  # the known failures
     task: Task  # its kernel and its profile
     points: Points
     seed: int
@@ -51,7 +50,7 @@ class Quarry:
     def run(
         self, pool: Pool, cases: Sequence[Case], is_over: Callable[[], bool] = lambda: False
     ) -> Iterator[Finished]:
-        return pool.run_tasks(self.options, self.tasks(cases), self.known, is_over)
+        return pool.run_tasks(self.tasks(cases), is_over)
 
     def fails_alone(self, cases: Sequence[Case]) -> bool:
         """Whether the last of these fails in a new process, as it must on a replay."""

@@ -5,9 +5,11 @@ therefore share one GPU.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 
 from kernelgate.marks import STREAMS
 
@@ -15,10 +17,12 @@ from ..job import LARGE_ELEMENTS, PARTS, Part
 from ..options import Options
 from ..plan import Task
 from ..protocol import Ending
-from ..verdict import Answered, Finished, judge, launch_parts, run_task
+from ..verdict import Answered, Finished, launch_parts, run_task
+from .judges import Judge
 from .runners import Runner
 
-_MOST_WAITING = 32  # cases in memory, for their turn at the huge batches
+MANY_WORKERS = 4  # so many would wait for this process, so each is given its next job early
+_MOST_WAITING = 256  # cases in memory, for their turn at the huge batches
 _SIGNAL_SECONDS = 0.2  # a signal just before a wait, or to another thread, does not end it
 
 
@@ -38,57 +42,67 @@ def _route(options: Options, task: Task, place: int) -> Route:
 @dataclass(frozen=True)
 class Pool:
     runners: Sequence[Runner]
-    threads: ThreadPoolExecutor | None  # one for each runner; None to use the caller's
+    threads: Sequence[ThreadPoolExecutor]  # one thread for each runner; none to use the caller's
+    judge: Judge
 
     def run_tasks(
-        self,
-        options: Options,
-        tasks: Sequence[Task],
-        known: Mapping[str, str],
-        is_over: Callable[[], bool] = lambda: False,
+        self, tasks: Sequence[Task], is_over: Callable[[], bool] = lambda: False
     ) -> Iterator[Finished]:
         """In the order in which they finish. Without threads, each waits for the last's verdict.
 
-        No task starts once `is_over`.
+        No task is taken up once `is_over`.
         """
-        if not (threads := self.threads):
-            yield from (
-                run_task(self.runners[0], options, t, known) for t in tasks if not is_over()
-            )
-            return
-        shares: list[deque[Task]] = [deque() for _ in self.runners]
-        shares[0] += tasks
-        waiting: list[deque[tuple[Answered, Route]]] = [deque() for _ in self.runners]
-        running: dict[Future[Answered], Route] = {}
-        idle = set(range(len(self.runners)))
+        if self.threads:
+            return self.judge.verdicts(self._answers(tasks, is_over))
+        options, known = self.judge.options, self.judge.known
+        return (run_task(self.runners[0], options, t, known) for t in tasks if not is_over())
+
+    def _answers(
+        self, tasks: Sequence[Task], is_over: Callable[[], bool]
+    ) -> Iterator[list[Answered]]:
+        options, size = self.judge.options, len(self.runners)
+        shares: list[deque[Task]] = [deque(tasks), *(deque() for _ in range(size - 1))]
+        waiting: list[deque[tuple[Answered, Route]]] = [deque() for _ in range(size)]
+        ended: SimpleQueue[tuple[Route, Future[Answered]]] = SimpleQueue()
+        given = [0] * size
         huge_to_come = sum(task.is_huge(options) for task in tasks)
 
-        def start_next(place: int) -> None:
-            while not (waiting[place] or len(waiting[0]) >= _MOST_WAITING or is_over()):
-                if not (task := _take(shares[place], max(shares, key=len))):
-                    break
-                case = task.vectors.read(task.entry)  # here, as a file serves one thread at a time
+        def take_up(place: int) -> bool:
+            # A case that compiles would keep the first worker from the others' huge batches.
+            is_kept_free = place == 0 and size >= MANY_WORKERS and huge_to_come
+            if is_kept_free or len(waiting[0]) >= _MOST_WAITING or is_over():
+                return False
+            if task := _take(shares[place], max(shares, key=len)):
                 route = _route(options, task, place)
-                waiting[route[0][0]].append((Answered(task, case), route))
-            if waiting[place]:
-                so_far, route = waiting[place].popleft()
-                keeps_reserve = huge_to_come > so_far.task.is_huge(options)
-                work = self.runners[place], options, so_far, route[0][1], keeps_reserve
-                running[threads.submit(launch_parts, *work)] = route
-                idle.remove(place)
+                # Read here, as a file serves one thread at a time.
+                waiting[route[0][0]].append((Answered(task, self.judge.read(task)), route))
+            return bool(task)
+
+        def give(place: int) -> None:
+            while not waiting[place]:
+                if not take_up(place):
+                    return
+            so_far, route = waiting[place].popleft()
+            keeps_reserve = huge_to_come > so_far.task.is_huge(options)
+            work = self.runners[place], options, so_far, route[0][1], keeps_reserve
+            future = self.threads[place].submit(launch_parts, *work)
+            future.add_done_callback(lambda future: ended.put((route, future)))
+            given[place] += 1
 
         done: list[Answered] = []
         while True:
-            for place in sorted(idle, reverse=True):  # the others may leave work for the first
-                start_next(place)
-            yield from (judge(options, answered, known) for answered in done)
-            if not running:
+            for depth in range(2 if size >= MANY_WORKERS else 1):
+                for place in reversed(range(size)):  # the others may leave work for the first
+                    if given[place] <= depth:
+                        give(place)
+            yield done
+            if not any(given):
                 return
             done = []
-            for future in wait(running, _SIGNAL_SECONDS, FIRST_COMPLETED).done:
-                answered, ((place, _), *rest) = future.result(), running.pop(future)
-                idle.add(place)
-                if rest and not answered.outcome.verdict:
+            with suppress(Empty):
+                ((place, _), *rest), future = ended.get(timeout=_SIGNAL_SECONDS)
+                given[place] -= 1
+                if not (answered := future.result()).outcome.verdict and rest:
                     waiting[rest[0][0]].append((answered, rest))
                 else:
                     done.append(answered)
@@ -96,8 +110,9 @@ class Pool:
 
     def finish(self) -> list[Ending]:
         """The workers exit side by side."""
-        each = self.threads.map if self.threads else map
-        return list(each(lambda runner: runner.finish(), self.runners))
+        pairs = zip(self.threads, self.runners, strict=False)
+        futures = [thread.submit(runner.finish) for thread, runner in pairs]
+        return [future.result() for future in futures] or [self.runners[0].finish()]
 
 
 def _take(own: deque[Task], longest: deque[Task]) -> Task | None:

@@ -1,6 +1,6 @@
 """How many workers a run gets, and their start."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Self
@@ -12,12 +12,13 @@ from kernelgate.terminal import say
 from ..job import LARGE_ELEMENTS
 from ..options import Options
 from ..plan import Task
+from .judges import Judge, forked_judges
 from .runners import Runner
-from .schedule import Pool
+from .schedule import MANY_WORKERS, Pool
 from .worker import Worker
 
 _CASES_A_WORKER, _STRESSED_CASES_A_WORKER = 200, 40  # fewer would not repay its start
-_SPARE_CORES = 2  # for the process that reads and judges
+_SPARE_CORES = 2  # for reading and judging
 _CONTEXT_BYTES = 1 << 30
 _BYTES_AN_ELEMENT = 32  # the guards hold several copies of a case, and the pool keeps freed ones
 
@@ -70,16 +71,23 @@ class Workers:
             self._others.append(self._closing.enter_context(worker))
 
     @contextmanager
-    def pool_for(self, tasks: Sequence[Task]) -> Iterator[Pool]:
-        first = self._first
+    def pool_for(
+        self, tasks: Sequence[Task], known: Mapping[str, str], *, has_no_others: bool = False
+    ) -> Iterator[Pool]:
+        """has_no_others: the pool will get these very tasks."""
+        first, judge = self._first, Judge(self._options, known)
         if self._options.needs_one_worker or not isinstance(first, Worker):
-            yield Pool([first], None)
+            yield Pool([first], (), judge)
             return
         self._start(worker_count(self._options, tasks, usable_cores()))
         self._closing.callback(first.close)
-        # The workers close first, or a thread could wait for a kernel that hangs.
-        with ThreadPoolExecutor(1 + len(self._others)) as threads, self._closing:
-            yield Pool([first, *filter(_can_join, self._others)], threads)
+        with ExitStack() as stack:
+            if has_no_others and 1 + len(self._others) >= MANY_WORKERS:
+                judge = stack.enter_context(forked_judges(judge, tasks))
+            runners = [first, *filter(_can_join, self._others)]
+            threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in runners]
+            with self._closing:  # first, or a thread could wait for a kernel that hangs
+                yield Pool(runners, threads, judge)
 
 
 def _can_join(worker: Worker) -> bool:
