@@ -123,12 +123,12 @@ def matvec(kernel):
 
     shapes = [(1, 256, HUGE // 256), (33, 768, 1), (33, 768, 13), (1 << 20, 256, 7)]
     shapes += [(4096, 14336, 1), (4096, 14336, 100), (16, 1 << 20, 3)]
-    for (rows, cols, n), qtype in product(shapes, ["f32", *matvec._FORMATS]):
+    for (rows, cols, n), qtype in product(shapes, ["f32", *matvec.FORMATS]):
         x, y, scratch = Tensor((n, cols)), Tensor((n, rows)), Tensor((1 << 50,), np.uint8)
         if qtype == "f32":
             kernel(Tensor((rows, cols)), x, y, scratch, qtype=qtype)
             continue
-        form, blocks = matvec._FORMATS[qtype], cols // matvec.BLOCK_WEIGHTS[qtype]
+        form, blocks = matvec.FORMATS[qtype], cols // matvec.BLOCK_WEIGHTS[qtype]
         w = matvec._repack(Tensor((rows, blocks * form.block_bytes), np.uint8), qtype)["w"]
         matrix = plan.Matrix(form, w.shape[1], w.shape[0])
         for slices in 1, 32 if cols > 14336 else 3:

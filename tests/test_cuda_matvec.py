@@ -54,7 +54,7 @@ def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
     from kernelgate.kernels.cuda.runtime.launch import gpu
 
     w, x = hard_inputs(qtype, 304, 1792)
-    form = matvec._FORMATS[qtype]
+    form = matvec.FORMATS[qtype]
     matrix = Matrix(form, 304, 1792 // form.chunk)
     wanted = {}
     for n in 70, 17, 7, 3, 1:

@@ -71,7 +71,7 @@ INLINE u32 address_in(u32 rank, const void* shared) {
   return address;
 }
 
-// Stores one word or two at `to` in the cluster's block `rank`, completing on that block's `done`.
+// Stores up to four words at `to` in the cluster's block `rank`, completing on that block's `done`.
 INLINE void send(u32 rank, u32* to, u32 word, Barrier& done) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                ::"r"(address_in(rank, to)), "r"(word), "r"(address_in(rank, &done)) : "memory");
@@ -80,6 +80,12 @@ INLINE void send(u32 rank, uint2* to, uint2 words, Barrier& done) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
                ::"r"(address_in(rank, to)), "r"(words.x), "r"(words.y), "r"(address_in(rank, &done))
                : "memory");
+}
+INLINE void send(u32 rank, float4* to, float4 four, Barrier& done) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+      ::"r"(address_in(rank, to)), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w),
+      "r"(address_in(rank, &done)) : "memory");
 }
 
 INLINE void publish_to_copy_engine() {

@@ -9,43 +9,26 @@
 #include "../include/addresses.cuh"
 #include "x.cuh"
 
-INLINE u32 nanoseconds() {
-  u32 now;
-  asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(now));
-  return now;
-}
-
-// Between two products the memory would stand idle for microseconds. So for as long as the previous
-// kernel runs, `fetchers` blocks bring the start of each team's run of w into L2. They keep to
-// about half an H200's rate, since every other load has to queue behind theirs.
-INLINE void fetch_while_waiting(const u8* w, u64 bytes, u64 run_bytes, u32 runs, u32 fetchers) {
-  constexpr u32 PIECE = 32 * 128, MOST_PIECES = 14, PIECE_NANOSECONDS = 240;
-  __shared__ u32 is_over;
-  if (threadIdx.x == 0) is_over = 0;
-  __syncthreads();
-  if (threadIdx.x == 32) wait_for_previous_kernel(), atomicOr(&is_over, 1);
+// The memory would stand idle until `multiply` starts. So `fetchers` blocks each bring `pieces` of
+// the start of a team's run of w into L2.
+INLINE void fetch_ahead(const u8* w, u64 bytes, u64 run_bytes, u32 runs, u32 fetchers, u32 pieces) {
+  constexpr u32 PIECE = 32 * 128;
   const u32 run = blockIdx.x % runs, peers = (fetchers - run - 1) / runs + 1;
   const u64 end = min((run + 1) * run_bytes, bytes);
   u64 at = run * run_bytes + blockIdx.x / runs * PIECE + 128 * threadIdx.x;
   if (threadIdx.x >= 32) return;
-  const u32 start = nanoseconds();
-  for (u32 piece = 0; piece < MOST_PIECES && at < end && !atomicOr(&is_over, 0);) {
-    if (nanoseconds() - start < piece * PIECE_NANOSECONDS) {
-      __nanosleep(PIECE_NANOSECONDS / 4);
-      continue;
-    }
+#pragma unroll 1
+  for (u32 piece = 0; piece < pieces && at < end; ++piece, at += peers * PIECE)
     prefetch_line(w + at);
-    ++piece, at += peers * PIECE;
-  }
 }
 
 // x: [n, cols]. panels: [chunks, row_panels]. After the fetchers, each block fills a panel.
 template <bool HAS_GROUPS, int MIN_GROUP>
 __global__ void __maxnreg__(40)
     split_x(const float* x, Panel<HAS_GROUPS, MIN_GROUP>* panels, u32 n, u32 cols, u32 row_panels,
-            const u8* w, u64 w_bytes, u64 run_bytes, u32 runs, u32 fetchers) {
+            const u8* w, u64 w_bytes, u64 run_bytes, u32 runs, u32 fetchers, u32 pieces) {
   let_next_kernel_start();
-  if (blockIdx.x < fetchers) return fetch_while_waiting(w, w_bytes, run_bytes, runs, fetchers);
+  if (blockIdx.x < fetchers) return fetch_ahead(w, w_bytes, run_bytes, runs, fetchers, pieces);
   const u32 block = blockIdx.x - fetchers, chunk = block / row_panels;
   const u32 column = block % row_panels * 8 + threadIdx.x / 32 * panels->WARP_COLUMNS;
   panels = settled(panels + chunk * row_panels);

@@ -10,11 +10,11 @@
 // shape of W alone sets their length, so that one column has enough work to fill the GPU. Who adds
 // the slices may then depend on the batch:
 //
-//     add_slices      if several blocks share a row's slices
-//     a block         if it has a team of warps for each slice
 //     a warp          if its team takes them all, one after another
+//     a Meeting       if a block, or a cluster of blocks, has a team of warps for each slice
+//     add_slices      otherwise
 //
-// Each launch costs over a microsecond, so for a few columns of a small W `multiply` also splits x.
+// For a few columns, `multiply` may also split x, which saves a launch.
 //
 // compile-check: multiply<q2_K, 4>
 // compile-check: multiply<q6_K, 16>
@@ -25,21 +25,52 @@
 #include "chunk.cuh"
 #include "ring.cuh"
 
-// Leaves the sum over all teams, taken in their order, with the first. It overwrites the rings.
-template <int SUMS> INLINE void add_teams(float (&totals)[SUMS], const Ring& ring) {
-  const u32 threads = ring.team.threads();
-  float* post = at_shared<float>(ring.first + sizeof(Barriers)) + ring.team.thread();
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < SUMS; ++i) post[i * threads] = totals[i];
-  __syncthreads();
-#pragma unroll 1
-  for (u32 added = threads; ring.team.index == 0 && added < blockDim.x; added += threads) {
-    post += ring.stages * ring.stage_bytes / sizeof(float);
-#pragma unroll
-    for (int i = 0; i < SUMS; ++i) totals[i] += post[i * threads];
+// Where the slices of a cluster's teams meet. Block b adds up those of warps b, b + blocks, ...
+template <int SUMS> struct Meeting {
+  struct Slice {
+    float4 fours[SUMS / 4][32];
+  };
+  alignas(128) Barrier is_full;
+  alignas(128) Slice posted[1];  // and on, to [this block's warps, slices]
+
+  INLINE void open(const Team& team, u32 slices) {
+    if (threadIdx.x == blockDim.x - 1) {
+      const u32 warps = (team.warps + gridDim.y - 1 - blockIdx.y) / gridDim.y;
+      is_full.init(1), is_full.arrive_expecting(warps * slices * sizeof(Slice));
+      publish_barriers();
+    }
+    arrive_in_cluster();
   }
-}
+
+  // Returns whether the calling warp now has the sum over all slices, taken in their order.
+  INLINE bool add(float (&totals)[SUMS], const Team& team, u32 teams) {
+    const u32 slices = gridDim.y * teams, owner = team.warp % gridDim.y, lane = fresh_lane_index();
+    Slice* all = posted + team.warp / gridDim.y * slices;
+    if (gridDim.y > 1) wait_for_cluster();  // every block is open
+#pragma unroll
+    for (int i = 0; i < SUMS; i += 4) {
+      float4* to = &all[blockIdx.y * teams + team.index].fours[i / 4][lane];
+      const float4 four = {totals[i], totals[i + 1], totals[i + 2], totals[i + 3]};
+      if (gridDim.y > 1) send(owner, to, four, is_full);
+      else *to = four;
+    }
+    if (gridDim.y == 1) __syncthreads();
+    if (team.index > 0 || owner != blockIdx.y) return false;
+    if (gridDim.y > 1) is_full.wait(0);
+#pragma unroll
+    for (float& total : totals) total = 0;
+#pragma unroll 4
+    for (u32 slice = 0; slice < slices; ++slice) {
+#pragma unroll
+      for (int i = 0; i < SUMS; i += 4) {
+        const float4 four = all[slice].fours[i / 4][lane];
+        totals[i] += four.x, totals[i + 1] += four.y;
+        totals[i + 2] += four.z, totals[i + 3] += four.w;
+      }
+    }
+    return true;
+  }
+};
 
 // A warp's sums go to its 16 rows of out: [columns, rows].
 template <int SUMS>
@@ -65,44 +96,54 @@ constexpr int REGISTERS = TARGET_ARCH == 90 && COLUMNS <= 16       ? 96
                                                                   : 128;
 
 // tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS; or null, and
-// then each team splits its share of x: [n, cols]. out: [slices, n, rows] if gridDim.y > 1, else y.
+// then each team splits its share of x: [n, cols]. out: y, or [slices, n, rows] for add_slices.
 // A team takes `team_chunks` chunks, and each of its warps one row of tiles. Tiles past the end are
 // never fetched; what comes of their stale bytes is never stored.
+// meeting_teams: a block's teams if they meet, in a cluster of gridDim.y blocks; else 0.
 template <class Block, int COLUMNS>
 __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
     multiply(const Tile<Block>* tiles, const typename Tile<Block>::X* panels, const float* x,
              float* out, u32 rows, u32 cols, u32 n, u32 team_warps, u32 slice_chunks,
-             u32 team_chunks, u32 stages) {
+             u32 team_chunks, u32 stages, u32 meeting_teams) {
   using X = typename Tile<Block>::X;
   constexpr u32 PANELS = (COLUMNS + 7) / 8, SUMS = 4 * PANELS, TILE_BYTES = sizeof(Tile<Block>);
-  constexpr bool MAY_HAVE_TEAMS = TARGET_ARCH >= 90 && COLUMNS <= 16;
+  constexpr u32 MOST_TEAMS = TARGET_ARCH >= 90 && COLUMNS <= 32 ? 4 : 1;
   extern __shared__ __align__(128) u8 shared[];
 
   const u32 warp = uniform(threadIdx.x / 32);
-  const u32 team_index = MAY_HAVE_TEAMS ? uniform(warp / team_warps) : 0;
+  u32 team_index = 0;  // a division would hold up the first fetch
+#pragma unroll
+  for (u32 i = 1; i < MOST_TEAMS; ++i) team_index += warp >= i * team_warps;
   const Team team = {team_index, team_warps, warp - team_index * team_warps};
   const u32 row_tiles = (rows - 1) / TILE_ROWS + 1, column_blocks = (n - 1) / COLUMNS + 1;
-  const u32 first_tile = uniform(blockIdx.x / column_blocks) * team_warps;
-  const u32 first_column = uniform(blockIdx.x % column_blocks) * COLUMNS;
+  u32 row_block = blockIdx.x;
+  if (column_blocks > 1) row_block = uniform(row_block / column_blocks);
+  const u32 first_tile = row_block * team_warps;
+  const u32 first_column = (blockIdx.x - row_block * column_blocks) * COLUMNS;
   const u32 columns = min(COLUMNS, n - first_column);
-  const u32 first_chunk = (blockIdx.y + team.index) * team_chunks;
+  const bool meets = MOST_TEAMS > 1 && meeting_teams, splits_x = COLUMNS <= 8 && !panels;
+  const u32 teams = meets ? meeting_teams : 1;
+  const u32 first_chunk = (blockIdx.y * teams + team.index) * team_chunks;
   const u32 chunks = min(team_chunks, (cols - 1) / X::CHUNK + 1 - first_chunk);
   x += u64(first_column) * cols;
-  out += (u64(uniform(blockIdx.y * team_chunks / slice_chunks)) * n + first_column) * rows;
 
-  // A stage has its barriers, the panels, and a tile for each warp.
-  constexpr u32 X_AT = sizeof(Barriers), W_AT = X_AT + PANELS * sizeof(X);
-  const u32 stage_bytes = uniform((W_AT + team_warps * TILE_BYTES + 127) / 128 * 128);
-  const u32 tile_at = uniform(W_AT + team.warp * TILE_BYTES);
-  const bool splits_x = COLUMNS <= 8 && !panels;
+  // A stage has its barriers, the panels, and a tile for each warp. A team that splits x has all
+  // its panels after its stages instead. After the teams comes the Meeting.
+  constexpr u32 X_AT = sizeof(Barriers), X_BYTES = PANELS * sizeof(X);
+  const u32 w_at = X_AT + !splits_x * X_BYTES;
+  const u32 stage_bytes = uniform((w_at + team_warps * TILE_BYTES + 127) / 128 * 128);
+  const u32 team_bytes = stages * stage_bytes + splits_x * team_chunks * X_BYTES;
+  const u32 tile_at = uniform(w_at + team.warp * TILE_BYTES);
   const u64 row_panels = column_blocks * PANELS;
   const Source of_w = {tiles + u64(first_chunk) * row_tiles + first_tile,
                        u64(row_tiles) * TILE_BYTES,
-                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, W_AT};
-  const Source of_x = {splits_x ? nullptr : panels + first_chunk * row_panels + first_column / 8,
-                       row_panels * sizeof(X), PANELS * sizeof(X), X_AT};
-  const u32 first_stage = uniform(shared_address(shared) + team.index * stages * stage_bytes);
-  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks};
+                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, w_at};
+  const Source of_x = {panels + first_chunk * row_panels + first_column / 8,
+                       row_panels * sizeof(X), X_BYTES, X_AT};
+  const u32 first_stage = uniform(shared_address(shared) + team.index * team_bytes);
+  const u32 own_x = first_stage + stages * stage_bytes;
+  auto& meeting = *reinterpret_cast<Meeting<SUMS>*>(shared + teams * team_bytes);
+  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks, splits_x};
   ring.start();
   if (splits_x) {
     wait_for_previous_kernel();
@@ -110,11 +151,15 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
     for (u32 chunk = team.warp, column = 0;; chunk += team_warps) {  // warps take turns
       for (; chunk >= chunks; chunk -= chunks) column += X::WARP_COLUMNS;
       if (column >= 8) break;
-      X* panel = at_shared<X>(first_stage + chunk * stage_bytes + X_AT);
+      X* panel = at_shared<X>(own_x + chunk * X_BYTES);
       split_columns<true>(panel, x, columns, cols, first_chunk + chunk, column);
     }
     ring.has_stored_x();
   }
+
+  if constexpr (MOST_TEAMS > 1)
+    if (meets && gridDim.y > 1) meeting.open(team, gridDim.y * teams);
+  out += (u64(uniform(meets ? 0 : first_chunk / slice_chunks)) * n + first_column) * rows;
 
   volatile float earlier[SUMS];  // the sum of the slices so far, which has no room in registers
 #pragma unroll 1
@@ -123,7 +168,7 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
     float totals[SUMS] = {};
 #pragma unroll 1
     do {
-      X* staged = at_shared<X>(ring.stage + X_AT);
+      X* staged = at_shared<X>(splits_x ? own_x + chunk * X_BYTES : ring.stage + X_AT);
       const auto& tile = *at_shared<Tile<Block>>(ring.stage + tile_at);
       ring.wait_for_w();
       const bool has_left_out = add_chunk<COLUMNS>(totals, tile, staged, [&] {
@@ -144,9 +189,9 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
       });
     } while (chunk < end);
 
-    if (MAY_HAVE_TEAMS && blockDim.x > team.threads()) {
-      add_teams(totals, ring);
-      if (team.index > 0) return;
+    if (meets) {
+      if constexpr (MOST_TEAMS > 1)
+        if (!meeting.add(totals, team, teams)) return;
     } else if (gridDim.y == 1) {
 #pragma unroll
       for (u32 i = 0; i < SUMS && start > 0; ++i) totals[i] += earlier[i];

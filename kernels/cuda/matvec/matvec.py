@@ -9,49 +9,25 @@ from ..quant.dequantize import BLOCK_WEIGHTS, FLOATS, grid_ranks
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from .plan import (
-    PANEL_COLUMNS,
+    FORMATS,
     TILE_ROWS,
-    Format,
     Matrix,
     Plan,
     choose_plan,
     shared_bytes,
 )
 
-_FORMATS = {
-    "q4_0": Format(18, 72),
-    "q4_1": Format(20, 80),
-    "q5_0": Format(22, 88),
-    "q5_1": Format(24, 96),
-    "q8_0": Format(34, 136),
-    "iq4_nl": Format(18, 72),
-    "mxfp4": Format(17, 69),
-    "q2_K": Format(84, 100, has_groups=True, min_group=16),
-    "q3_K": Format(110, 114, has_groups=True),
-    "q4_K": Format(144, 148, has_groups=True, min_group=32),
-    "q5_K": Format(176, 180, has_groups=True, min_group=32),
-    "q6_K": Format(210, 210, has_groups=True, is_wide=True),
-    "iq4_xs": Format(136, 138, has_groups=True, is_wide=True),
-    "nvfp4": Format(36, 144, has_groups=True),
-    "tq1_0": Format(54, 74, has_groups=True),
-    "tq2_0": Format(66, 74, has_groups=True),
-    "iq1_s": Format(50, 138, has_groups=True),
-    "iq1_m": Format(56, 146, has_groups=True),
-    "iq2_xxs": Format(66, 138, has_groups=True),
-    "iq2_xs": Format(74, 146, has_groups=True),
-    "iq2_s": Format(82, 146, has_groups=True),
-    "iq3_xxs": Format(98, 138, has_groups=True),
-    "iq3_s": Format(110, 138, has_groups=True),
-}
 _FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
+_FETCHER_PIECES = 8  # of 4 KiB: about what the memory gives until `multiply` starts
 _SPARE_BLOCKS = 32
+_MANY_OUTPUTS = 1 << 18  # enough to fill a GPU with tiles of 8 x 8
 
 
 def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
     """Quantized weights become uint8 [chunks, rows rounded up to whole tiles, chunk_bytes]."""
     if qtype in FLOATS:
         return {}
-    (rows, row_bytes), form = w.shape, _FORMATS[qtype]
+    (rows, row_bytes), form = w.shape, FORMATS[qtype]
     cols = row_bytes // form.block_bytes * BLOCK_WEIGHTS[qtype]
     chunks, row_tiles = ceil_div(cols, form.chunk), ceil_div(rows, TILE_ROWS)
     tiles = cupy.zeros((chunks, row_tiles * TILE_ROWS, form.chunk_bytes), cupy.uint8)
@@ -63,13 +39,13 @@ def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
 
 def _plan(tiles: cupy.ndarray, n: int, qtype: str) -> tuple[Matrix, Plan]:
     chunks, rows, _ = tiles.shape
-    matrix = Matrix(_FORMATS[qtype], rows, chunks)
+    matrix = Matrix(FORMATS[qtype], rows, chunks)
     return matrix, choose_plan(matrix, n, gpu())
 
 
 def _row_panels(plan: Plan, n: int) -> int:
     """For each chunk: enough for whole blocks."""
-    return ceil_div(n, plan.columns) * ceil_div(plan.columns, PANEL_COLUMNS)
+    return ceil_div(n, plan.columns) * plan.panels
 
 
 def _panels_bytes(matrix: Matrix, plan: Plan, n: int) -> int:
@@ -97,6 +73,7 @@ def _split_x(
         form.chunk // 2,
         *(x, panels, n, cols, _row_panels(plan, n)),
         *(w, np.int64(w.nbytes), np.int64(run_bytes), ceil_div(w.nbytes, run_bytes), fetchers),
+        _FETCHER_PIECES,
         overlap=True,
     )
 
@@ -115,8 +92,8 @@ def _add_slices(partial: cupy.ndarray, y: cupy.ndarray, slices: int) -> None:
 
 def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, qtype: str) -> None:
     (n, cols), rows = x.shape, len(w)
-    side = 2 if n <= 4 else 8
-    name = f"multiply_f32<{FLOATS[qtype]}, {side}, {side}>"
+    side = 2 if n <= 2 else 8 if n >= 64 and y.size >= _MANY_OUTPUTS else 4
+    name = f"multiply_f32<{FLOATS[qtype]}, {1 if cols % 4 else 4}, {side}, {side}>"
     grid = ceil_div(rows, side) * ceil_div(n, side)
     launch("matvec/f32.cu", name, grid, 128, w, x, y, rows, cols, n, overlap=True)
 
@@ -142,7 +119,9 @@ def matvec(
         32 * plan.teams * plan.team_warps,
         *(w, None if plan.splits_x else scratch, x, out, rows, cols, n),
         *(plan.team_warps, plan.slice_chunks, plan.team_chunks, plan.stages),
+        plan.teams * plan.meets,
         shared_bytes=shared_bytes(gpu()),
+        cluster=(1, plan.cluster, 1) if plan.cluster > 1 else None,
         overlap=True,
     )
     if partials:

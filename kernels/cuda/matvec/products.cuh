@@ -32,7 +32,8 @@ template <class X> struct Products {
   // in units of 16 bytes.
   template <int STRIDE, int SUMS>
   INLINE void add(float (&d)[SUMS], const u32 (&a)[4], const Operand& b, bool is_first) const {
-    const u64 start = u64(STRIDE / 16) << 32 | u32((8 << 16) + shared_address(x) / 16);
+    const u32 address = shared_address(x) & 0x3ffff;  // without the block's place in its cluster
+    const u64 start = u64(STRIDE / 16) << 32 | u32((8 << 16) + address / 16);
     wgmma_f16(d, a, start + (&b - x->parts[0]) * (sizeof(Operand) / 16), !is_first);
   }
 

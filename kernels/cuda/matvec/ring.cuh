@@ -30,11 +30,12 @@ struct alignas(128) Barriers {
   u32 warps_gone;
 };
 
-// If x.from is null, there is a stage for every chunk, and the team stores x itself.
+// With `has_own_x`, only w goes through the ring: the team stores all its x beforehand.
 struct Ring {
   const Team team;
   const Source w, x;
   const u32 first, stage_bytes, stages, chunks;
+  const bool has_own_x;
   u32 stage = first, parity = 0;
 
   INLINE void advance() {
@@ -53,30 +54,33 @@ struct Ring {
     bulk_stream(at_shared<u8>(to + w.offset), w.chunk(chunk), w.bytes, barriers(to).has_w);
   }
   INLINE void fetch_x(u32 chunk, u32 to) const {
+    if (has_own_x) return;
     barriers(to).has_x.arrive_expecting(x.bytes);
     bulk_copy(at_shared<u8>(to + x.offset), x.chunk(chunk), x.bytes, barriers(to).has_x);
   }
 
-  // Only the first weights are fetched while the previous kernel runs: its loads would queue behind
-  // more. And only the fetching thread waits for that kernel; the others can decode meanwhile.
+  // Only the first weights are fetched before x is ready: its loads would queue behind more. And
+  // only the fetching thread waits for the previous kernel; the others can decode meanwhile.
   INLINE void start() const {
-    const u32 count = min(stages, chunks);
-    if (team.warp == 0 && is_elected_lane()) {
-#pragma unroll 1
-      for (u32 i = 0; i < count; ++i) {
-        Barriers& its = barriers(first + i * stage_bytes);
-        its.has_w.init(1), its.has_x.init(x.from ? 1 : team.threads());
+    if (team.warp == 0) {
+      if (team.thread() < stages) {
+        Barriers& its = barriers(first + team.thread() * stage_bytes);
+        its.has_w.init(1), its.has_x.init(has_own_x ? team.threads() : 1);
         its.is_free.init(team.threads()), its.has_all.init(team.threads()), its.warps_gone = 0;
       }
-      publish_to_copy_engine();
-      fetch_w(0, first);
+      publish_to_copy_engine(), __syncwarp();
+      if (is_elected_lane()) fetch_w(0, first);
     }
     __syncthreads();
+    if (!has_own_x) fetch_the_rest();
+  }
+
+  INLINE void fetch_the_rest() const {
     if (team.warp == 0 && is_elected_lane()) {
       wait_for_previous_kernel();
 #pragma unroll 1
-      for (u32 i = 0; i < count; ++i) {
-        if (x.from) fetch_x(i, first + i * stage_bytes);
+      for (u32 i = 0; i < min(stages, chunks); ++i) {
+        fetch_x(i, first + i * stage_bytes);
         if (i > 0) fetch_w(i, first + i * stage_bytes);
       }
     }
@@ -94,12 +98,14 @@ struct Ring {
 
   INLINE void has_stored_x() const {
     publish_to_copy_engine();
-#pragma unroll 1
-    for (u32 i = 0; i < chunks; ++i) barriers(first + i * stage_bytes).has_x.arrive();
+    barriers(first).has_x.arrive();
+    fetch_the_rest();
   }
 
   INLINE void wait_for_w() const { barriers(stage).has_w.wait(parity); }
-  INLINE void wait_for_x() const { barriers(stage).has_x.wait(parity); }
+  INLINE void wait_for_x() const {
+    barriers(has_own_x ? first : stage).has_x.wait(has_own_x ? 0 : parity);
+  }
 
   // The last warp to leave a stage refills it: one set aside for that would cost the others a
   // quarter of their registers. Each thread arrives for itself, so that racecheck sees the order.
@@ -127,7 +133,7 @@ struct Ring {
   }
   INLINE void fetch(u32 chunk, u32 to) const {
     if (chunk < chunks) fetch(w, chunk, to);
-    if (chunk < chunks && x.from) fetch(x, chunk, to);
+    if (chunk < chunks && !has_own_x) fetch(x, chunk, to);
     commit_copies();
   }
 

@@ -19,7 +19,7 @@ def deals(most_workers: int, tiles: int, chunks: int) -> Iterator[Deal]:
 
 def usable_in_clusters(gpu: Gpu, size: int) -> float:
     """A cluster must fit in one group of multiprocessors, so large ones cannot use them all."""
-    return gpu.multiprocessors * (1 if size == 2 else 0.75)
+    return gpu.multiprocessors * (1 if size <= 2 else 0.75)
 
 
 def excluding_more(gpu: Gpu, resident: int) -> int:
