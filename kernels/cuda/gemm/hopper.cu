@@ -65,6 +65,37 @@ INLINE void fetch(const Product& product, const Schedule& schedule, const Tensor
   if (HAS_SCALES) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// The block scales of an Across format come straight from global memory. A token's lie side by
+// side, so its four lanes each load one of the next four chunks', from the same sector.
+template <int TOKENS> struct BlockScales {
+  static constexpr int OWN = (TOKENS + 63) / 64;
+  const Product& product;
+  const Tile& tile;
+  float now[OWN], next[OWN], of_block;
+
+  INLINE void load(int first) {
+    const int chunks = product.schedule.chunks, chunk = min(first + threadIdx.x % 4, chunks - 1);
+    const float* own = product.token_scales + i64(tile.first_row) * chunks + chunk;
+    int token = threadIdx.x / 32 * 16 + own_pair() % 8;
+    asm volatile("" : "+r"(token));  // or the addresses would stay in registers
+#pragma unroll
+    for (int i = 0; i < OWN; ++i)
+      next[i] = __ldcg(own + min(token + i / 2 * 128 + i % 2 * 8, tile.rows - 1) * chunks);
+    of_block = __ldcg(product.channel_scales + i64(tile.block) * chunks + chunk);
+  }
+
+  // For this thread's two of the 128 tokens from `token` on. Call it in order, after load(0).
+  INLINE float2 at(int chunk, int token) {
+    if (token == 0 && chunk % 4 == 0) {
+#pragma unroll
+      for (int i = 0; i < OWN; ++i) now[i] = next[i] * of_block;
+      load(chunk + 4);
+    }
+    return {__shfl_sync(ALL_LANES, now[token / 64], chunk % 4, 4),
+            __shfl_sync(ALL_LANES, now[token / 64 + 1], chunk % 4, 4)};
+  }
+};
+
 // A multiplying thread's way through the ring of stages.
 template <class Format, int TOKENS> struct Multiplier {
   using Own = Stage<Format, TOKENS>;
@@ -102,10 +133,11 @@ template <class Format, int TOKENS> struct Multiplier {
   }
 
   // The same where each group's sum is scaled. One warpgroup scales while the other multiplies.
-  INLINE void add_groups(float (&sums)[TOKENS / 2], int chunks, bool is_short) {
+  INLINE void add_groups(float (&sums)[TOKENS / 2], const Tile& tile, int chunks, bool is_short) {
     constexpr int WIDTH = TOKENS < 128 ? TOKENS : 128;  // a wider group would not fit the registers
-    constexpr int COUNT = Format::GROUP_STEPS < 4 ? Format::GROUP_STEPS : 4;
     typename Format::Sum group[WIDTH / 2] = {};
+    BlockScales<TOKENS> block_scales{product, tile};
+    if constexpr (IS_ACROSS<Format>) block_scales.load(0);
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk, stage.advance()) {
       stage->is_full.wait(stage.parity);
@@ -114,12 +146,11 @@ template <class Format, int TOKENS> struct Multiplier {
         if (token && is_short) break;
 #pragma unroll
         for (int first = 0; first < Format::STEPS; first += Format::GROUP_STEPS) {
-          const float2 scales = stage->row_scales(first, token);
+          float2 scales = stage->row_scales(first);
           pin(group);
-#pragma unroll
-          for (int step = 0; step < Format::GROUP_STEPS; step += COUNT)
-            start_steps<COUNT>(group, first + step, token);
+          start_steps<Format::GROUP_STEPS>(group, first, token);
           pass_turn();
+          if constexpr (IS_ACROSS<Format>) scales = block_scales.at(chunk, token);
           wgmma_wait<0>();
           pin(group);
           stage->promote(product, sums + token / 2, group, scales, token);
@@ -244,7 +275,7 @@ product(const __grid_constant__ Product product, const __grid_constant__ TensorM
     const int chunks = uniform(min(work.end, product.schedule.chunks) - work.first);
     const bool is_half_full = TOKENS == 256 && uniform(is_short<TOKENS>(tile));
     float sums[TOKENS / 2] = {};
-    if constexpr (Format::GROUP_STEPS) multiplier.add_groups(sums, chunks, is_half_full);
+    if constexpr (Format::GROUP_STEPS) multiplier.add_groups(sums, tile, chunks, is_half_full);
     else if (is_half_full) multiplier.add(reinterpret_cast<float(&)[TOKENS / 4]>(sums), chunks);
     else multiplier.add(sums, chunks);
 

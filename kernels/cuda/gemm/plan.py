@@ -5,26 +5,30 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
-from ..runtime.schedule import Deal, deals, usable_in_clusters
+from ..runtime.schedule import Deal, deals, excluding_more, usable_in_clusters
 from .formats import BLOCK, Format
 
 _FEWEST_STAGES = 2  # one is filled while another is read
 _MOST_STAGES = 12
+# The first chunk arrives only with all that were asked for beside it, so more stages start later.
+_BYTES_IN_FLIGHT = 9_000_000  # of weights, that keep the memory busy
+_PACKED_STAGES, _FEW_STAGES = 4, 3
 
-# Microseconds, fitted to timings of the rival plans on an H100 and an H200. Only ratios matter.
-_STREAM_BYTE = 1 / 3.2e6  # from memory, for the whole GPU
-_SERVE_BYTE = 1 / 7.7e6  # from L2, for the whole GPU
-_FETCH_BYTE = 1 / 95e3  # for one multiprocessor
-_MULTIPLY_BYTE = 0.68 / (256 * 128)  # of x, by one block of weights
-_DECODE_CHUNK = 0.2
-_SCALE_TOKEN = 0.003  # where a thread has many tokens, each with its own scale
-_WRITE_TOKEN = 0.006
-_FINISH = 1.5
-_FINISH_TOKEN = 0.00025  # in one slot
-_GATHER = 0.5
-_GATHER_TOKEN = 0.02
-_UNHIDDEN = 0.05  # the share of the work that adds to a wait for memory
-_OUT_OF_STEP = 1.6  # how much slower workers are that want the same chunks at different times
+# Microseconds, or factors of them, from benchmarks/fit_plans.py on an H200.
+_CALL = 3.86
+_STREAM_BYTE = 1.74e-07  # from memory, for the whole GPU
+_SERVE_BYTE = 6.88e-08  # from L2, for the whole GPU
+_FETCH_BYTE = 6.76e-06  # for one multiprocessor
+_MULTIPLY_BYTE = 1.27e-05  # of x, by one block of weights
+_DECODE_CHUNK = 0.176
+_SCALE_TOKEN = 0.00134  # where a thread has many tokens, each with its own scale
+_WRITE_TOKEN = 0.0105
+_FINISH = 1.25  # the fit is as good from 1.06 to 1.4
+_FINISH_TOKEN = 0.000104  # in one slot
+_GATHER = 0.273
+_GATHER_TOKEN = 0.0115
+_UNHIDDEN = 0.244  # the share of the work that adds to a wait for memory
+_OUT_OF_STEP = 1.14  # how much slower workers are that want the same chunks at different times
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,12 @@ def _lines_bytes(tokens: int) -> int:
     return 64 * (BLOCK + 8) * 2 if tokens >= 128 else 0
 
 
-def shared_bytes(form: Format, plan: Plan) -> int:
-    return plan.stages * stage_bytes(form, plan.tokens) + _lines_bytes(plan.tokens)
+def shared_bytes(gpu: Gpu, form: Format, plan: Plan) -> int:
+    needed = plan.stages * stage_bytes(form, plan.tokens) + _lines_bytes(plan.tokens)
+    # Two blocks on one multiprocessor are slow, unless they only wait for memory.
+    is_busy = form.is_packed or plan.tokens > 16
+    is_alone = uses_wgmma(gpu, form) and is_busy and plan.workers <= gpu.multiprocessors
+    return max(needed, excluding_more(gpu, 1) * is_alone)
 
 
 def _resident(gpu: Gpu, form: Format, tokens: int) -> int:
@@ -84,12 +92,13 @@ def heights(gpu: Gpu, form: Format) -> list[int]:
 
 
 def _plan(gpu: Gpu, form: Format, tokens: int, blocks: int, deal: Deal, cluster: int = 1) -> Plan:
-    # Half of the shared memory lets the next kernel start its weights early. But then two blocks
-    # may land on one multiprocessor, which is slow unless they only wait for memory.
     workers, whole_tiles, split_tiles, _ = deal
-    is_busy = form.is_packed or tokens > 16 or split_tiles > blocks
-    is_alone = is_busy and workers <= gpu.multiprocessors
-    stages = _stages(gpu, form, tokens, 1 if is_alone else _resident(gpu, form, tokens))
+    stages = _stages(gpu, form, tokens, ceil_div(workers, gpu.multiprocessors))
+    if uses_wgmma(gpu, form) and form.is_packed:
+        stages = min(stages, _PACKED_STAGES)
+    elif uses_wgmma(gpu, form) and whole_tiles <= workers:
+        enough = ceil_div(_BYTES_IN_FLIGHT, workers * form.layout.size)
+        stages = min(stages, _FEW_STAGES if tokens == 256 else max(enough, _FEW_STAGES))
     can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
     is_paired = can_pair and whole_tiles > workers and not split_tiles
     return Plan(tokens, stages, *deal, 2 if is_paired else cluster)
@@ -118,7 +127,7 @@ def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> I
                 yield _plan(gpu, form, tokens, blocks, *split)
 
 
-def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
+def microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
     x_bytes, tiles = plan.tokens * form.x_bytes, plan.whole_tiles + plan.split_tiles
     chunk = max(_FETCH_BYTE * (x_bytes + form.layout.size), _MULTIPLY_BYTE * x_bytes)
     if form.has_block_scales and (plan.tokens < 128 or plan.split_tiles):
@@ -135,13 +144,13 @@ def _microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) 
         written += _FINISH + _FINISH_TOKEN * plan.slot_bytes / (BLOCK * 4)
     elif plan.split_tiles:
         written += _GATHER + _GATHER_TOKEN * plan.tokens
-    return max(busy, streamed, served) + _UNHIDDEN * busy + written
+    return _CALL + max(busy, streamed, served) + _UNHIDDEN * busy + written
 
 
 @lru_cache(maxsize=1024)
 def choose(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Plan:
     plans = candidates(gpu, form, rows, blocks, chunks)
-    return min(plans, key=lambda plan: _microseconds(plan, gpu, form, blocks, chunks))
+    return min(plans, key=lambda plan: microseconds(plan, gpu, form, blocks, chunks))
 
 
 def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: int) -> Plan:

@@ -108,7 +108,7 @@ INLINE void multiply(const Product& product, float (&sums)[TOKENS / 2],
       else add_two_steps(sums, step);
     }
     if constexpr (Format::GROUP_STEPS)
-      stage.promote(product, sums, group, stage.row_scales(first, 0), 0);
+      stage.promote(product, sums, group, stage.row_scales(first), 0);
   }
 }
 

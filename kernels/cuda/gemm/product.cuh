@@ -64,7 +64,7 @@ struct Tile : ExpertTile {
 // plan.py mirrors its size.
 template <class Format, int TOKENS> struct alignas(1024) Stage {
   static constexpr int X_BYTES = Format::DEPTH * sizeof(typename Format::X), SLABS = X_BYTES / 128;
-  static constexpr bool HAS_SCALES = sizeof(typename Format::X) == 1;
+  static constexpr bool HAS_SCALES = sizeof(typename Format::X) == 1 && !IS_ACROSS<Format>;
 
   u8 x[SLABS][TOKENS * 128];  // swizzled
   typename Format::Chunk weights;
@@ -86,18 +86,17 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
       copy_float_async(&block_scale, product.channel_scales + index);
   }
 
-  // Those of this thread's two rows, in the group of `step`, for the tokens from `token` on.
-  INLINE float2 row_scales(int step, int token) const {
-    const float* own = token_scales + token + threadIdx.x / 32 * 16 + own_pair() % 8;
+  // Those of this thread's two rows, in the group of `step`.
+  INLINE float2 row_scales(int step) const {
     if constexpr (Format::IS_PACKED) return Format::scales(weights, step);
-    else return IS_ACROSS<Format> ? float2{own[0] * block_scale, own[8] * block_scale} : float2{};
+    else return {};
   }
 
   // sums += a group's sum, scaled.
   template <int SUMS>
   INLINE void promote(const Product& product, float* sums,
                       const typename Format::Sum (&group)[SUMS], float2 scales, int token) const {
-    if constexpr (!HAS_SCALES || IS_ACROSS<Format>) {
+    if constexpr (!HAS_SCALES) {
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (i % 4 < 2 ? scales.x : scales.y);
     } else if (product.has_block_scales) {
@@ -112,7 +111,7 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
 
   // After the last chunk.
   INLINE void scale_tokens(const Product& product, float (&sums)[TOKENS / 2]) const {
-    if (HAS_SCALES && !IS_ACROSS<Format> && !product.has_block_scales) {
+    if (HAS_SCALES && !product.has_block_scales) {
 #pragma unroll
       for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= scale_of(0, i);
     }

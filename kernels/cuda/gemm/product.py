@@ -85,7 +85,7 @@ def multiply(
         *(form.has_block_scales, y.dtype == np.float16, w.is_gated, is_read_once),
         *epilogue.glu,
     )
-    product, shared = np.void(fields), shared_bytes(form, plan)
+    product, shared = np.void(fields), shared_bytes(gpu(), form, plan)
     if uses_wgmma(gpu(), form):
         is_across = plan.tokens >= 128 and not plan.split_tiles and form.has_block_scales
         decoder = f"Across<{form.x_type}>" if is_across else form.name
