@@ -131,7 +131,7 @@ class Call:
         layout = self.v.shape[-1], len(self.k) * shape.has_mask, self.pages[1]
         integers = *sizes, *layout, shape.is_e4m3, bool(self.causal), shape.window, *plan[:-1]
         fields = *map(_address, (*inputs, out, lse)), *integers, self.scale, self.softcap or 0
-        return np.void(struct.pack("13P24I2f", *fields))
+        return np.void(struct.pack("13P23I2f", *fields))
 
     def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> np.void:
         if not box_keys:

@@ -146,7 +146,7 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     for (u32 round = 0;; ++round) {
       const bool is_over = number_in(round) >= items;
       Work w{};
-      if (!is_over) w = find_work<ROWS, KEYS, WARPGROUP>(p, number_in(round), round == 0);
+      if (!is_over) w = find_work<ROWS, KEYS>(p, Item(p, number_in(round)));
       if (w.rows <= 0 && !is_over) continue;
       Place place = w.look_up(p, w.start + KeyTile::own_row());
       query_ring.wait_until_empty(piece);
@@ -358,10 +358,10 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
   __syncthreads();
 
   const int warpgroup = uniform(threadIdx.x / WARPGROUP);
+  wait_for_previous_kernel();
   if (warpgroup == 2) {
     pipeline.produce(p, k_map, v_map);
   } else {
-    wait_for_previous_kernel();
     let_next_kernel_start();
     take_registers<232>();
     pipeline.consume(p, warpgroup);

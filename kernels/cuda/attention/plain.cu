@@ -14,7 +14,8 @@ template <class T, class C>
 __global__ void __launch_bounds__(32 * WARPS) attend_plainly(const __grid_constant__ Problem p) {
   const u32 number = blockIdx.x * WARPS + threadIdx.x / 32;
   if (number >= u32(p.tiles) * p.kv_heads * p.splits) return;
-  const Work w = find_work<1, 32, 32>(p, number, true);
+  wait_for_previous_kernel();
+  const Work w = find_work<1, 32>(p, Item(p, number));
   let_next_kernel_start();
   if (w.rows <= 0) return;
   const int lane = lane_index(), q_row = w.q_row(p, 0), first = blockIdx.y * COLUMNS + lane;

@@ -15,7 +15,6 @@ _PROMPT_ROWS = 1024
 _STAGE_BYTES = 40 << 10  # past this a step has half the keys
 _BUSY_BYTES = 21 << 10  # the smallest step with which one decoding block keeps memory busy
 _CACHED_BYTES = 32 << 20  # of keys and values that blocks running together may read
-_EARLY_BYTES = 128 << 10  # that a multiprocessor asks for while the previous kernel still runs
 _WIDENED_ROWS, _WIDENED_BYTES = 4096, 1 << 30
 _LONG_SPLIT = 4096  # as in work.cuh
 _SMALLEST_BOX = 8  # keys that are worth a copy of their own
@@ -77,7 +76,6 @@ class Plan(NamedTuple):
     splits: int
     usual_splits: int
     heads_together: int
-    early_steps: int
     box_keys: int
     kernel: Kernel
 
@@ -109,20 +107,24 @@ def _portable(shape: Shape, gpu: Gpu, d: int, dv: int, is_tall: bool) -> Kernel 
     warps = row_warps * key_warps * slices
     key_bytes = sum(128 * ceil_div(w * shape.itemsize, 128) for w in (d, dv)[: 2 - is_latent])
     keys = (64 if 64 * key_bytes <= _STAGE_BYTES else 32) if is_tall else 16 * key_warps
+    if is_latent and 5 * 32 * key_bytes <= gpu.shared_bytes:  # two blocks still get two stages
+        keys = 32  # at two barriers a step, 16 cannot keep up with the memory
     stage, scores = keys * key_bytes, 64 * warps * keys // key_warps * (slices > 1)
     joined = 64 * warps * (dv // slices + 8) * (key_warps > 1)
     if stage + scores > gpu.shared_bytes:
         return None
     # Two blocks a multiprocessor, if each still gets two stages. Turing's copies cannot run ahead.
     stages = max((gpu.shared_bytes // 2 - 1024 - scores) // stage, 2)
-    most = 1 if gpu.arch < 80 else 6 if is_latent else 4
+    # Widening e4m3 is slower than fetching it, and with more stages the first keys come later.
+    is_widening = shape.is_e4m3 and not is_tall and d >= 128
+    most = 1 if gpu.arch < 80 else 2 if is_widening else 6 if is_latent else 4
     stages = min(stages, (gpu.shared_bytes - scores) // stage, most)
     shared = max(stages * stage + scores, joined)
     tile = f"{d}, {dv}, {row_warps}, {key_warps}, {slices}, {keys}, {stages}, {int(is_latent)}"
     name = f"attend<{shape.dtype}, {shape.cache_type}, {tile}>"
     resident = min(gpu.shared_bytes // shared, 3 if d <= 128 and not is_tall else 8 // warps)
-    saturating = resident if is_tall or shape.is_e4m3 else min(_BUSY_BYTES / stage, resident)
-    block = 32 * warps, shared, resident, max(saturating, 1)
+    saturating = resident if is_tall else 2 if shape.is_e4m3 or is_latent else _BUSY_BYTES / stage
+    block = 32 * warps, shared, resident, max(min(saturating, resident), 1)
     return Kernel("attention/portable.cu", name, 16 * row_warps, keys, *block)
 
 
@@ -152,10 +154,10 @@ def _splits(shape: Shape, kernel: Kernel, tiles: int, gpu: Gpu) -> tuple[int, in
         waves, rest = divmod(pieces * splits, places)
         last = max(ceil_div(rest, gpu.multiprocessors), kernel.saturating) if rest else 0
         each = ceil_div(steps, splits) + part * (splits > 1)
-        merging = 2 + splits / 20 if splits > 1 else 0
+        merging = 2 + splits / 40 if splits > 1 else 0
         return (waves * kernel.resident + last) * (each + 0.5) + merging
 
-    fewest_steps = 2 if kernel.rows == _FEW_ROWS else 1
+    fewest_steps = 2 if kernel.rows == _FEW_ROWS and not shape.is_latent else 1
     most = max(min(8 * places // pieces, steps // fewest_steps, places), 1)
     usual = min(range(1, most + 1), key=time)
     # One paged sequence may be far longer than the rest, and must not be left to a few blocks.
@@ -190,11 +192,8 @@ def choose(shape: Shape, gpu: Gpu) -> Plan:
     box = math.gcd(kernel.keys, shape.page)
     is_boxed = kernel.may_box and _SMALLEST_BOX <= box <= shape.keys
     load = tiles * shape.kv_heads * splits / gpu.multiprocessors
-    early_steps = 0
-    if gpu.arch >= 90 and load <= kernel.resident and kernel.rows > 1:
-        room = _EARLY_BYTES // math.ceil(load) - 2 * kernel.rows * shape.dim
-        early_steps = max(ceil_div(room, kernel.keys * shape.key_bytes), 1)
-        if 0.5 < load <= 1:  # or blocks that start early could pair up, and leave others idle
-            kernel = replace(kernel, shared_bytes=max(kernel.shared_bytes, gpu.shared_bytes // 2))
+    if gpu.arch >= 90 and 0.5 < load <= 1 and kernel.rows > 1:
+        # Or blocks that start early could pair up, and leave other multiprocessors idle.
+        kernel = replace(kernel, shared_bytes=max(kernel.shared_bytes, gpu.shared_bytes // 2))
     together = _heads_together(shape, tiles)
-    return Plan(tiles, slack, splits, usual, together, early_steps, box * is_boxed, kernel)
+    return Plan(tiles, slack, splits, usual, together, box * is_boxed, kernel)

@@ -128,7 +128,9 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   static_assert(Queries::BYTES <= STAGE_BYTES);
   extern __shared__ __align__(1024) char shared[];
 
-  const Work w = find_work<ROWS, KEYS, 32 * WARPS>(p, blockIdx.x, true);
+  const Item item(p, blockIdx.x);
+  wait_for_previous_kernel();
+  const Work w = find_work<ROWS, KEYS>(p, item);
   let_next_kernel_start();
   const float scale = product_scale(p);
   if (w.rows <= 0) return;

@@ -33,7 +33,6 @@ struct Problem {
   int tiles, slack;          // see first_tile()
   int splits, usual_splits;  // the others serve only sequences that are unusually long
   int heads_together;        // KV heads whose work is interleaved; few enough to share the L2 cache
-  int early_steps;           // whose keys a block asks for while the previous kernel still runs
   int box_keys;              // of one copy by the copy engine, or 0 if it is not used
   float scale, softcap;
 };
@@ -169,44 +168,8 @@ INLINE Work work_in(const Problem& p, Item item, int sequence, Extent extent) {
   return w;
 }
 
-// Brings the queries, and the first keys and values, into L2. THREADS consecutive threads call it.
-// The work may rest on stale lengths, so its keys are kept within the page table.
-template <int ROWS, int KEYS, int THREADS> INLINE void prefetch(const Problem& p, Work w) {
-  w.keys.first = max(w.keys.first, 0);
-  if (p.page_table) w.keys.end = min(w.keys.end, p.table_width * p.page);
-  const int size = p.is_e4m3 ? 1 : 2, first = threadIdx.x % THREADS / 2;
-  auto ask = [](const void* tensor, int row, int bytes) {
-#pragma unroll 1
-    for (int at = threadIdx.x % 2 * 128; at < bytes && row >= 0; at += 256)
-      prefetch_line(static_cast<const char*>(tensor) + i64(row) * bytes + at);
-  };
-#pragma unroll 1
-  for (int row = first; row < ROWS; row += THREADS / 2) ask(p.q, w.q_row(p, row), 2 * p.dim);
-#pragma unroll 1
-  for (int i = first; i < KEYS * min(u32(w.steps), u32(p.early_steps)); i += THREADS / 2) {
-    int row = w.kv_row(p, w.look_up(p, w.start + i));
-    ask(p.k, row, size * p.dim);
-    if (p.v != p.k) ask(p.v, row, size * p.v_pitch);
-  }
-}
-
-// The work of this number. With `waits` it also waits for the previous kernel. With early steps it
-// searches first, while that kernel may still write the offsets, and checks them afterwards.
-template <int ROWS, int KEYS, int THREADS>
-INLINE Work find_work(const Problem& p, u32 number, bool waits) {
-  const Item item(p, number);
-  if (waits && !p.early_steps) wait_for_previous_kernel();
-#pragma unroll 1
-  for (bool is_early = waits && p.early_steps;; is_early = false) {
-    Extent guess;
-    const int sequence = find_sequence<ROWS>(p, item.tile, guess);
-    const Work w = work_in<ROWS, KEYS>(p, item, sequence, guess);
-    if (!is_early) return w;
-    prefetch<ROWS, KEYS, THREADS>(p, w);
-    wait_for_previous_kernel();
-    const Extent now = extent_of(p, sequence);
-    bool holds = now.q_offset == guess.q_offset & now.q_end == guess.q_end &
-                 now.kv_offset == guess.kv_offset & now.kv_end == guess.kv_end;
-    if (__all_sync(ALL_LANES, holds && w.rows > 0)) return w;
-  }
+template <int ROWS, int KEYS> INLINE Work find_work(const Problem& p, Item item) {
+  Extent extent;
+  const int sequence = find_sequence<ROWS>(p, item.tile, extent);
+  return work_in<ROWS, KEYS>(p, item, sequence, extent);
 }
