@@ -9,19 +9,20 @@ from ..runtime.schedule import deals, excluding_more, usable_in_clusters
 
 BLOCK = 128
 _FEWEST_STAGES = 2  # one is filled while another is read
-_MOST_STAGES = 6
+_CODED_STAGES, _DECODED_STAGES = 3, 6  # decoding is slow, and more stages start later
 
-# Microseconds, fitted to timings of the rival plans for 37 shapes on an H200. Only ratios matter.
-_DECODE_CHUNK = 0.54
-_DECODE_TOKEN = 0.001  # what a token's products add to that
-_DECODE_AHEAD, _DECODE_CHUNK_AHEAD = 0.2, 0.97
-_FETCH_ROW = 0.00115  # 128 bytes of x or of the decoded W
-_MULTIPLY_TOKEN = 0.002  # in one decoded chunk
-_WRITE_TOKEN = 0.004
-_GATHER_TOKEN = 0.009
-_FINISH = 1.25
-_FINISH_TOKEN = 0.0001  # in one slot
-_TWO_BLOCKS = 1.9  # how much longer two blocks on a multiprocessor take than one
+# Microseconds, or factors of them, from benchmarks/fit_plans.py on an H200.
+_CALL = 3.32
+_DECODE_CHUNK = 0.611
+_DECODE_TOKEN = 0.00106  # what a token's products add to that
+_DECODE_AHEAD, _DECODE_CHUNK_AHEAD = 0.15, 0.91
+_FETCH_ROW = 0.00128  # 128 bytes of x or of the decoded W
+_MULTIPLY_TOKEN = 0.00236  # in one decoded chunk
+_WRITE_TOKEN = 0.00748
+_GATHER_TOKEN = 0.0124
+_FINISH = 1.3
+_FINISH_TOKEN = 0.000118  # in one slot
+_TWO_BLOCKS = 1.95  # how much longer two blocks on a multiprocessor take than one
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def shared_memory(plan: Plan, gpu: Gpu, bits: float) -> tuple[int, int]:
     output_bytes = gatherer_bytes if plan.cluster > 1 else transposer_bytes
     resident = ceil_div(plan.workers, gpu.multiprocessors)
     room = gpu.shared_bytes // resident - 1024 - output_bytes
-    stages = min(room // stage_bytes, _MOST_STAGES)
+    stages = min(room // stage_bytes, _DECODED_STAGES if plan.is_decoded else _CODED_STAGES)
     return stages, max(stages * stage_bytes + output_bytes, excluding_more(gpu, resident))
 
 
@@ -83,7 +84,7 @@ def candidates(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: float) -> li
     return [plan for plan in plans if shared_memory(plan, gpu, bits)[0] >= _FEWEST_STAGES]
 
 
-def _microseconds(plan: Plan, gpu: Gpu, chunks: int, blocks: int) -> float:
+def microseconds(plan: Plan, gpu: Gpu, chunks: int, blocks: int) -> float:
     rounds = ceil_div(plan.whole_tiles, plan.workers)
     ahead, chunk = 0.0, _DECODE_CHUNK + _DECODE_TOKEN * plan.tokens
     if plan.is_decoded:
@@ -93,10 +94,11 @@ def _microseconds(plan: Plan, gpu: Gpu, chunks: int, blocks: int) -> float:
     busy = (rounds * chunks + plan.share) * chunk * sharing
     written = (rounds + bool(plan.split_tiles)) * _WRITE_TOKEN * plan.tokens
     finish = _FINISH + _FINISH_TOKEN * plan.tokens * plan.slots if plan.slots else 0
-    return ahead + busy + written + finish + _GATHER_TOKEN * plan.tokens * (plan.cluster > 1)
+    gather = _GATHER_TOKEN * plan.tokens * (plan.cluster > 1)
+    return _CALL + ahead + busy + written + finish + gather
 
 
 @lru_cache(maxsize=1024)
 def choose(gpu: Gpu, rows: int, chunks: int, blocks: int, bits: float) -> Plan:
     plans = candidates(gpu, rows, chunks, blocks, bits)
-    return min(plans, key=lambda plan: _microseconds(plan, gpu, chunks, blocks))
+    return min(plans, key=lambda plan: microseconds(plan, gpu, chunks, blocks))

@@ -66,11 +66,12 @@ template <int PAIR_BITS, Codebook CODEBOOK> struct Strand {
   }
 
   // States 16 bits apart share a window. The logic unit is the busiest, so dp2a, which runs on the
-  // multiplier, picks out the low half.
+  // multiplier, picks out the low half. With mul1 the multiplier is the busiest.
   INLINE u32 state(int n) const {
     int end = START + (n + 1) * PAIR_BITS / 2;
     bool high = end % 32 == 16 || (32 % PAIR_BITS == 0 && (end - 1) % 32 < 16);
-    return high ? window(end + 16) >> 16 : __dp2a_lo(window(end), 1u, 0u);
+    if (high) return window(end + 16) >> 16;
+    return CODEBOOK == Codebook::mul1 ? window(end) & 0xffff : __dp2a_lo(window(end), 1u, 0u);
   }
 
   static INLINE u32 hash(u32 state) {
