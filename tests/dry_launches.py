@@ -259,8 +259,9 @@ def rope_apply(kernel):
 
 
 def router(kernel):
-    for dtype, groups in product((np.float32, np.float16, BF16), (1, 8)):
-        kernel(Tensor((1 << 25, 256), dtype), None, None, k=8, groups=groups)
+    shapes = (1 << 25, 256), (1 << 25, 16), (3, 64), (3, 1024), (3, 1 << 20)
+    for shape, dtype, groups in product(shapes, (np.float32, BF16), (1, 8)):
+        kernel(Tensor(shape, dtype), None, None, k=2, groups=groups)
 
 
 def _step(inputs, **params):
@@ -268,7 +269,7 @@ def _step(inputs, **params):
     return lambda kernel: kernel(*[Tensor((HUGE // 64, 64), BF16)] * inputs, **params)
 
 
-layer_norm, gated_rmsnorm, delta_gates = _step(3, eps=1), _step(4, eps=1), _step(6)
+layer_norm, gated_rmsnorm, delta_gates = _step(4, eps=1), _step(5, eps=1), _step(6)
 sigmoid_gate = row_gate = _step(3)
 activate, cap_logits, multiply = _step(2, kind="gelu"), _step(2, cap=1), _step(2, factor=1)
 

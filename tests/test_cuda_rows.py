@@ -1,5 +1,6 @@
 """The bundled CUDA RMSNorm and softmax, at widths and in types that no case has."""
 
+import struct
 from itertools import product
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kernelgate.dtypes import BF16, F16, F32, cast, ulp
+from kernelgate.kernels.cuda.runtime.radix import radix
 from kernelgate.kernels.cuda.runtime.rows_plan import scratch_bytes, split_row
 
 # A part of a warp; no vectors; a block; a cluster; two launches.
@@ -16,12 +18,12 @@ VECTORS_IN_A_ROW = st.integers(0, 22).flatmap(lambda bits: st.integers(1 << bits
 
 
 @settings(max_examples=500)
-@given(VECTORS_IN_A_ROW, *map(st.sampled_from, ([1, 4, 8], [16, 32], [1, 8, 16])))
-@example(16385, 1, 16, 1)  # the narrowest row that takes two launches
-@example(131072, 4, 32, 16)  # the largest cluster of the largest blocks
-def test_a_split_covers_its_row_within_the_limits(vectors, vector, most_held, largest_cluster):
+@given(VECTORS_IN_A_ROW, *map(st.sampled_from, ([1, 4, 8], [2, 4], [16, 32], [1, 8, 16])))
+@example(16385, 1, 2, 16, 1)  # the narrowest row that takes two launches
+@example(131072, 4, 4, 32, 16)  # the largest cluster of the largest blocks
+def test_a_split_covers_its_row_within_the_limits(vectors, vector, held, most_held, cluster):
     width = vectors * vector
-    split = split_row(width, vector, most_held, largest_cluster)
+    split = split_row(width, vector, held, most_held, cluster)
     share = split.share
 
     assert split.blocks * split.lanes * share.held >= vectors
@@ -34,9 +36,17 @@ def test_a_split_covers_its_row_within_the_limits(vectors, vector, most_held, la
     if split.exchanges == ("BLOCK",):
         assert split.blocks == 1
     if split.exchanges == ("CLUSTER",):
-        assert 1 < split.blocks <= largest_cluster
+        assert 1 < split.blocks <= cluster
     if split.exchanges == ("PUBLISH", "COLLECT"):
-        assert 8 * 3 * split.blocks <= scratch_bytes(3, width)
+        assert 12 * 3 * split.blocks <= scratch_bytes(3, width)
+
+
+@given(st.integers(1, 2**32 - 1), st.data())
+def test_a_radix_divides_exactly_on_both_sides_of_a_multiple(size, data):
+    reciprocal, value = struct.unpack("QI4x", radix(size).tobytes())
+    multiple = size * data.draw(st.integers(1, (2**64 - 2) // size**2))
+    for n in multiple - 1, multiple:
+        assert divmod(n, size) == (quotient := (n + 1) * reciprocal >> 64, n - quotient * value)
 
 
 def launched(kernel, dtype, **inputs):

@@ -5,42 +5,51 @@
 // compile-check: append<Half, Half, 8>
 // compile-check: append<float, u8, 1>
 #include "../include/e4m3.cuh"
+#include "../include/fast_math.cuh"
+#include "../include/packed.cuh"
+#include "../include/radix.cuh"
 
-template <class C, class T, int N>
-INLINE Vector<C, N> stored(Vector<T, N> values, const float* scale) {
+template <class C, class T, int N> INLINE void store(C* to, Packed<T, N> values, float factor) {
   if constexpr (sizeof(C) > 1) {
-    return values;
+    store_packed(to, values);
   } else {
     float scaled[(N + 3) / 4 * 4] = {};
-    u32 words[(N + 3) / 4];
+    Vector<u32, (N + 3) / 4> words;
 #pragma unroll
-    for (int i = 0; i < N; ++i) scaled[i] = to_float(values.at[i]) / *scale;
+    for (int i = 0; i < N; ++i) scaled[i] = unpack(values).at[i] * factor;
 #pragma unroll
-    for (int i = 0; i < N; i += 4) words[i / 4] = pack_e4m3(scaled + i);
-    Vector<C, N> bytes;
-    memcpy(&bytes, words, N);
-    return bytes;
+    for (int i = 0; i < N; i += 4) words.at[i / 4] = pack_e4m3(scaled + i);
+    if constexpr (N == 1) *to = words.at[0];
+    else store_vector(reinterpret_cast<u32*>(to), words);
   }
 }
 
-// The widths are a token's elements, over all heads.
+// The compiler would put off a plain load until the slot is known, and a volatile one misses L1.
+INLINE float reciprocal_of(const float* scale) {
+  float value;
+  asm volatile("ld.relaxed.cta.global.f32 %0, [%1];" : "=f"(value) : "l"(scale) : "memory");
+  return fast_reciprocal(value);
+}
+
+// The widths are a token's elements, over all heads. `threads` are a token's.
 template <class T, class C, int N>
-__global__ void append(const T* k, const T* v, const i64* slots, const float* k_scale,
-                       const float* v_scale, C* k_cache, C* v_cache, i64 tokens, int k_width,
-                       int v_width) {
-  const u64 vector = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const u32 vectors = max(k_width, v_width) / N;
-  const i64 token = vector >> 32 ? vector / vectors : u32(vector) / vectors;
-  const int column = (vector - token * vectors) * N;
+__global__ void append(Radix threads, const T* k, const T* v, const i64* slots,
+                       const float* k_scale, const float* v_scale, C* k_cache, C* v_cache,
+                       i64 tokens, int k_width, int v_width) {
+  i64 token = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int column = threads.take(token) * N;
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (token >= tokens) return;
 
   const i64 slot = slots[token];
-  Vector<T, N> key, value;
-  if (column < k_width) key = load_vector<N>(k + token * k_width + column);
-  if (column < v_width) value = load_vector<N>(v + token * v_width + column);
+  Packed<T, N> key, value;
+  if (column < k_width) key = load_packed<N>(k + token * k_width + column);
+  if (column < v_width) value = load_packed<N>(v + token * v_width + column);
+  float k_factor = 1, v_factor = 1;
+  if constexpr (sizeof(C) == 1)
+    k_factor = reciprocal_of(k_scale), v_factor = reciprocal_of(v_scale);
   if (slot < 0) return;
-  if (column < k_width) store_vector(k_cache + slot * k_width + column, stored<C>(key, k_scale));
-  if (column < v_width) store_vector(v_cache + slot * v_width + column, stored<C>(value, v_scale));
+  if (column < k_width) store(k_cache + slot * k_width + column, key, k_factor);
+  if (column < v_width) store(v_cache + slot * v_width + column, value, v_factor);
 }

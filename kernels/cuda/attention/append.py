@@ -9,6 +9,7 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import launch
+from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
@@ -30,5 +31,5 @@ def kv_append(
     name = f"append<{dtype}, {dtype if k_scale is None else 'u8'}, {vector}>"
     tensors = k, v, slots, k_scale, v_scale, k_cache, v_cache
     if grid := ceil_div(len(k) * max(widths) // vector, _THREADS):
-        sizes = np.int64(len(k)), *widths
-        launch("attention/append.cu", name, grid, _THREADS, *tensors, *sizes, overlap=True)
+        arguments = radix(max(widths) // vector), *tensors, np.int64(len(k)), *widths
+        launch("attention/append.cu", name, grid, _THREADS, *arguments)

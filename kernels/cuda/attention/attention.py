@@ -16,7 +16,7 @@ from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.tensor_map import swizzled_rows_map
 from ..runtime.type_names import TYPE_NAMES
-from .merge import merge_attention
+from .merge import merge_splits
 from .plan import PLAIN_COLUMNS, PLAIN_WARPS, Plan, Shape, choose, widened
 
 _NO_WINDOW = 1 << 30
@@ -110,7 +110,7 @@ class Call:
         else:
             (parts, part_lse), _ = _carved(scratch, self._parts(plan))
             self._attend(plan, parts, part_lse)
-            merge_attention(parts, part_lse, self.out, self.lse)
+            merge_splits(parts, part_lse, self.out, self.lse)
 
     def _copies(self, wide: Shape) -> list[Layout]:
         pool = wide.sequences, wide.page, wide.kv_heads

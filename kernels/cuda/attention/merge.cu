@@ -6,6 +6,8 @@
 // compile-check: merge<BFloat16, 8, 8, 0>
 // compile-check: merge<Half, 8, 2, 1>
 // compile-check: merge<float, 1, 2, 0>
+#include "../include/packed.cuh"
+#include "../include/radix.cuh"
 #include "scores.cuh"
 
 constexpr int WARPS = 4;
@@ -13,14 +15,16 @@ constexpr int WARPS = 4;
 // IS_PAIR promises two parts and no sharing, which halves the instructions.
 template <class T, int N, int AT_ONCE, bool IS_PAIR>
 __global__ void __launch_bounds__(32 * WARPS)
-    merge(const T* parts, const float* part_lse, T* out, float* lse, int count, i64 rows, int width,
-          int sharing) {
+    merge(const T* parts, const float* part_lse, T* out, float* lse, int count, int sharing,
+          i64 rows, Radix vectors) {
+  using Own = Packed<T, N>;
   if constexpr (IS_PAIR) count = 2, sharing = 0;
   const int in_warp = min(sharing, 2), across = 32 >> in_warp, warps = 1 << sharing - in_warp;
-  const int own = threadIdx.x >> 5 - in_warp & (1 << sharing) - 1, vectors = width / N;
+  const int own = threadIdx.x >> 5 - in_warp & (1 << sharing) - 1;
   const i64 team = i64(blockIdx.x) * WARPS + threadIdx.x / 32 >> sharing - in_warp;
   const u64 vector = team * across + (threadIdx.x & across - 1);
-  const i64 row = vector >> 32 ? vector / vectors : u32(vector) / vectors;
+  i64 row = vector;
+  const bool starts_row = vectors.take(row) == 0;
   if (IS_PAIR && row >= rows) return;
   if (row >= rows) count = 0;
   let_next_kernel_start();
@@ -35,25 +39,27 @@ __global__ void __launch_bounds__(32 * WARPS)
   };
   for (int first = own; first < count; first += AT_ONCE << sharing) {
     float levels[AT_ONCE], top = peak;
-    Vector<T, N> values[AT_ONCE];
+    Own values[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       int part = first + (i << sharing);
       levels[i] = minus_infinity();
       if (part >= count) continue;
       levels[i] = part_lse[part * rows + row];
-      values[i] = load_vector<N>(parts + part * rows * width + vector * N);
+      values[i] = reinterpret_cast<const Own*>(parts)[part * rows * vectors.value + vector];
     }
 #pragma unroll
     for (float level : levels) top = fmaxf(top, level);
     raise_peak(top);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      if (levels[i] == minus_infinity()) continue;
-      float weight = __expf(levels[i] - peak);
+      // An empty part may hold NaN. A branch would make a pair's loads wait for the levels.
+      const bool is_empty = levels[i] == minus_infinity();
+      if (is_empty && !IS_PAIR) continue;
+      float weight = is_empty ? 0 : __expf(levels[i] - peak);
       sum += weight;
 #pragma unroll
-      for (int j = 0; j < N; ++j) sums[j] += weight * to_float(values[i].at[j]);
+      for (int j = 0; j < N; ++j) sums[j] += weight * (is_empty ? 0 : unpack(values[i]).at[j]);
     }
   }
   if (sharing) {
@@ -83,10 +89,10 @@ __global__ void __launch_bounds__(32 * WARPS)
   }
   if (own || row >= rows) return;
 
-  Vector<T, N> result;
+  Vector<float, N> result;
   float factor = sum == 0 ? 0 : __fdividef(1, sum);
 #pragma unroll
-  for (int j = 0; j < N; ++j) result.at[j] = from_float<T>(sums[j] * factor);
-  store_vector(out + vector * N, result);
-  if (lse && vector == row * vectors) lse[row] = peak + __logf(sum);
+  for (int j = 0; j < N; ++j) result.at[j] = sums[j] * factor;
+  reinterpret_cast<Own*>(out)[vector] = pack<T>(result);
+  if (lse && starts_row) lse[row] = peak + __logf(sum);
 }

@@ -7,6 +7,7 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
+from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
@@ -15,6 +16,16 @@ _THREADS = 128
 @kernelgate.kernel("merge_attention", arrays="cupy")
 def merge_attention(
     parts: cupy.ndarray, part_lse: cupy.ndarray, out: cupy.ndarray, lse: cupy.ndarray | None = None
+) -> None:
+    merge_splits(parts, part_lse, out, lse, overlap=False)
+
+
+def merge_splits(
+    parts: cupy.ndarray,
+    part_lse: cupy.ndarray,
+    out: cupy.ndarray,
+    lse: cupy.ndarray | None,
+    overlap: bool = True,
 ) -> None:
     if not out.size:
         return
@@ -29,6 +40,6 @@ def merge_attention(
         sharing += 1
     at_once = 2 if count <= 2 << sharing else 8  # parts that a thread loads together
     name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}, {int(count == 2)}>"
-    arguments = parts, part_lse, out, lse, count, np.int64(out.size // width), width, sharing
-    grid = ceil_div(threads << sharing, _THREADS)
-    launch("attention/merge.cu", name, grid, _THREADS, *arguments, overlap=True)
+    sizes = count, sharing, np.int64(out.size // width), radix(width // vector)
+    grid, tensors = ceil_div(threads << sharing, _THREADS), (parts, part_lse, out, lse)
+    launch("attention/merge.cu", name, grid, _THREADS, *tensors, *sizes, overlap=overlap)

@@ -1,16 +1,11 @@
 // From q·k to a row's result. Scores are kept as powers of two: times log2 e.
 #pragma once
+#include "../include/fast_math.cuh"
 #include "work.cuh"
 
-constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f, LOWEST_FLOAT = -3.402823466e38f;
+constexpr float LN_2 = 0.6931471806f, LOWEST_FLOAT = -3.402823466e38f;
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
-
-INLINE float fast_exp2(float power) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
-  return result;
-}
 
 // What to subtract from scores whose largest is `peak`: nothing while all are -inf.
 INLINE float baseline(float peak) { return peak == minus_infinity() ? 0.0f : peak; }

@@ -1,20 +1,30 @@
 // `scaled_quant`: each group's peak, its scale, and its codes.
-// compile-check: scaled_quant<BFloat16, 16>
-// compile-check: scaled_quant<float, 1>
+// compile-check: scaled_quant<BFloat16, NVFP4, 16, 1>
+// compile-check: scaled_quant<Half, INT8, 16, 2>
+// compile-check: scaled_quant<float, E4M3, 1, 2>
+#include "../include/addresses.cuh"
 #include "../include/e4m3.cuh"
+#include "../include/fast_math.cuh"
+#include "../include/lanes.cuh"
 #include "../include/packed.cuh"
 #include "../include/products16.cuh"
 
 enum Target { E4M3, INT8, NVFP4, MXFP4 };
+template <Target TARGET> constexpr int CODES_IN_A_BYTE = TARGET >= NVFP4 ? 2 : 1;
 
-// Shifts in v's e2m1 code: to nearest even, saturating. Adding 2^22 times its binade leaves a
-// value's steps in the last bits. Each binade adds two codes; the 1 cancels the exponent's bias.
-INLINE u32 push_e2m1(u32 word, float v) {
-  const float magnitude = fminf(fabsf(v), 6);
-  const u32 binade = __float_as_uint(fmaxf(magnitude, 1)) & 0x7f800000;
-  const u32 steps = __float_as_uint(fmaf(__uint_as_float(binade), 0x1p22f + 1, magnitude));
-  word = __funnelshift_l(__float_as_uint(v), word, 1);
-  return __funnelshift_l(steps + (binade >> 22) << 29, word, 3);
+// Shifts in the e2m1 code of x · factor: to nearest even, saturating. The code climbs by four up to
+// a size of 2, by two more up to 4, and by one up to 6. Adding 2^23 leaves it in the last bits.
+// These products run at twice the rate of integer and comparing instructions.
+INLINE u32 push_e2m1(u32 word, float x, float factor) {
+  auto ramp = [&](float from) {
+    float share;
+    asm("fma.rn.ftz.sat.f32 %0, %1, %2, %3;"
+        : "=f"(share) : "f"(fabsf(x)), "f"(0.5f * factor), "f"(-0.5f * from));
+    return share;
+  };
+  const float code = fmaf(ramp(2), 2, fmaf(ramp(0), 4, 0x1p23f)) + ramp(4);
+  word = __funnelshift_l(__float_as_uint(x), word, 1);
+  return __funnelshift_l(__float_as_uint(code) << 29, word, 3);
 }
 
 INLINE u32 up_to_power_of_two(float v) { return __float_as_uint(v) + 0x7fffff & 0x7f800000; }
@@ -35,80 +45,92 @@ template <class T, int V> INLINE float peak_of(Packed<T, V> packed) {
 }
 
 // Stores a group's scale, and returns what its values are multiplied by.
-INLINE float choose_scale(float peak, int target, bool is_ceil, float global, void* scales, i64 at,
+template <Target TARGET>
+INLINE float choose_scale(float peak, bool is_ceil, float global, void* scales, i64 at,
                           bool stores) {
-  if (target == NVFP4) {
-    const float wanted[4] = {global * peak / 6}, scale = round_to_e4m3(wanted[0]);
+  if (TARGET == NVFP4) {
+    const float wanted[4] = {global * peak * (1.0f / 6)}, scale = round_to_e4m3(wanted[0]);
     if (stores) static_cast<u8*>(scales)[at] = pack_e4m3(wanted);
-    return scale ? global / scale : 0;
+    return scale ? global * fast_reciprocal(scale) : 0;
   }
-  if (target == MXFP4) {
+  if (TARGET == MXFP4) {
     const int byte = is_ceil ? up_to_power_of_two(peak / 6) >> 23
                              : max(int(__float_as_uint(peak) >> 23) - 2, 0);
     if (stores) static_cast<u8*>(scales)[at] = min(byte, 254);
     return __uint_as_float(max(254 - byte, 0) << 23);
   }
-  float scale = fmaxf(peak, 1e-10f) / (target == E4M3 ? E4M3_MAX : 127);
+  // Newton's step makes the quotient exact where it can be, as is_ceil needs.
+  constexpr float MOST = TARGET == E4M3 ? E4M3_MAX : 127;
+  peak = fmaxf(peak, 1e-10f);
+  float scale = peak * (1 / MOST);
+  scale = fmaf(fmaf(scale, -MOST, peak), 1 / MOST, scale);
   if (is_ceil) scale = __uint_as_float(up_to_power_of_two(scale));
   if (stores) static_cast<float*>(scales)[at] = scale;
-  return 1 / scale;
+  return fast_reciprocal(scale);
 }
 
-template <int V> INLINE void store_codes(u8* a, i64 at, const Vector<float, V>& x, float factor,
-                                         int target) {
-  float v[V < 4 ? 4 : V] = {};
+template <Target TARGET, int V>
+INLINE void store_codes(u8* to, const Vector<float, V>& x, float factor) {
   Vector<u32, (V + 3) / 4> words = {};
-  for (int i = 0; i < V; ++i) v[i] = x.at[i] * factor;
-  if (target == E4M3) {
+  if (TARGET == E4M3) {
+    float v[V < 4 ? 4 : V] = {};
+    for (int i = 0; i < V; ++i) v[i] = x.at[i] * factor;
     for (int i = 0; i < V; i += 4) words.at[i / 4] = pack_e4m3(v + i);
-  } else if (target == INT8) {
+  } else if (TARGET == INT8) {
     for (int i = 0; i < V; ++i) {  // none passes 127, and this sum's last byte is the rounded value
       const u32 sum = __float_as_uint(fmaf(x.at[i], factor, 0x1.8p23f));
-      words.at[i / 4] = __byte_perm(words.at[i / 4], sum, 0x3210 + (4 - i % 4 << i % 4 * 4));
+      words.at[i / 4] =
+          i % 4 ? __byte_perm(words.at[i / 4], sum, 0x3210 + (4 - i % 4 << i % 4 * 4)) : sum;
     }
-  } else if constexpr (V > 1) {
-    for (int i = V - 1; i >= 0; --i) words.at[i / 8] = push_e2m1(words.at[i / 8], v[i]);
-    return store_vector(a + at / 2, reinterpret_cast<Vector<u8, V / 2>&>(words));
+  } else {
+    for (int i = V - 1; i >= 0; --i) words.at[i / 8] = push_e2m1(words.at[i / 8], x.at[i], factor);
   }
-  store_vector(a + at, reinterpret_cast<Vector<u8, V>&>(words));
+  store_vector(to, reinterpret_cast<Vector<u8, V / CODES_IN_A_BYTE<TARGET>>&>(words));
 }
 
 // `lanes` threads take a group: a power of two within a warp, or the whole block. Each holds its
-// first two vectors of V values, and reads any others twice.
-template <class T, int V>
+// first N vectors of V values, and reads any others twice. With N = 1 there are no others.
+template <class T, Target TARGET, int V, int N>
 __global__ void __launch_bounds__(1024)
 scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, i64 groups, int group,
-             int lanes, int target, int is_ceil) {
+             int lanes, int is_ceil) {
   __shared__ float peaks[32];
   let_next_kernel_start();
-  const int lane = threadIdx.x % lanes;
-  const i64 own = i64(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes, start = own * group;
-  const int first = lane * V, end = own < groups ? group : 0;
-  const int second = first + lanes * V;
-  auto load = [&](int i) {
-    return i < end ? *reinterpret_cast<const Packed<T, V>*>(x + start + i) : Packed<T, V>{};
-  };
+  const int shift = 31 - __clz(lanes), lane = lanes > 32 ? threadIdx.x : threadIdx.x & lanes - 1;
+  const i64 own = lanes > 32 ? blockIdx.x : i64(blockIdx.x) * blockDim.x + threadIdx.x >> shift;
+  const int step = lanes * V, remaining = own < groups ? group - lane * V : 0;
+  const i64 start = own * group + lane * V;
+  x = settled(x + start), a = settled(a + u64(start) / CODES_IN_A_BYTE<TARGET>);
+  float* own_warp = peaks + threadIdx.x / 32;
+  const float* other_warp = peaks + min(threadIdx.x % 32, blockDim.x / 32 - 1);
+  auto load = [&](int i) { return load_packed<V>(x + i); };
 
   wait_for_previous_kernel();
-  const float global = global_scale ? *global_scale : 1;
-  auto held = load(first), next = load(second);
-  float peak = peak_of(held);
-  if (second < end) peak = fmaxf(peak, peak_of(next));
+  Packed<T, V> held[N] = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (i * step < remaining) held[i] = load(i * step);
+  const float global = TARGET == NVFP4 && global_scale ? *global_scale : 1;
+  float peak = 0;
+#pragma unroll
+  for (auto vector : held) peak = fmaxf(peak, peak_of(vector));
 #pragma unroll 1
-  for (int i = second + lanes * V; i < end; i += lanes * V) peak = fmaxf(peak, peak_of(load(i)));
-  for (int step = min(lanes, 32) / 2; step; step /= 2)
-    peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, step));
+  for (int i = N * step; N > 1 && i < remaining; i += step) peak = fmaxf(peak, peak_of(load(i)));
+  if (lanes > 1) peak = max_lanes(peak, min(lanes, 32));
   if (lanes > 32) {
-    if (lane % 32 == 0) peaks[lane / 32] = peak;
+    if (threadIdx.x % 32 == 0) *own_warp = peak;
     __syncthreads();
-    peak = warp_max(lane % 32 < lanes / 32 ? peaks[lane % 32] : 0);
+    peak = max_lanes(*other_warp, 32);
   }
-  if (first >= end) return;
+  if (remaining <= 0) return;
 
-  const float factor = choose_scale(peak, target, is_ceil, global, scales, own, lane == 0);
+  const float factor = choose_scale<TARGET>(peak, is_ceil, global, scales, own, lane == 0);
+  auto store = [&](u32 i, Packed<T, V> vector) {
+    store_codes<TARGET>(a + i / CODES_IN_A_BYTE<TARGET>, unpack(vector), factor);
+  };
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (i * step < remaining) store(i * step, held[i]);
 #pragma unroll 1
-  for (int i = first;; held = next, next = load(i + lanes * V)) {
-    store_codes(a, start + i, unpack(held), factor, target);
-    if ((i += lanes * V) >= end) return;
-  }
+  for (int i = N * step; N > 1 && i < remaining; i += step) store(i, load(i));
 }

@@ -9,8 +9,7 @@ from ..runtime.gpu import ceil_div
 from ..runtime.launch import launch
 from ..runtime.type_names import TYPE_NAMES
 
-_TARGETS = ["e4m3", "int8", "nvfp4", "mxfp4"]
-_FEW_GROUPS = 256
+_THREADS = 128
 
 
 @kernelgate.kernel("scaled_quant", arrays="cupy", batch_invariant=True)
@@ -26,13 +25,13 @@ def scaled_quant(
 ) -> None:
     if not x.size:
         return
+    groups = x.size // group
     vector = 16 if group % 16 == 0 else 2 if format.endswith("fp4") else 1
-    wanted, groups = group // vector, x.size // group
-    if wanted > 32 and groups > _FEW_GROUPS:
-        wanted = ceil_div(wanted, 2)  # more loads in flight, where there are groups for all
+    held = 1 if vector == 16 and group <= 32 * vector else 2
+    wanted = ceil_div(group, vector * held)
     lanes = 1 << (wanted - 1).bit_length() if wanted <= 32 else min(wanted + -wanted % 32, 1024)
-    threads = 128 if lanes <= 32 else lanes
-    name = f"scaled_quant<{TYPE_NAMES[x.dtype.name]}, {vector}>"
-    settings = np.int64(groups), group, lanes, _TARGETS.index(format), int(rule == "ceil")
+    threads = _THREADS if lanes <= 32 else lanes
+    name = f"scaled_quant<{TYPE_NAMES[x.dtype.name]}, {format.upper()}, {vector}, {held}>"
+    settings = np.int64(groups), group, lanes, int(rule == "ceil")
     grid, tensors = ceil_div(groups, threads // lanes), (x, global_scale, a, scale)
-    launch("gemm/scaled_quant.cu", name, grid, threads, *tensors, *settings, overlap=True)
+    launch("gemm/scaled_quant.cu", name, grid, threads, *tensors, *settings)

@@ -10,6 +10,13 @@ template <class T, int V> struct Packed {
   Vector<typename Unit<PAIRED>::type, PAIRED ? V / 2 : V> units;
 };
 
+template <int V, class T> INLINE Packed<T, V> load_packed(const T* from) {
+  return *reinterpret_cast<const Packed<T, V>*>(from);
+}
+template <int V, class T> INLINE void store_packed(T* to, Packed<T, V> packed) {
+  *reinterpret_cast<Packed<T, V>*>(to) = packed;
+}
+
 INLINE u32 pack_pair(Half, float low, float high) { return pack_half2(low, high); }
 INLINE u32 pack_pair(BFloat16, float low, float high) { return pack_bfloat2(low, high); }
 INLINE float high_of_pair(Half, u32 pair) { return to_float(Half{u16(pair >> 16)}); }

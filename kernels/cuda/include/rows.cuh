@@ -1,9 +1,11 @@
-// What RMSNorm and softmax share: a row is read once into registers, reduced, and written.
+// What the norms and softmax share: a row is read once into registers, reduced, and written.
 //
 // A row belongs to some lanes of a warp, to a block, or to gridDim.y blocks. The split depends on
 // the width and the alignment alone, so a row's bits do not depend on its batch.
 #pragma once
 #include "addresses.cuh"
+#include "fast_math.cuh"
+#include "lanes.cuh"
 #include "mailbox.cuh"
 #include "packed.cuh"
 
@@ -34,18 +36,24 @@ template <class T> struct Rows {
 //   thread  | 0 1 2 3 0 1 2 3 | 4 5 6 7 4 5 6 7 | ...
 //
 // G is under 32 only for rows that fit a warp.
-template <int V, int N, int G> struct Share {
+template <int V, int N, int G, Exchange EXCHANGE> struct Share {
   u32 row;
   int column;     // of the first vector
   int remaining;  // elements from there to the row's end, a multiple of V
   int lanes;      // of this warp that have the same row
 
   INLINE explicit Share(Split split) : lanes(G == 32 ? 32 : split.lanes) {
-    u32 threads = split.lanes, thread = blockIdx.y * threads + threadIdx.x % threads;
-    row = blockIdx.x * (blockDim.x / threads) + threadIdx.x / threads;
+    u32 thread = blockIdx.y * blockDim.x + threadIdx.x;
+    row = blockIdx.x;
+    if constexpr (EXCHANGE == Exchange::NONE) {
+      const int shift = __popc(lanes - 1);
+      thread = threadIdx.x & lanes - 1, row = row * (blockDim.x >> shift) + (threadIdx.x >> shift);
+    }
     column = (thread / G * G * N + thread % G) * V;
     remaining = row < split.rows ? split.width - column : 0;  // spare lanes still join shuffles
   }
+
+  INLINE bool has(int vector) const { return vector * G * V < remaining; }
 
   template <class T> INLINE Packed<T, V>* first_in(Rows<T> tensor) const {
     return reinterpret_cast<Packed<T, V>*>(settled(tensor.data + row * tensor.pitch + column));
@@ -54,34 +62,23 @@ template <int V, int N, int G> struct Share {
   template <class T> INLINE void prefetch(const Packed<T, V>* first) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (i * G * V < remaining) prefetch_line(first + i * G);
+      if (has(i)) prefetch_line(first + i * G);
   }
 
   // Vectors past the row's end stay as they are.
   template <class T> INLINE void load(Packed<T, V> (&vectors)[N], const Packed<T, V>* first) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (i * G * V < remaining) vectors[i] = first[i * G];
+      if (has(i)) vectors[i] = first[i * G];
   }
 
   // vector(i) gives the ith.
   template <class T, class Vectors> INLINE void store(Packed<T, V>* first, Vectors vector) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (i * G * V < remaining) first[i * G] = vector(i);
+      if (has(i)) first[i * G] = vector(i);
   }
 };
-
-// Over each aligned group of `lanes` lanes. All get the same bits.
-template <class Combine> INLINE float reduce_lanes(float value, int lanes, Combine combine) {
-#pragma unroll
-  for (int step = 16; step; step /= 2)
-    if (step < lanes) value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
-}
-INLINE float sum_lanes(float value, int lanes) {
-  return reduce_lanes(value, lanes, [](float a, float b) { return a + b; });
-}
 
 // Returns once the inputs may be read. What comes before it overlaps the previous kernel.
 template <Exchange EXCHANGE, class Partial> INLINE void begin_rows() {
@@ -123,4 +120,27 @@ INLINE Partial reduce_row(Partial partial, Split split, Partial* scratch, Merge 
     partial = merge_list(mailbox<Partial>().of_block, blocks);
   }
   return partial;
+}
+
+// The sum of term(the vector's number, an element) over a thread's vectors.
+template <class T, int V, int N, class Term>
+INLINE float sum_of(const Packed<T, V> (&vectors)[N], Term term) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    float of_vector = 0;
+    for (float value : unpack(vectors[i]).at) of_vector += term(i, value);
+    sum += of_vector;
+  }
+  return sum;
+}
+
+// 1 / sqrt(the row's mean square + eps). Vectors past its end are 0.
+template <Exchange EXCHANGE, class Vectors>
+INLINE float reciprocal_rms(const Vectors& vectors, int lanes, Split split, float* scratch,
+                            float eps) {
+  const float per_width = fast_reciprocal(split.width);
+  const float own = sum_of(vectors, [](int, float value) { return value * value; });
+  const float squares = reduce_row<EXCHANGE>(sum_lanes(own, lanes), split, scratch, sum_lanes);
+  return rsqrtf(squares * per_width + eps);
 }

@@ -8,8 +8,9 @@ import numpy as np
 
 import kernelgate
 
+from ..runtime.elementwise import grid_and_block
 from ..runtime.gpu import ceil_div
-from ..runtime.launch import launch
+from ..runtime.launch import gpu, launch
 from ..runtime.type_names import TYPE_NAMES
 
 
@@ -33,5 +34,5 @@ def glu(
     vector = 16 // y.itemsize
     name = f"glu<{TYPE_NAMES[y.dtype.name]}, {vector}, Gate::{kind}>"
     settings = np.void(struct.pack("3f", *glu_settings(limit, alpha, beta)))
-    grid = ceil_div(y.size, 128 * vector)
-    launch("moe/glu.cu", name, grid, 128, gate, up, y, np.int64(y.size), settings, overlap=True)
+    grid, threads = grid_and_block(ceil_div(y.size, vector), gpu())
+    launch("moe/glu.cu", name, grid, threads, gate, up, y, np.int64(y.size), settings)

@@ -37,4 +37,4 @@ def dequantize(
         count = np.int64(y.size // BLOCK_WEIGHTS[qtype])
         name, arguments = f"dequantize<{qtype}>", [q, ranks, y, count]
     blocks = ceil_div(y.size, _THREADS * _WEIGHTS_PER_THREAD)
-    launch("quant/dequantize.cu", name, blocks, _THREADS, *arguments, overlap=True)
+    launch("quant/dequantize.cu", name, blocks, _THREADS, *arguments)

@@ -10,13 +10,12 @@ template <class T, class W, class Y, int V, int N, int G, Exchange EXCHANGE>
 __global__ void __launch_bounds__(1024)
     rmsnorm(Split split, float* scratch, Rows<T> x, Rows<T> residual, Rows<W> weight, Rows<Y> y,
             Rows<T> residual_out, float eps, float weight_offset) {
-  const Share<V, N, G> share(split);
+  const Share<V, N, G, EXCHANGE> share(split);
   Packed<T, V> values[N] = {};
   Packed<W, V> weights[N] = {};
   auto* own_x = share.first_in(x);
   auto* own_weight = share.first_in(weight);
   auto* own_y = share.first_in(y);
-  const float per_width = __fdividef(1, split.width);
   if (share.row == 0) share.prefetch(own_weight);  // a layer's weights are seldom in the cache
   begin_rows<EXCHANGE, float>();
 
@@ -36,18 +35,9 @@ __global__ void __launch_bounds__(1024)
       share.store(share.first_in(residual_out), [&](int i) { return values[i]; });
   }
 
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    float of_vector = 0;
-    for (float value : unpack(values[i]).at) of_vector += value * value;
-    squares += of_vector;
-  }
-  squares = reduce_row<EXCHANGE>(sum_lanes(squares, share.lanes), split, scratch,
-                                 [](float sum, int lanes) { return sum_lanes(sum, lanes); });
+  const float rstd = reciprocal_rms<EXCHANGE>(values, share.lanes, split, scratch, eps);
   if (EXCHANGE == Exchange::PUBLISH) return;
 
-  float rstd = rsqrtf(squares * per_width + eps);
   share.store(own_y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);
 #pragma unroll

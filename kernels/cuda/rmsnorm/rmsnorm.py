@@ -30,5 +30,4 @@ def rmsnorm(
     out_dtype: str | None = None,
 ) -> None:
     tensors, typed = (x, residual, weight, y, residual_out), (x, weight, y)
-    # Half of what softmax holds, since each element has a weight.
-    launch_rows("rmsnorm", scratch, tensors, typed, (eps, weight_offset), most_held=16)
+    launch_rows("rmsnorm/rmsnorm.cu", "rmsnorm", scratch, tensors, typed, (eps, weight_offset))

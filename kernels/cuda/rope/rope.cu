@@ -11,9 +11,8 @@
 // compile-check: rope<float, 1>
 // compile-check: rope_apply<Half, 2>
 #include "../include/addresses.cuh"
+#include "../include/radix.cuh"
 #include "../include/packed.cuh"
-
-constexpr int THREADS = 128;
 
 // Strides are in elements, and multiples of N. An output may be its input.
 template <class T> struct Tensor {
@@ -22,8 +21,9 @@ template <class T> struct Tensor {
 };
 
 template <class T> struct Rotation {
+  Radix chunks, heads, tokens;  // a head's threads, and the heads of q and k together
   Tensor<T> q, k, q_out, k_out;
-  u32 sequences, tokens, q_heads, k_heads;
+  u32 sequences, q_heads;
   u32 width, pairs;  // width / 2 and pairs are multiples of N
   u32 interleaved;
 };
@@ -37,18 +37,15 @@ INLINE void turn(float& x, float& y, CosSin by) {
 }
 
 template <int N, class T> INLINE Vector<float, N> load_floats(const T* from) {
-  return unpack(*reinterpret_cast<const Packed<T, N>*>(from));
+  return unpack(load_packed<N>(from));
 }
 
 // angles(sequence, token, pair, out) gives the CosSin of (N + 1) / 2 pairs from `pair` on.
 template <class T, int N, class Angles> INLINE void rotate(Rotation<T> r, Angles angles) {
-  const u32 chunks = r.width / (2 * N), heads = r.q_heads + r.k_heads;
-  u32 rest = blockIdx.x * THREADS + threadIdx.x;
-  const u32 start = rest % chunks * N;
-  rest /= chunks;
-  const u32 head = rest % heads;  // counting q's, and then k's
-  rest /= heads;
-  const u32 token = rest % r.tokens, sequence = rest / r.tokens;
+  u32 sequence = blockIdx.x * blockDim.x + threadIdx.x;
+  const u32 start = r.chunks.take(sequence) * N;
+  const u32 head = r.heads.take(sequence);  // counting q's, and then k's
+  const u32 token = r.tokens.take(sequence);
 
   // Threads past the last pair copy the rest of the head, which they also split in two.
   const bool turns = start < r.pairs, adjacent = r.interleaved && N > 1;
@@ -81,19 +78,19 @@ template <class T, int N, class Angles> INLINE void rotate(Rotation<T> r, Angles
 #pragma unroll
     for (int i = 0; i < N; ++i) turn(value(i), value(N + i), by[i]);
   }
-  *reinterpret_cast<Packed<T, N>*>(target) = pack<T>(both[0]);
-  *reinterpret_cast<Packed<T, N>*>(target + gap) = pack<T>(both[1]);
+  store_packed(target, pack<T>(both[0]));
+  store_packed(target + gap, pack<T>(both[1]));
 }
 
 // positions [sequences, tokens]; rates [pairs], in 2^-64 of a turn for each position.
 // An integer product drops whole turns exactly, so the fast sine only sees angles within ±π.
 template <class T, int N>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(256)
     rope(Rotation<T> r, const int* positions, const u64* rates, float gain) {
   constexpr int COUNT = (N + 1) / 2;
   constexpr float RADIANS_PER_STEP = 6.283185307179586 / 4294967296.0;
   rotate<T, N>(r, [&](u32 sequence, u32 token, u32 pair, CosSin* out) {
-    const i64 position = positions[sequence * r.tokens + token];
+    const i64 position = positions[sequence * r.tokens.value + token];
     const auto rate = load_vector<COUNT>(rates + pair);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
@@ -105,7 +102,7 @@ __global__ void __launch_bounds__(THREADS)
 
 // cos and sin [tokens, width], of which the first half is read.
 template <class T, int N>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(256)
     rope_apply(Rotation<T> r, const T* cos, const T* sin) {
   constexpr int COUNT = (N + 1) / 2;
   rotate<T, N>(r, [&](u32, u32 token, u32 pair, CosSin* out) {

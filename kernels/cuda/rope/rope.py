@@ -13,11 +13,13 @@ import kernelgate
 
 from ...rope_frequencies import Scaling, attention_factor, turns_per_position
 from ..runtime.gpu import ceil_div
-from ..runtime.launch import launch
+from ..runtime.launch import gpu, launch
+from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
 _VECTOR_BYTES = 16
+_THREADS_WANTED = 512  # on each multiprocessor
 _STRIDED = "q", "k", "q_out", "k_out"
 _IN_PLACE = {"q_out": "q", "k_out": "k"}
 
@@ -33,18 +35,22 @@ def _launch(
         raise kernelgate.Unsupported("heads of odd width")
     strides = [[x.strides[layout.index(axis)] // x.itemsize for axis in "BSN"] for x in tensors]
     starts = [x.data.ptr // x.itemsize for x in tensors]
-    vector = math.gcd(_VECTOR_BYTES // q.itemsize, width // 2, pairs, *starts, *chain(*strides))
+    widest = _VECTOR_BYTES // q.itemsize
+    if op == "rope" and q.size + k.size < 2 * widest * _THREADS_WANTED * gpu().multiprocessors:
+        widest //= 2  # few tokens finish sooner if each thread has fewer sines to take
+    vector = math.gcd(widest, width // 2, pairs, *starts, *chain(*strides))
     grid = ceil_div((q.size + k.size) // (2 * vector), _THREADS)
     if grid * _THREADS > 2**32:
         raise kernelgate.Unsupported("more than 2^32 threads")
 
-    rotation = struct.pack(
-        "16q7I4x",
+    counts = width // (2 * vector), q_heads + k_heads, tokens
+    rotation = b"".join(radix(count).tobytes() for count in counts) + struct.pack(
+        "16q5I4x",
         *chain(*((x.data.ptr, *steps) for x, steps in zip(tensors, strides, strict=True))),
-        *(sequences, tokens, q_heads, k_heads, width, pairs, mode == "interleaved"),
+        *(sequences, q_heads, width, pairs, mode == "interleaved"),
     )
     name = f"{op}<{TYPE_NAMES[q.dtype.name]}, {vector}>"
-    launch("rope/rope.cu", name, grid, _THREADS, np.void(rotation), *angles, overlap=True)
+    launch("rope/rope.cu", name, grid, _THREADS, np.void(rotation), *angles)
 
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]

@@ -36,17 +36,20 @@ def rows_scratch_bytes(x: cupy.ndarray) -> int:
 
 
 def launch_rows(
+    file: str,
     op: str,
     scratch: cupy.ndarray,
     tensors: Sequence[cupy.ndarray | None],
     typed: Sequence[cupy.ndarray],
     parameters: Sequence[float],
-    most_held: int,
+    held: int = 4,
+    most_held: int = 16,
 ) -> None:
-    """tensors: the kernel's, x first. typed: those whose types are its template arguments."""
+    """tensors: the kernel's, x first. typed: those whose types are its template arguments.
+    held and most_held are split_row's."""
     present = [tensor for tensor in tensors if tensor is not None]
     rows, width = present[0].shape
-    split = split_row(width, _vector(present), most_held, largest_cluster(gpu()))
+    split = split_row(width, _vector(present), held, most_held, largest_cluster(gpu()))
     share, threads = split.share, split.block_threads
     grid = ceil_div(rows, threads // split.lanes), split.blocks
     layout = np.void(np.array([rows, width, split.lanes], np.uint32).tobytes())
@@ -55,4 +58,5 @@ def launch_rows(
     for exchange in split.exchanges:
         name = f"{op}<{types}, {share.vector}, {share.held}, {share.group}, Exchange::{exchange}>"
         cluster = (1, split.blocks, 1) if exchange == "CLUSTER" else None
-        launch(f"{op}/{op}.cu", name, grid, threads, *arguments, cluster=cluster, overlap=True)
+        is_second = exchange == "COLLECT"
+        launch(file, name, grid, threads, *arguments, cluster=cluster, overlap=is_second)

@@ -1,4 +1,4 @@
-"""How RMSNorm and softmax split a row among threads, in the terms of rows.cuh."""
+"""How the norms and softmax split a row among threads, in the terms of rows.cuh."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +11,7 @@ _WARP = 32
 _SMALL_BLOCK = 128
 _MEDIUM_BLOCK = 256
 _LARGEST_BLOCK = 1024
+_MEDIUM_ROW = 1024  # vectors
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,16 @@ def largest_cluster(gpu: Gpu) -> int:
 
 
 @lru_cache(maxsize=256)
-def split_row(width: int, vector: int, most_held: int, most_blocks: int) -> Split:
-    """most_held: the elements that a thread should hold of a row too long for a medium block.
+def split_row(width: int, vector: int, held: int, most_held: int, most_blocks: int) -> Split:
+    """held: the vectors that a thread should hold of a row that one block takes.
+    most_held: the elements that it should hold of a longer row.
     most_blocks: in a cluster."""
     narrow = Share(1, 8, 8) if vector == 1 else Share(vector, 2, 4)
     if (threads := narrow.threads(width)) <= _WARP:
         return Split(narrow, ("NONE",), 1 << (threads - 1).bit_length())
 
-    medium = Share(1, 16) if vector == 1 else Share(vector, 4)
-    if (threads := medium.threads(width)) <= _MEDIUM_BLOCK:
+    medium = Share(1, 16) if vector == 1 else Share(vector, held)
+    if (threads := medium.threads(width)) <= max(_MEDIUM_BLOCK, _MEDIUM_ROW // medium.held):
         return Split(medium, ("NONE" if threads == _WARP else "BLOCK",), threads)
 
     wide = Share(vector, max(medium.held, most_held // vector))
@@ -70,5 +72,5 @@ def split_row(width: int, vector: int, most_held: int, most_blocks: int) -> Spli
 
 
 def scratch_bytes(rows: int, width: int) -> int:
-    """Eight for each block of a row that takes two launches; each has over 2,048 elements."""
+    """Twelve for each block of a row that takes two launches; each has 4,096 elements or more."""
     return 8 * max(rows * (width // 2048), 1)

@@ -2,28 +2,12 @@
 // compile-check: softmax<Half, Half, 8, 2, 4, Exchange::NONE>
 // compile-check: softmax<BFloat16, BFloat16, 1, 32, 32, Exchange::COLLECT>
 // compile-check: softmax<BFloat16, float, 4, 4, 32, Exchange::BLOCK>
-#include "../include/ranks.cuh"
 #include "../include/rows.cuh"
-
-// Peaks start here and not at -inf, so that a stretch of masks never computes -inf - -inf.
-constexpr float LOWEST = -3.402823466e38f;
-constexpr float LOG2_E = 1.442695041f;
 
 // The largest of some logits, and the sum of their exponentials relative to it.
 struct alignas(8) Mass {
   float peak, sum;
 };
-
-INLINE float fast_exp2(float power) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
-  return result;
-}
-
-INLINE float max_lanes(float value, int lanes) {
-  if (lanes == 32) return value_of(warp_highest(rank_of(value)));
-  return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
-}
 
 // V, N and G are Share's. Each warp exponentiates against its own peak and rescales when it stores,
 // so a row needs one exchange, and one exponential an element.
@@ -31,7 +15,7 @@ INLINE float max_lanes(float value, int lanes) {
 template <class T, class Y, int V, int N, int G, Exchange EXCHANGE>
 __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
     softmax(Split split, Mass* scratch, Rows<T> x, Rows<Y> y, float scale) {
-  const Share<V, N, G> share(split);
+  const Share<V, N, G, EXCHANGE> share(split);
   auto relative = [factor = scale * LOG2_E](float logit, float peak) {
     return fast_exp2((logit - peak) * factor);
   };
@@ -45,7 +29,7 @@ __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
 
   share.load(logits, own_x);
 
-  float peak = LOWEST;
+  float peak = LOWEST;  // not -inf, or a stretch of masks would compute -inf - -inf
 #pragma unroll
   for (int i = 0; i < N; ++i)
     for (float logit : unpack(logits[i]).at) peak = fmaxf(peak, logit);

@@ -24,4 +24,5 @@ def softmax(
     scale: float = 1.0,
     out_dtype: str | None = None,  # y carries its type
 ) -> None:
-    launch_rows("softmax", scratch, (x, y), (x, y), (scale,), most_held=32)
+    # Twice what a norm holds, whose elements have weights.
+    launch_rows("softmax/softmax.cu", "softmax", scratch, (x, y), (x, y), (scale,), most_held=32)

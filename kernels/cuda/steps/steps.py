@@ -7,38 +7,45 @@ import numpy as np
 
 import kernelgate
 
+from ..runtime.elementwise import grid_and_block
 from ..runtime.gpu import ceil_div
-from ..runtime.launch import launch
+from ..runtime.launch import gpu, launch
+from ..runtime.rows import launch_rows, rows_scratch_bytes
 from ..runtime.type_names import TYPE_NAMES
 
 Array: TypeAlias = cupy.ndarray
-_THREADS = 256
+_VECTOR_BYTES = 16
 
 
 def _launch(name: str, threads: int, *arguments: object) -> None:
-    launch("steps/steps.cu", name, ceil_div(threads, _THREADS), _THREADS, *arguments)
+    launch("steps/steps.cu", name, *grid_and_block(threads, gpu()), *arguments)
 
 
 def _each(step: str, x: Array, y: Array, gate: Array | None = None, factor: float = 1.0) -> None:
-    name = f"each<{TYPE_NAMES[x.dtype.name]}, Step::{step}>"
-    _launch(name, x.size, x, gate, y, np.int64(x.size), x.shape[1], float(factor))
+    vector = _VECTOR_BYTES // x.itemsize
+    if step == "row_gate" and x.shape[1] % vector:
+        vector = 1
+    name = f"each<{TYPE_NAMES[x.dtype.name]}, {vector}, Step::{step}>"
+    _launch(name, ceil_div(x.size, vector), x, gate, y, np.int64(x.size), x.shape[1], float(factor))
 
 
-def _normalize(
-    x: Array, gate: Array | None, weight: Array, bias: Array | None, y: Array, eps: float
+def _norm(op: str, scratch: Array, eps: float, x: Array, *others: Array | None) -> None:
+    # With three tensors in registers, four vectors of each would spill.
+    launch_rows("steps/norms.cu", op, scratch, [x, *others], [x], [eps], held=2)
+
+
+@kernelgate.kernel("layer_norm", arrays="cupy", batch_invariant=True, scratch=rows_scratch_bytes)
+def layer_norm(
+    x: Array, weight: Array, y: Array, scratch: Array, bias: Array | None = None, *, eps: float
 ) -> None:
-    name = f"normalize<{TYPE_NAMES[x.dtype.name]}, {gate is None:d}>"
-    _launch(name, 32 * len(x), x, gate, weight, bias, y, np.int64(len(x)), x.shape[1], float(eps))
+    _norm("layer_norm", scratch, eps, x, weight, bias, y)
 
 
-@kernelgate.kernel("layer_norm", arrays="cupy", batch_invariant=True)
-def layer_norm(x: Array, weight: Array, y: Array, bias: Array | None = None, *, eps: float) -> None:
-    _normalize(x, None, weight, bias, y, eps)
-
-
-@kernelgate.kernel("gated_rmsnorm", arrays="cupy", batch_invariant=True)
-def gated_rmsnorm(x: Array, gate: Array, weight: Array, y: Array, *, eps: float) -> None:
-    _normalize(x, gate, weight, None, y, eps)
+@kernelgate.kernel("gated_rmsnorm", arrays="cupy", batch_invariant=True, scratch=rows_scratch_bytes)
+def gated_rmsnorm(
+    x: Array, gate: Array, weight: Array, y: Array, scratch: Array, *, eps: float
+) -> None:
+    _norm("gated_rmsnorm", scratch, eps, x, gate, weight, y)
 
 
 @kernelgate.kernel("sigmoid_gate", arrays="cupy", batch_invariant=True)
