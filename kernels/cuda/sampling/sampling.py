@@ -40,7 +40,6 @@ def _launch(
         *(logits, *settings, probs, ids, vocabulary, capacity, np.uint64(seed % 2**64)),
         shared_bytes=4 * capacity * min(blocks, 2),
         cluster=(1, blocks, 1) if blocks > 1 else None,
-        overlap=True,
     )
 
 

@@ -6,11 +6,13 @@
 
 constexpr int BINS = 512;
 
+// Each block's writes to its own shared memory are then there for all. A plain barrier would order
+// every write, with a fence across the whole GPU.
 INLINE void sync_team(u32 blocks) {
 #if TARGET_ARCH >= 90
   if (blocks > 1) {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    return;
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    return arrive_in_cluster(), wait_for_cluster();
   }
 #endif
   __syncthreads();
@@ -30,6 +32,14 @@ template <class T> INLINE T running_sum(T v) {
   for (int step = 1; step < 32; step *= 2)
     if (T earlier = __shfl_up_sync(ALL_LANES, v, step); threadIdx.x % 32 >= step) v += earlier;
   return v;
+}
+
+INLINE u32 warp_total(u32 v) {
+#if TARGET_ARCH >= 80
+  return __reduce_add_sync(ALL_LANES, v);
+#else
+  return __shfl_sync(ALL_LANES, running_sum(v), 31);
+#endif
 }
 
 struct Sums {
