@@ -5,8 +5,10 @@
 //
 // compile-check: convolve_vectors<BFloat16, 4>
 // compile-check: convolve_vectors<float, 2>
+// compile-check: convolve_sequences<BFloat16, 4>
 // compile-check: convolve_any<Half>
-#include "../include/products16.cuh"
+#include "../include/fast_math.cuh"
+#include "../include/packed.cuh"
 
 template <class T> struct Convolution {
   const T *x, *weight, *bias;  // [tokens, channels], [channels, width], and [channels] or null
@@ -15,8 +17,8 @@ template <class T> struct Convolution {
   int tokens, sequences, channels, width, run, silu;
 
   INLINE float activated(float sum) const {
-    float gated = __fdividef(sum, 1 + __expf(-sum));
-    return silu ? gated : sum;
+    // Without silu the power is 0. A branch would keep tokens from overlapping.
+    return sum * fast_reciprocal(1 + fast_exp2(silu ? sum * -LOG2_E : -128));
   }
 
   // Gives this thread's first channel, of N, and its first token.
@@ -58,22 +60,26 @@ template <class T, int N, int COUNT> struct alignas(sizeof(T) * N) PerChannel {
 
 // For channels that fill whole vectors of 8 bytes.
 template <class T, int W>
-__global__ void __launch_bounds__(128) convolve_vectors(Convolution<T> c) {
+__global__ void __launch_bounds__(128, 6) convolve_vectors(Convolution<T> c) {
   constexpr int N = 8 / sizeof(T), AHEAD = 4;
-  using Row = Vector<T, N>;
+  using Row = Packed<T, N>;
   int channel, first;
   let_next_kernel_start();
   if (!c.template place<N>(channel, first)) return;
   wait_for_previous_kernel();
   auto taps = reinterpret_cast<const PerChannel<T, N, W>*>(c.weight)[channel / N];
-  Row bias = c.bias ? load_vector<N>(c.bias + channel) : Row{};
-  auto x_at = [&](int token) { return load_vector<N>(c.x + i64(token) * c.channels + channel); };
+  auto bias = unpack(c.bias ? load_packed<N>(c.bias + channel) : Row{});
+  auto x_at = [&](int token) { return c.x + i64(token) * c.channels + channel; };
 
   c.for_each_part(first, [&](int from, int to, int start, int end, int slot) {
-    Row next[AHEAD];
+    Row next[AHEAD] = {};
+    const T* x = x_at(from);
+    auto fetch = [&](Row& row, bool is_there) {
+      if (is_there) row = load_packed<N>(x);
+      x += c.channels;
+    };
 #pragma unroll
-    for (int a = 0; a < AHEAD; ++a)
-      if (a < to - from) next[a] = x_at(from + a);
+    for (int a = 0; a < AHEAD; ++a) fetch(next[a], a < to - from);
     float past[W - 1][N];
     if (from == start) {
       auto own = reinterpret_cast<PerChannel<T, N, W - 1>*>(c.state) +
@@ -82,7 +88,7 @@ __global__ void __launch_bounds__(128) convolve_vectors(Convolution<T> c) {
 #pragma unroll
       for (int j = 0; j < W - 1; ++j) {
         int token = end - (W - 1) + j;
-        Row latest = x_at(max(token, start));
+        auto latest = load_vector<N>(x_at(max(token, start)));
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           T* column = held.at[i];
@@ -97,40 +103,76 @@ __global__ void __launch_bounds__(128) convolve_vectors(Convolution<T> c) {
     } else {
 #pragma unroll
       for (int j = 0; j < W - 1; ++j) {
-        Row row = x_at(from - (W - 1) + j);
+        auto row = load_vector<N>(x_at(from - (W - 1) + j));
 #pragma unroll
         for (int i = 0; i < N; ++i) past[j][i] = to_float(row.at[i]);
       }
     }
     T* y = c.y + i64(from) * c.channels + channel;
-    auto step = [&](Row row) {
-      float sums[N];
+    auto step = [&](Vector<float, N> row) {
+      Vector<float, N> sums;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        float now = to_float(row.at[i]), sum = to_float(bias.at[i]);
+        float now = row.at[i], sum = bias.at[i];
 #pragma unroll
         for (int j = 0; j < W - 1; ++j) {
           sum = fmaf(to_float(taps.at[i][j]), past[j][i], sum);
           past[j][i] = j < W - 2 ? past[j + (j < W - 2)][i] : now;
         }
-        sums[i] = c.activated(fmaf(to_float(taps.at[i][W - 1]), now, sum));
+        sums.at[i] = c.activated(fmaf(to_float(taps.at[i][W - 1]), now, sum));
       }
-      if constexpr (N == 2) store_vector<2>(y, {sums[0], sums[1]});
-      else *reinterpret_cast<uint2*>(y) = {pack<T>(sums[0], sums[1]), pack<T>(sums[2], sums[3])};
+      store_packed(y, pack<T>(sums));
       y += c.channels;
     };
     // Whole groups have no branch, so that their tokens overlap.
     for (; to - from >= AHEAD; from += AHEAD)
 #pragma unroll
       for (int a = 0; a < AHEAD; ++a) {
-        Row row = next[a];
-        if (a + AHEAD < to - from) next[a] = x_at(from + a + AHEAD);
+        auto row = unpack(next[a]);
+        fetch(next[a], a + AHEAD < to - from);
         step(row);
       }
 #pragma unroll
     for (int a = 0; a < AHEAD - 1; ++a)
-      if (a < to - from) step(next[a]);
+      if (a < to - from) step(unpack(next[a]));
   });
+}
+
+// For decoding, where the wait for each load counts. A thread takes all of one sequence's tokens.
+template <class T, int W>
+__global__ void __launch_bounds__(128) convolve_sequences(Convolution<T> c) {
+  constexpr int N = 8 / sizeof(T);
+  const u32 vector = blockIdx.y * blockDim.x + threadIdx.x, vectors = u32(c.channels) / N;
+  let_next_kernel_start();
+  if (vector >= vectors) return;
+  wait_for_previous_kernel();
+  const int start = c.offsets[blockIdx.x], end = c.offsets[blockIdx.x + 1];
+  const int slot = c.slots[blockIdx.x];
+  const auto taps = reinterpret_cast<const PerChannel<T, N, W>*>(c.weight)[vector];
+  const auto bias = c.bias ? load_vector<N>(c.bias + N * vector) : Vector<T, N>{};
+  auto* own = reinterpret_cast<PerChannel<T, N, W - 1>*>(c.state) + i64(slot) * vectors + vector;
+  if (slot < 0 || start == end) return;
+  i64 at = i64(start) * vectors + vector;
+  auto now = load_vector<N>(c.x + N * at);
+  auto past = *own;
+#pragma unroll 1
+  for (int token = start;; now = load_vector<N>(c.x + N * (at += vectors))) {
+    Vector<float, N> sums;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      float sum = to_float(bias.at[i]);
+#pragma unroll
+      for (int j = 0; j < W; ++j) {
+        const T input = j < W - 1 ? past.at[i][j % (W - 1)] : now.at[i];
+        sum = fmaf(to_float(taps.at[i][j]), to_float(input), sum);
+        if (j) past.at[i][j - (j > 0)] = input;
+      }
+      sums.at[i] = c.activated(sum);
+    }
+    store_packed(c.y + N * at, pack<T>(sums));
+    if (++token == end) break;
+  }
+  *own = past;
 }
 
 // For any number of channels and any width.

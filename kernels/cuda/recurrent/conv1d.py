@@ -12,9 +12,10 @@ from ..runtime.launch import gpu, launch
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
+_MOST_DECODED = 1 << 22  # channels, whose blocks fit a grid's second axis
 _VECTOR_BYTES = 8
 _LONGEST_RUN = 32  # each run reads W - 1 rows that are not its own
-_THREADS_WANTED = 1024  # on each multiprocessor, before runs grow
+_THREADS_WANTED = 768  # on each multiprocessor, before runs grow
 
 
 @kernelgate.kernel("causal_conv1d", arrays="cupy", batch_invariant=True)
@@ -32,13 +33,16 @@ def causal_conv1d(
     (tokens, channels), width, vector = x.shape, weight.shape[1], _VECTOR_BYTES // x.itemsize
     if not (x.size and slots.size):
         return
-    name, across = f"convolve_any<{TYPE_NAMES[x.dtype.name]}>", channels
-    if 2 <= width <= 4 and channels % vector == 0:
-        name, across = f"convolve_vectors<{TYPE_NAMES[x.dtype.name]}, {width}>", channels // vector
+    has_vectors = 2 <= width <= 4 and channels % vector == 0
+    across = channels // vector if has_vectors else channels
     threads = min(_THREADS, 32 * ceil_div(across, 32))
     run = min(ceil_div(tokens * across, gpu().multiprocessors * _THREADS_WANTED), _LONGEST_RUN)
+    element, blocks = TYPE_NAMES[x.dtype.name], ceil_div(across, threads)
+    name = f"convolve_vectors<{element}, {width}>" if has_vectors else f"convolve_any<{element}>"
+    grid = ceil_div(tokens, run) * blocks, 1
+    if has_vectors and tokens <= slots.size and channels <= _MOST_DECODED:
+        name, grid = f"convolve_sequences<{element}, {width}>", (slots.size, blocks)
     pointers = (0 if a is None else a.data.ptr for a in (x, weight, bias, offsets, slots, state, y))
     sizes = tokens, slots.size, channels, width, run, silu
-    grid = ceil_div(tokens, run) * ceil_div(across, threads)
     arguments = np.void(struct.pack("7Q6i", *pointers, *sizes))
-    launch("recurrent/conv1d.cu", name, grid, threads, arguments, overlap=True)
+    launch("recurrent/conv1d.cu", name, grid, threads, arguments)

@@ -1,4 +1,4 @@
-"""The gated delta rule. Long sequences go through by_chunks.cu, and short ones by_tokens.cu."""
+"""The gated delta rule. Long sequences go in chunks (chunks.cuh), and short ones by_tokens.cu."""
 
 import struct
 from dataclasses import dataclass
@@ -11,10 +11,12 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
+from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
 _CHUNK = 64
 _FEW = 16  # tokens, which take as long one at a time as a chunk does
+_THREADS, _ACROSS = 128, 8  # of by_tokens: a block's, and those that share a row
 _ALL = 2**31 - 1
 _MOST_KEY_DIM = 256
 _GATES_BYTES = 2 * 20 * 256 + 3 * 4 * _CHUNK
@@ -32,7 +34,8 @@ class _Chunks:
 
     def scan_bytes(self, stages: int, pairs: int) -> int:
         """The shared memory of scan_chunks, for so many pairs of warps."""
-        stage = self.keys_bytes + _GATES_BYTES + 128 * _CHUNK
+        # Keys, values, gates and a barrier, aligned for the swizzle.
+        stage = 1024 * ceil_div(self.keys_bytes + 128 * _CHUNK + _GATES_BYTES + 8, 1024)
         return stages * stage + pairs * 32 * (self.padded + _CHUNK)
 
     def starts(self, key_heads: int, heads: int, sequences: int) -> list[int]:
@@ -85,27 +88,29 @@ def gated_delta_rule(
     arguments = np.void(struct.pack("9Q7if", *pointers, *sizes, l2norm, scale))
     element, states = TYPE_NAMES[v.dtype.name], slots.size * heads
 
-    rows, columns = 16 if key_dim <= 128 else 32, 4
+    rows, columns = 8 if key_dim <= 128 else 16, 4
     if key_dim % rows or value_dim % columns:
-        rows, columns = 32, 1
-    slabs = ceil_div(value_dim, 4 * columns)
-    warps = min(slabs, 4 if states * slabs > 4 * gpu().multiprocessors else 2)
-    name, grid = f"by_tokens<{element}, {rows}, {columns}>", states * ceil_div(slabs, warps)
-    launch("recurrent/by_tokens.cu", name, grid, 32 * warps, arguments, overlap=True)
+        rows, columns = 16, 1
+    slabs = ceil_div(value_dim, _ACROSS * columns)
+    name, counts = f"by_tokens<{element}, {rows}, {columns}>", (slabs, heads, heads // key_heads)
+    given = *map(radix, counts), arguments
+    launch("recurrent/by_tokens.cu", name, states * slabs, _THREADS, *given)
     if not chunks or scratch is None:
         return
 
     starts = chunks.starts(key_heads, heads, slots.size)[:4]
     both = arguments, np.void(struct.pack("4Q", *(scratch.data.ptr + start for start in starts)))
-    file, instance = "recurrent/by_chunks.cu", f"<{element}, {chunks.padded}>"
+    file, instance = "recurrent/prepare_chunks.cu", f"<{element}, {chunks.padded}>"
     launch(file, "list_chunks", 1, min(1024, 32 * ceil_div(slots.size, 32)), *both, overlap=True)
     name, shared = f"prepare_chunks{instance}", max(chunks.keys_bytes, _LOWERS_BYTES)
     launch(file, name, chunks.most * key_heads, 128, *both, shared_bytes=shared, overlap=True)
-    # Few sequences spread their columns over all multiprocessors.
+    # Few sequences spread their columns over all multiprocessors, but wgmma takes four warps.
     slabs = ceil_div(value_dim, 16)
     is_crowded = states * slabs > 2 * gpu().multiprocessors and slabs > 2
-    pairs = 4 if is_crowded and chunks.scan_bytes(1, 4) <= gpu().shared_bytes else 2
+    wants_four = is_crowded or (gpu().arch == 90 and chunks.padded == 128)
+    pairs = 4 if wants_four and chunks.scan_bytes(1, 4) <= gpu().shared_bytes else 2
     stages = next(n for n in (3, 2, 1) if chunks.scan_bytes(n, pairs) <= gpu().shared_bytes)
     name, grid = f"scan_chunks{instance}", states * ceil_div(slabs, pairs)
     shared = chunks.scan_bytes(stages, pairs)
+    file = "recurrent/scan_chunks.cu"
     launch(file, name, grid, 64 * pairs, *both, stages, shared_bytes=shared, overlap=True)
