@@ -17,6 +17,7 @@ from .estimate import Estimate, Shared
 from .trace import Step
 
 MOST_PARTS = 32  # of a split sum, where each may be rounded as it joins the others
+_TANH_APPROX = 2.0**-16  # tanh.approx.f32 errs by up to 1.1e-5, though PTX promises only 2^-11
 _TF32_STEP = 2.0**-10  # of a value, at most
 _FP8_DEPTH = 32  # products that one instruction sums
 
@@ -276,3 +277,14 @@ class Quantized:
         cap = _rounding(sizes / scales[-1], E4M3) * scales[-1]
         closer = np.max(moves, axis=0) + slip + a.radius
         return _near(step, a, cap, np.where(peak < fp8.LEAST_PEAK, cap, closer))
+
+
+@dataclass(frozen=True)
+class Estimated:
+    profiles: Sequence[str]
+
+    def admits(self, profile: str, dtype: np.dtype) -> bool:
+        return profile in self.profiles
+
+    def estimate(self, step: Step, profile: str, dtype: np.dtype, a: Estimate) -> Estimate:
+        return a.erring(0.0, _TANH_APPROX) if self.admits(profile, dtype) else a

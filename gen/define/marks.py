@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgate.dtypes import F64
 
-from .mark_errors import Narrow, Product, Quantized, Sum
+from .mark_errors import Estimated, Narrow, Product, Quantized, Sum
 from .trace import RECORDING, record
 from .traced import Traced, constant, rearranged
 
@@ -87,6 +87,11 @@ def may_narrow(value: Any, *profiles: str) -> Any:
 def may_quantize(value: Any, *profiles: str, group: int = 128) -> Any:
     """In these profiles, groups along the last axis may be quantized to e4m3 under their peak."""
     return _marked(Quantized(profiles, group), value)
+
+
+def may_estimate(tanh: Any, *profiles: str) -> Any:
+    """In these profiles a tanh may be the hardware's, which is within 2^-16 of its value."""
+    return _marked(Estimated(profiles), tanh)
 
 
 def _marked(model: Any, value: Any, *others: Any) -> Any:

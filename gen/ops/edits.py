@@ -16,6 +16,7 @@ WRONG_Y: Table = {
     "y is truncated, not rounded": {"y": lambda y, dtype: truncated(y, dtype)},
     "y is 0.2% too large": {"y": lambda y: y * 1.002},
 }
+FAST_TANH: Table = {"tanh is 2^-17 too small": {"tanh": lambda tanh: tanh * (1 - 2.0**-17)}}
 
 
 def float32_in_f16(value: np.ndarray, dtype: np.dtype) -> np.ndarray:

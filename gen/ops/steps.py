@@ -12,9 +12,11 @@ import numpy as np
 from ..define.axes import tensor
 from ..define.faults import changed
 from ..define.kinds import HAZARDS, Kind, as_drawn, probes
+from ..define.marks import may_estimate
 from ..define.operation import Draft, Operation, operation
 from ..define.sizes import TYPES, Size, rows_at, rows_draft
 from ..define.traced import erf, may_round
+from .edits import FAST_TANH
 
 Eps = Annotated[float, click.FloatRange(1e-30, 1), (1e-5, 1e-12, 0.3)]
 Factor = Annotated[float, click.FloatRange(2.0**-12, 2.0**12), (0.22, 50.0)]
@@ -67,13 +69,16 @@ def delta_gates(a: Any, b: Any, a_log: Any, dt_bias: Any) -> Any:
 def activate(x: Any, *, kind: Literal["gelu", "gelu_tanh", "relu2"]) -> Any:
     if kind == "relu2":
         return np.square(np.maximum(x, 0))
-    odd = erf(x * 0.5**0.5) if kind == "gelu" else np.tanh(_TANH * (x + 0.044715 * x * x * x))
-    return 0.5 * x * (1 + odd)
+    if kind == "gelu":
+        return 0.5 * x * (1 + erf(x * 0.5**0.5))
+    tanh = may_estimate(np.tanh(_TANH * (x + 0.044715 * x * x * x)), "fast")
+    return 0.5 * x * (1 + tanh)
 
 
 @operation(x="rows n", y="rows n")
 def cap_logits(x: Any, *, cap: Factor) -> Any:
-    return cap * may_round(np.tanh(may_round(x / cap, "half")), "half")
+    tanh = may_estimate(np.tanh(may_round(x / cap, "half")), "fast")
+    return cap * may_round(tanh, "half")
 
 
 @operation(x="rows n", y="rows n")
@@ -126,11 +131,13 @@ def _at_shape(op: Operation, g: Any) -> Iterator[Draft]:
 def _step(op: Operation, wrong: dict[str, Any], **values: list[Any]) -> Operation:
     """`values` are those of its parameter, the usual one first."""
     settings = [{key: value} for key, each in values.items() for value in each] or [{}]
-    profiles = ["f32", "half"] if op is cap_logits else ["f32"]
+    has_tanh = op in (activate, cap_logits)
+    profiles = ["f32", *["half"] * (op is cap_logits), *["fast"] * has_tanh]
     op = op.using(family="steps", profiles=profiles, typical=settings[0])
     return op.using(
         cases=partial(_cases, op, settings),
         at_shape=partial(_at_shape, op),
+        variants=changed(op, FAST_TANH, "fast") if has_tanh else [],
         mistakes=changed(op, wrong),
     )
 

@@ -6,6 +6,7 @@
 
 f32:  float32 arithmetic; f may be rounded once before the product.
 half: every step may be rounded.
+fast: as f32, with the hardware's tanh.
 """
 
 import math
@@ -24,11 +25,13 @@ from ...define.draws import Draws
 from ...define.faults import changed, narrowed
 from ...define.geometry import Count, FloatType, require
 from ...define.kinds import Values, kind
+from ...define.marks import may_estimate
 from ...define.operation import Arrays, Draft, operation
 from ...define.popular import FFN_WIDTHS, MANY_ROWS
 from ...define.roundings import to_bf16, to_f16
 from ...define.traced import erf, may_round
 from ..crossing import Choices, case_id, crossed, distinct, some
+from ..edits import FAST_TANH
 
 Function = Literal["silu", "gelu", "gelu_tanh"]
 Limit = Annotated[float | None, click.FloatRange(2.0**-4, 1000), (7.0, 10.0)]
@@ -53,7 +56,9 @@ def glu(
     elif kind == "gelu":
         share = (1 + erf(g * math.sqrt(0.5))) * 0.5
     else:
-        share = (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) * 0.5
+        cubic = 0.044715 * g * g * g
+        tanh = may_estimate(np.tanh(math.sqrt(2 / math.pi) * (g + cubic)), "fast")
+        share = (1 + tanh) * 0.5
     f, factor = may_round(g * share), u + beta
     return f * factor
 
@@ -227,6 +232,9 @@ _WRONG: dict[str, Any] = {
     "gate passes through f16": {"gate": lambda gate: to_f16(gate).astype(F32)},
     "up passes through bf16": {"up": lambda up: to_bf16(up).astype(F32)},
 }  # fmt: skip
+_WRONG_UNLESS_FAST: dict[str, Any] = FAST_TANH | {
+    "the square is taken in f16": {"cubic": lambda g: 0.044715 * to_f16(g * g) * g},
+}
 _WRONG_IN_F32: dict[str, Any] = {
     "the sigmoid or 1 + tanh is rounded to the tensors' type": {"share": narrowed},
     "up + beta is rounded to the tensors' type": {"factor": narrowed},
@@ -240,6 +248,11 @@ OPERATION = glu.using(
     separable=["rows", "n"],
     cases=_cases,
     at_shape=_at_shape,
-    variants=changed(glu, _CORRECT),
-    mistakes=changed(glu, _WRONG) + changed(glu, _WRONG_IN_F32, "f32"),
+    profiles=["f32", "half", "fast"],
+    variants=changed(glu, _CORRECT) + changed(glu, FAST_TANH, "fast"),
+    mistakes=[
+        *changed(glu, _WRONG),
+        *changed(glu, _WRONG_IN_F32, "f32"),
+        *changed(glu, _WRONG_UNLESS_FAST, "f32", "half"),
+    ],
 )

@@ -4,7 +4,7 @@ Before a sequence's first token lie the W - 1 inputs in state[slots[b]], oldest 
 W - 1 inputs are left there. Slot -1 is padding: it writes no state, and its output is unspecified.
 
 f32:  float32 arithmetic.
-half: the sum may be rounded to x's type before SiLU.
+half: each product may be rounded to x's type, and the sum before and after the bias.
 """
 
 from collections.abc import Iterator
@@ -68,9 +68,9 @@ def causal_conv1d(
     (pool, channels, past), is_padding = state.shape, np.repeat(slots < 0, np.diff(offsets))
     reads, held = places(offsets, slots, pool, past + 1)
     rows = np.concatenate([state.transpose(0, 2, 1).reshape(pool * past, channels), x])
-    terms = rows[reads].transpose(0, 2, 1) * weight
+    terms = may_round(rows[reads].transpose(0, 2, 1) * weight, "half")
     summed = terms.sum(axis=-1)
-    total = may_round(summed if bias is None else summed + bias, "half")
+    total = may_round(summed if bias is None else may_round(summed, "half") + bias, "half")
     y = total * np.exp(np.minimum(total, 0)) / (1 + np.exp(-np.abs(total))) if silu else total
     y = np.where(is_padding[:, None], np.nan, y) if is_padding.any() else y
     return y, rows[held].transpose(0, 2, 1)
@@ -251,7 +251,6 @@ _WRONG: dict[str, Any] = WRONG_Y | {
     "SiLU is always applied": {"silu": lambda: True},
     "SiLU is never applied": {"silu": lambda: False},
     "SiLU overflows as x e / (1 + e)": {"y": lambda y, total, silu: y + silu * 0 * np.exp(total)},
-    "the products are rounded to the tensors' type": {"terms": narrowed},
     "x passes through bf16": {"x": lambda x: to_bf16(x)},
     "the sum is kept in f16": {"summed": lambda terms: terms.astype(F16).cumsum(-1)[..., -1]},
     "the oldest input is left out": {"summed": lambda terms: terms[..., 1:].sum(-1)},
@@ -262,7 +261,10 @@ _WRONG: dict[str, Any] = WRONG_Y | {
         "y": only(lambda c, n: c < max(n & -8, 8), 1)},
     "the weights' channel wraps at 1,024": {"weight": moved(lambda c: c % 1024, 0)},
 }  # fmt: skip
-_WRONG_IN_F32: dict[str, Any] = {"the sum is rounded before SiLU": {"total": narrowed}}
+_WRONG_IN_F32: dict[str, Any] = {
+    "the sum is rounded before SiLU": {"total": narrowed},
+    "the products are rounded to the tensors' type": {"terms": narrowed},
+}
 _CORRECT: dict[str, Any] = {
     "the formula in float32": {},
     "a chain that starts from the bias": {
@@ -270,7 +272,12 @@ _CORRECT: dict[str, Any] = {
     },
     "SiLU as x / (1 + exp(-x))": {"y": lambda total, silu: _fast_silu(total) if silu else total},
 }
-_CORRECT_IN_HALF: dict[str, Any] = {"the sum is rounded before SiLU": {"total": narrowed}}
+_CORRECT_IN_HALF: dict[str, Any] = {
+    "the sum is rounded before SiLU": {"total": narrowed},
+    "each product is rounded, and the sum before the bias too": dict.fromkeys(
+        ("terms", "summed", "total"), narrowed
+    ),
+}
 
 _DECLARED = causal_conv1d.using(family="recurrent", typical={"silu": True}, separable=["channels"])
 OPERATION = _DECLARED.using(
