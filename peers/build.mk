@@ -27,7 +27,8 @@ endef
 all: $(PEERS)/libggml-cuda.so $(PEERS)/exllamav3_ext.so
 
 GGML := $(PEERS)/ggml
-GGML_CUDA := mmvq mmq-few mmq quantize ggml-cuda \
+GGML_CUDA := mmvq mmq-few mmq mmvf mmf fwht convert quantize ggml-cuda \
+  $(addprefix template-instances/mmf-instance-ncols_,$(shell seq 16)) \
   $(addprefix template-instances/mmq-instance-,q3_k q4_k q5_k q6_k q8_0)
 GGML_SOURCES := $(GGML_CUDA:%=ggml-cuda/%.cu) \
   ggml.c ggml-alloc.c ggml-quants.c ggml-threading.cpp \
@@ -56,9 +57,11 @@ $(PEERS)/libggml-cuda.so: $(GGML_SOURCES:%=$(GGML).o/%.o) $(GGML).o/glue.o
 
 EXL := $(PEERS)/exllamav3
 EXL_ROOT := $(EXL)/exllamav3/exllamav3_ext
-EXL_SOURCES := hgemm hgemm_f16acc $(addprefix quant/,exl3_gemv exl3_gemm exl3_kernel_map \
-  comp_units/exl3_comp_unit_2_cb1 comp_units/exl3_comp_unit_3_cb1 \
-  exl3_devctx coop_autotune reconstruct hadamard)
+EXL_INSTANCES := $(foreach bits,2 3 4,exl3_comp_unit_$(bits)_cb1 exl3_comp_unit_$(bits)_cb2 \
+  exl3_gemv_int8_inst_sq_k$(bits) exl3_gemv_int8_inst_coop_k$(bits))
+EXL_SOURCES := hgemm hgemm_f16acc $(addprefix quant/,exl3_gemv exl3_gemv_fp32 exl3_gemv_int8 \
+  exl3_gemm exl3_kernel_map exl3_devctx coop_autotune reconstruct hadamard \
+  $(EXL_INSTANCES:%=comp_units/%))
 TORCH ?= $(shell $(PYTHON) -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
 PYTHON_HEADERS ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 # With the flags that torch.utils.cpp_extension adds.
@@ -71,7 +74,7 @@ $(EXL):
 	$(FETCH) exllamav3==$(EXLLAMAV3)
 	$(PYTHON) -m zipfile -e $(PEERS)/exllamav3-$(EXLLAMAV3)-py3-none-any.whl $@
 	sed -i -E -f peers/exllamav3_ext.sed \
-	  $(addprefix $(EXL_ROOT)/quant/,exl3_kernel_map.cuh exl3_gemv.cu reconstruct.cu)
+	  $(addprefix $(EXL_ROOT)/quant/,exl3_kernel_map.cuh exl3_gemv.cu exl3_gemv_fp32.cu reconstruct.cu)
 
 $(EXL).o/%.cu.o: | $(EXL)
 	$(call compile,$(EXL_NVCC),$(EXL_ROOT)/$*.cu)

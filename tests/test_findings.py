@@ -128,6 +128,140 @@ def test_vllms_scale_of_a_row_has_a_floor(cuda):
     assert scale.item() == pytest.approx(8 * 2**-12 / 448)
 
 
+@GPU
+@pytest.mark.parametrize(("groups", "is_right"), [(8, True), (16, False)])
+def test_vllms_router_ignores_the_groups_after_the_eighth(cuda, groups, is_right):
+    from vllm._custom_ops import grouped_topk
+
+    logits = (cuda.arange(256.0) / 256)[None]
+    _, ids = grouped_topk(logits, groups, 4, 8, True, 1.0, cuda.zeros(256), 1)
+    assert (sorted(ids[0].tolist()) == list(range(248, 256))) == is_right
+
+
+def topk_softmax(torch, logits, k, bias=None):
+    from vllm import _custom_ops
+
+    weights, (ids, rows) = torch.empty(1, k), torch.empty(2, 1, k, dtype=torch.int32)
+    _custom_ops.topk_softmax(weights, ids, rows, logits[None], True, bias)
+    return ids[0].tolist()
+
+
+@GPU
+def test_vllms_topk_softmax_chooses_its_padding_for_a_masked_row(cuda):
+    assert topk_softmax(cuda, cuda.full((60,), -cuda.inf), 2) == [60, 60]
+
+
+def all_but_one_excluded(torch):
+    return torch.tensor([0, *[-torch.inf] * 15])
+
+
+@GPU
+def test_vllms_routers_repeat_an_id_when_the_rest_are_excluded(cuda):
+    from vllm._custom_ops import grouped_topk
+
+    logits, bias = cuda.zeros(1, 16), all_but_one_excluded(cuda)
+    assert topk_softmax(cuda, logits[0], 2, bias) == [0, 0]
+    ids = grouped_topk(logits, 4, 2, 3, True, 1.0, bias, 1)[1]
+    assert len(ids.unique()) < 3
+
+
+@GPU
+@pytest.mark.parametrize(("logit", "chosen"), [(1e30, 3), (float("inf"), 0)])
+def test_vllms_grouped_topk_excludes_an_infinite_logit(cuda, logit, chosen):
+    from vllm._custom_ops import grouped_topk
+
+    logits = cuda.tensor([[0, 0, 0, logit]])
+    assert grouped_topk(logits, 1, 1, 1, True, 1.0, cuda.zeros(4), 1)[1].item() == chosen
+
+
+@GPU
+def test_vllms_cast_to_fp8_clamps_a_nan(cuda):
+    from vllm._custom_ops import scaled_fp8_quant
+
+    assert scaled_fp8_quant(cuda.tensor([[cuda.nan]]), cuda.ones(1))[0].float().item() == 448
+
+
+@GPU
+def test_vllms_triton_awq_stalls_in_f16(cuda):
+    from vllm.model_executor.layers.quantization.awq_triton import awq_gemm_triton
+
+    x = cuda.full((1, 8192), 2.0**-6).half()
+    x[0, 0] = 4096
+    ones, zeros = (cuda.full((k, 8), n, dtype=cuda.int32) for k, n in ((8192, 0x11111111), (64, 0)))
+    assert (awq_gemm_triton(x, ones, cuda.ones(64, 64).half(), zeros, 1) == 4096).all()  # not 4,224
+
+
+@pytest.fixture
+def flashinfer(torch):
+    with torch.device("cuda"):
+        yield pytest.importorskip("flashinfer")
+
+
+@GPU
+@pytest.mark.parametrize(("rotary_dim", "is_right"), [(8, True), (2, False), (62, False)])
+def test_flashinfers_rope_turns_whole_vectors(torch, flashinfer, rotary_dim, is_right):
+    q, position = torch.ones(1, 1, 64).half(), torch.tensor([100_000], dtype=torch.int32)
+    turned, _ = flashinfer.apply_rope_pos_ids(q, q, position, rotary_dim, interleave=True)
+    assert (turned[..., rotary_dim:] == 1).all() == is_right
+
+
+def deepseek_ids(torch, logits, bias, groups, top_groups, k):
+    from flashinfer.fused_moe import fused_topk_deepseek
+
+    weights, ids = torch.empty(1, k), torch.empty(1, k, dtype=torch.int32)
+    fused_topk_deepseek(logits[None], bias, groups, top_groups, k, 1.0, weights, ids)
+    return sorted(ids[0].tolist())
+
+
+@GPU
+@pytest.mark.parametrize(("groups", "is_right"), [(8, True), (16, False)])
+def test_flashinfers_router_ignores_the_groups_after_the_eighth(
+    torch, flashinfer, groups, is_right
+):
+    ids = deepseek_ids(torch, torch.arange(256.0) / 256, torch.zeros(256), groups, 4, 8)
+    assert (ids == list(range(248, 256))) == is_right
+
+
+@GPU
+def test_flashinfers_router_repeats_an_id_when_the_rest_are_excluded(torch, flashinfer):
+    assert len(set(deepseek_ids(torch, torch.zeros(16), all_but_one_excluded(torch), 4, 2, 3))) < 3
+
+
+@GPU
+def test_flashinfers_min_p_draws_a_token_of_probability_0(torch, flashinfer):
+    probs = torch.arange(4096.0).sin().exp()[None]
+    probs[:, ::4] = 0
+    rows = torch.zeros(1 << 22, dtype=torch.int32)
+    ids = flashinfer.sampling.min_p_sampling_from_probs(
+        probs / probs.sum(), 0.0, rows, seed=0, offset=0
+    )
+    assert (ids % 4 == 0).any()
+
+
+@GPU
+def test_flashinfers_top_p_finds_a_row_by_a_32_bit_offset(flashinfer):
+    """In a process of its own, since the device faults unless the stray address is mapped."""
+    code = """
+        import torch, flashinfer
+        probs = torch.full((2**13 + 64, 2**18), 2.0**-18, device="cuda")
+        for rows in 2**13 - 1, len(probs):
+            kept = flashinfer.sampling.top_p_renorm_probs(probs[:rows], 0.5)
+            print(kept[-1].sum().round().item())
+    """
+    ran = subprocess.run([sys.executable, "-c", dedent(code)], capture_output=True, text=True)
+    first, *second = ran.stdout.split()
+    assert first == "1.0" and second != ["1.0"], ran.stderr
+
+
+@GPU
+def test_flash_attns_ragged_decode_raises_for_an_empty_sequence(torch):
+    flash_attn = pytest.importorskip("flash_attn")
+    q, k = (torch.ones(1, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (2, 1))
+    offsets = torch.tensor([0, 1, 1], dtype=torch.int32, device="cuda")
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        flash_attn.flash_attn_varlen_func(q, k, k, offsets, offsets, 1, 1)
+
+
 def passes_in_triton(package, code, *binaries):
     """In a process of its own, since Triton reads TRITON_INTERPRET once. A GPU is used if any."""
     if not find_spec(package):
@@ -175,3 +309,13 @@ def test_flash_attn_finds_a_row_by_a_32_bit_offset():
         assert rms_norm_fn(x, x[0], None)[:, 0].tolist() == [1, 1, -1]
     """
     passes_in_triton("flash_attn", code, "flash_attn_2_cuda")
+
+
+def test_flas_convolution_loses_the_sign_of_a_zero_in_its_state():
+    code = """
+        from fla.modules.causal_conv1d import causal_conv1d
+        x, weight, state = -torch.zeros(1, 1, 8), torch.ones(8, 4), -torch.zeros(1, 8, 4)
+        _, last = causal_conv1d(x, weight, initial_state=state, output_final_state=True)
+        assert not last.signbit().all()
+    """
+    passes_in_triton("fla", code)

@@ -47,17 +47,19 @@ def flash_attn_ext(k, v, mask, softcap=0.0):
 
 
 def routed(logits, bias, k):
-    """The ids of a graph that Vulkan fuses into topk_moe."""
+    """The ids of a graph that Vulkan and CUDA fuse into topk_moe."""
     (tokens, experts), scores = logits.shape, op("sigmoid", logits)
     ids = op("argsort_top_k", op("add", scores, bias), k)
     chosen = op("get_rows", op("reshape_3d", scores, 1, experts, tokens), ids)
     chosen = op("reshape_2d", chosen, k, tokens)
     weights = op("div", chosen, op("clamp", op("sum_rows", chosen), 2.0**-14, np.inf))
-    return compute(op("reshape_3d", weights, 1, k, tokens), op("cont", ids))[1].tolist()
+    return compute(op("scale", op("reshape_3d", weights, 1, k, tokens), 2.0), op("cont", ids))[
+        1
+    ].tolist()
 
 
-def by_one_expert(name, *operands, tokens=65536):
-    return values_of(op(name, *operands, np.zeros((tokens, 1), np.int32)))
+def by_one_expert(name, *operands):
+    return values_of(op(name, *operands, np.zeros((65536, 1), np.int32)))
 
 
 def quantized(qtype, x, nbytes):
@@ -91,33 +93,29 @@ def test_nvfp4_scales_miss_the_nearest_e4m3(scale, stored, nearest):
     assert quantized("nvfp4", np.full(64, 6 * scale), 36)[0] == stored != nearest
 
 
-@pytest.mark.parametrize(("name", "is_right"), [("cpu", True), ("vulkan", False)])
-def test_vulkans_variance_cancels(name, is_right):
+@pytest.mark.parametrize(
+    ("name", "is_right"), [("cpu", True), ("vulkan", False), pytest.param("cuda", False, marks=GPU)]
+)
+def test_a_gpus_variance_cancels(name, is_right):
     ggml_on(name)
     y = values_of(op("norm", np.array([4096.0, 4097.0]), 1e-5))
     assert np.allclose(y, [-1, 1], atol=0.1) == is_right
 
 
-@pytest.mark.parametrize(("name", "distinct"), [("cpu", 2), ("vulkan", 1)])
-def test_vulkans_router_repeats_an_id_when_the_rest_are_excluded(name, distinct):
+@pytest.mark.parametrize(
+    ("name", "distinct"), [("cpu", 2), ("vulkan", 1), pytest.param("cuda", 1, marks=GPU)]
+)
+def test_the_fused_router_repeats_an_id_when_the_rest_are_excluded(name, distinct):
     ggml_on(name)
     assert len(set(routed(np.zeros((1, 8)), np.array([0, *[-np.inf] * 7]), 2))) == distinct
 
 
 @SLOW
-@pytest.mark.parametrize(("rows", "want"), [(8, 2049), (9, 2048)])
-def test_vulkans_tiles_round_float32_operands_to_f16(rows, want):
+@pytest.mark.parametrize(("rows", "is_right"), [(8, True), (9, False)])
+def test_vulkans_tiles_overflow_on_a_float32_operand(rows, is_right):
     ggml_on("vulkan")
-    y = op("mul_mat", np.eye(1, 32), np.full((rows, 32), 2049.0))
-    assert set(values_of(y.summed_in_float32("ggml_mul_mat_set_prec"))) == {want}
-
-
-@SLOW
-@pytest.mark.parametrize(("tokens", "want"), [(1, 2049), (9, 2048)])
-def test_vulkans_tiles_of_experts_sum_in_f16(tokens, want):
-    ggml_on("vulkan")
-    w = Stored(np.array([[[2048, 1, *[0] * 30]]], np.float16))
-    assert set(by_one_expert("mul_mat_id", w, np.ones((tokens, 1, 32)), tokens=tokens)) == {want}
+    y = op("mul_mat", np.eye(1, 32), np.full((rows, 32), 65536.0))
+    assert (set(values_of(y.summed_in_float32("ggml_mul_mat_set_prec"))) == {65536}) == is_right
 
 
 @SLOW
@@ -140,6 +138,25 @@ def test_vulkan_aborts_past_a_limit_of_the_device(code, words):
     assert words in abort_message("vulkan", code)
 
 
+@SLOW
+@pytest.mark.gpu
+def test_cudas_tanh_is_within_the_profile_fast():
+    """No finding, but the measure behind that profile: every float32 from 2^-12 to 16."""
+    ggml_on("cuda")
+    for exponent in range(-12, 4):
+        x = np.ldexp(np.linspace(1, 2, 1 << 23, endpoint=False, dtype=np.float32), exponent)
+        assert np.abs(compute(op("tanh", x))[0] / np.tanh(x) - 1).max() < 2**-16
+
+
+@pytest.mark.parametrize(("name", "want"), [("cpu", 132.375), pytest.param("cuda", 132, marks=GPU)])
+def test_cuda_divides_a_blocks_sum_as_an_integer(name, want):
+    """The weights are 5.375, 1, 1 and so on."""
+    ggml_on(name)
+    block, x = np.zeros(66, np.uint8), np.zeros(256)
+    block[:3], x[:2] = (*np.array([1], np.float16).view(np.uint8), 1), (1, 127)
+    assert values_of(op("mul_mat", Stored(block, "iq2_xxs"), x)) == [want]
+
+
 @pytest.mark.parametrize(("name", "want"), [("cpu", 0), pytest.param("cuda", np.nan, marks=GPU)])
 def test_cuda_gives_nan_for_a_row_without_keys(name, want):
     ggml_on(name)
@@ -159,3 +176,20 @@ def test_cuda_reads_k_for_v_at_576_channels(name, want):
 def test_cuda_aborts_for_a_softcap_at_64_channels():
     code = "flash_attn_ext(np.ones((256, 64)), np.ones((256, 64)), np.zeros((1, 256)), 30.0)"
     assert "CUDA error" in abort_message("cuda", code)
+
+
+@SLOW
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("by_one_expert('add_id', np.ones((65536, 1, 8)), np.ones((1, 8)))", "invalid argument"),
+        (
+            "x, gate = np.ones((1, 1, 1, 256)), np.ones((1, 1, 1, 1)); "
+            "compute(op('gated_delta_net', x, x, x, gate, gate, np.ones((1, 1, 256, 256)), 1))",
+            "gated_delta_net.cu",
+        ),
+    ],
+)
+def test_cuda_aborts_on_a_graph_that_it_says_it_supports(code, words):
+    assert words in abort_message("cuda", code)

@@ -9,7 +9,16 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SIDES = {"gen", "run", "kernels"}
-PUBLIC = {"kernel", "load", "Unsupported", "OutsideDomain", "Mismatch", "GateError", "note"}
+PUBLIC = {
+    "kernel",
+    "load",
+    "untimed",
+    "Unsupported",
+    "OutsideDomain",
+    "Mismatch",
+    "GateError",
+    "note",
+}
 
 
 def sources(folder):

@@ -1,13 +1,11 @@
 """exllamav3's linear layer, by each of the paths that it chooses among: --impl exllamav3
 
 Its models keep their activations in f16, so the casts from and to the contract's bf16 are not its
-work. y is cast when the gate reads it, and peers/exllamav3_speed.py keeps x's cast out of the
-timing too.
+work, and are not timed.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import kernelgate
 
@@ -33,8 +31,25 @@ FINDINGS = [
     ),
 ]
 
-MCG = True, False  # the flags mcg and mul1
-MOST_FUSED_ROWS = 256  # exllamav3 leaves that path at 144; at 512 it is over three times slower
+_FLAGS = {"mcg": (True, False), "mul1": (False, True)}
+_MOST_FUSED_ROWS = 256  # exllamav3 leaves that path at 144; at 512 it is over three times slower
+
+
+class _Layer(NamedTuple):
+    trellis: Tensor
+    suh: Tensor
+    svh: Tensor
+    bits: int
+    flags: tuple[bool, bool]
+
+
+def _has_run(bits: int, codebook: str) -> bool:
+    return require(codebook in _FLAGS and 2 <= bits <= 4, "it has run on mcg and mul1, 2 to 4 bits")
+
+
+@kernelgate.kernel("trellis_decode", arrays="torch", takes=_has_run)
+def decode(code: Tensor, w: Tensor, bits: int, codebook: str = "mcg") -> None:
+    ext.reconstruct(w, code.view(torch.int16), bits, *_FLAGS[codebook])
 
 
 def _as_checkpoint(
@@ -45,53 +60,55 @@ def _as_checkpoint(
     return {"trellis": code.view(torch.int16), "suh": suh, "svh": svh}
 
 
-@lru_cache(maxsize=1)
-def _f16_buffer(shape: torch.Size, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=torch.half, device=device)
-
-
-def promises(multiply: Callable[..., None]) -> dict[str, Any]:
-    def takes(x: Tensor, bits: int, codebook: str) -> bool:
-        require(multiply != fused or len(x) <= MOST_FUSED_ROWS, "the fused path is for few rows")
-        return require(codebook == "mcg" and bits in (2, 3), "it has run on mcg at 2 and 3 bits")
-
-    return {"arrays": "torch", "profile": "f16", "takes": takes, "prepare": _as_checkpoint}
-
-
-def layer(multiply: Callable[..., None], casts_in_graphs: bool = True) -> Callable[..., Any]:
-    def act(x: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int) -> OnReading:
-        x_f16 = _f16_buffer(x.shape, x.device)
-        if casts_in_graphs or not torch.cuda.is_current_stream_capturing():
-            x_f16.copy_(x)
-        y = x_f16.new_empty(len(x), len(svh))
-        multiply(x_f16, y, trellis, suh, svh, bits)
-        return OnReading(y=y.bfloat16)
-
-    act.__name__ = multiply.__name__
-    return act
-
-
-def fused(x: Tensor, y: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int) -> None:
+def fused(x: Tensor, y: Tensor, of: _Layer) -> None:
     """One launch, a GEMV or an autotuned GEMM."""
-    ext.exl3_gemm(x, trellis, y, suh, torch.empty_like(x), svh, -1, *MCG, 0)
+    ext.exl3_gemm(x, of.trellis, y, of.suh, torch.empty_like(x), of.svh, -1, *of.flags, 0)
 
 
-def reconstruct(x: Tensor, y: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int) -> None:
+def fused_int8(x: Tensor, y: Tensor, of: _Layer) -> None:
+    """The same call, where it rounds the activations to int8 unless EXL3_INT8_GEMV is 0."""
+    fused(x, y, of)
+
+
+def reconstruct(x: Tensor, y: Tensor, of: _Layer) -> None:
     """Decodes W to f16, and calls cuBLAS between the two rotations."""
-    rotated, w = torch.empty_like(x), x.new_empty(len(suh), len(svh))
-    ext.had_r_128(x, rotated, suh, None, 1.0)
-    ext.reconstruct(w, trellis, bits, *MCG)
+    rotated, w = torch.empty_like(x), x.new_empty(len(of.suh), len(of.svh))
+    ext.had_r_128(x, rotated, of.suh, None, 1.0)
+    ext.reconstruct(w, of.trellis, of.bits, *of.flags)
     ext.hgemm_recon(rotated, w, y)
-    ext.had_r_128(y, y, None, svh, 1.0)
+    ext.had_r_128(y, y, None, of.svh, 1.0)
 
 
-def rotated_w(x: Tensor, y: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int) -> None:
+def rotated_w(x: Tensor, y: Tensor, of: _Layer) -> None:
     """Decodes W with both rotations folded in, and calls cuBLAS."""
-    w = x.new_empty(len(suh), len(svh))
-    ext.reconstruct_had_slice(w, trellis, suh, svh, bits, *MCG, 0)
+    w = x.new_empty(len(of.suh), len(of.svh))
+    ext.reconstruct_had_slice(w, of.trellis, of.suh, of.svh, of.bits, *of.flags, 0)
     ext.hgemm_recon(x, w, y)
 
 
-PATHS = fused, reconstruct, rotated_w
-for _path in PATHS:
-    kernelgate.kernel("act", **promises(_path))(layer(_path))
+def _declare(multiply: Callable[..., None], profile: str = "f16") -> None:
+    def takes(x: Tensor, rout: Tensor, bits: int, codebook: str) -> bool:
+        if multiply in (fused, fused_int8):
+            require(len(x) <= _MOST_FUSED_ROWS, "the fused path is for few rows")
+            in_int8 = codebook == "mul1" and len(x) <= 2 and len(rout) % 256 == 0
+            require(in_int8 == (multiply == fused_int8), "int8 is for mul1, 2 rows and OC in 256s")
+        return _has_run(bits, codebook)
+
+    def act(
+        x: Tensor, trellis: Tensor, suh: Tensor, svh: Tensor, bits: int, codebook: str = "mcg"
+    ) -> OnReading:
+        x_f16 = kernelgate.untimed(x.half)
+        y = x_f16.new_empty(len(x), len(svh))
+        multiply(x_f16, y, _Layer(trellis, suh, svh, bits, _FLAGS[codebook]))
+        return OnReading(y=y.bfloat16)
+
+    act.__name__ = multiply.__name__
+    kernelgate.kernel("act", arrays="torch", profile=profile, takes=takes, prepare=_as_checkpoint)(
+        act
+    )
+
+
+_declare(fused)
+_declare(fused_int8, "int8")
+_declare(reconstruct)
+_declare(rotated_w)

@@ -11,12 +11,16 @@ need_gpu(or_interpreter=True)
 ready_interpreter()
 FLA.find()
 
+FINDINGS = [
+    ("causal_conv1d", "*", "-0 (0x8000) became 0", "its state loses the sign of a zero"),
+]
+
 
 def notes() -> list[str]:
-    return FLA.notes() + interpreter_notes() + left_out("the recurrences")
+    return FLA.notes() + interpreter_notes() + left_out("attention and the recurrences")
 
 
 from . import rope, rows  # noqa: E402, F401
 
 if has_gpu():
-    from . import recurrent  # noqa: F401
+    from . import attention, recurrent  # noqa: F401

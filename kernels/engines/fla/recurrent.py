@@ -3,7 +3,7 @@
 It takes a state for each sequence, so the states are gathered from their slots and put back.
 """
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,20 +11,10 @@ from torch import Tensor
 import kernelgate
 
 from .._engine import require
+from .._states import in_chunks, is_decode, states_by_sequence
 from . import FLA
 
-
-def _planned(offsets: Tensor, slots: Tensor) -> dict[str, Any]:
-    """Empty sequences are left out, and padding starts from slot 0 and is not put back."""
-    filled = offsets.diff() > 0
-    slots = slots[filled].long()
-    real = (slots >= 0).nonzero()[:, 0]
-    return {
-        "cu_seqlens": offsets.unique_consecutive().long(),
-        "sources": slots.clamp(min=0),
-        "real": real,
-        "targets": slots[real],
-    }
+_planned = in_chunks(partial(FLA.call, "ops.utils:prepare_chunk_indices"))
 
 
 def _declare_delta_rule(form: str, profile: str) -> None:
@@ -43,6 +33,7 @@ def _declare_delta_rule(form: str, profile: str) -> None:
         sources: Tensor,
         real: Tensor,
         targets: Tensor,
+        chunk_indices: Tensor,
         scale: float,
         l2norm: bool = False,
     ) -> dict[str, Tensor]:
@@ -52,12 +43,13 @@ def _declare_delta_rule(form: str, profile: str) -> None:
             g=g[None],
             beta=beta[None],
             scale=scale,
-            initial_state=state[sources],
+            initial_state=kernelgate.untimed(lambda: state[sources]),
             output_final_state=True,
             use_qk_l2norm_in_kernel=l2norm,
             cu_seqlens=cu_seqlens,
+            **({"chunk_indices": chunk_indices} if form == "chunk" else {}),
         )
-        state[targets] = last[real]
+        kernelgate.untimed(lambda: state.index_copy_(0, targets, last[real]))
         return {"out": out[0]}
 
     delta_rule.__name__ = form
@@ -79,6 +71,7 @@ def causal_conv1d(
     sources: Tensor,
     real: Tensor,
     targets: Tensor,
+    chunk_indices: Tensor,
     silu: bool,
     bias: Tensor | None = None,
 ) -> dict[str, Tensor]:
@@ -86,10 +79,29 @@ def causal_conv1d(
     y, last = FLA.call(
         "modules.causal_conv1d:causal_conv1d",
         *(x[None], weight, bias),
-        initial_state=torch.nn.functional.pad(state[sources], (1, 0)),
+        initial_state=kernelgate.untimed(lambda: torch.nn.functional.pad(state[sources], (1, 0))),
         output_final_state=True,
         activation="silu" if silu else None,
         cu_seqlens=cu_seqlens,
+        chunk_indices=chunk_indices,
     )
-    state[targets] = last[real, :, 1:]
+    kernelgate.untimed(lambda: state.index_copy_(0, targets, last[real, :, 1:]))
     return {"y": y[0]}
+
+
+@kernelgate.kernel("causal_conv1d", arrays="torch", takes=is_decode, plan=states_by_sequence)
+def causal_conv1d_update(
+    x: Tensor,
+    weight: Tensor,
+    state: Tensor,
+    sources: Tensor,
+    real: Tensor,
+    targets: Tensor,
+    silu: bool,
+    bias: Tensor | None = None,
+) -> dict[str, Tensor]:
+    cache = kernelgate.untimed(lambda: torch.nn.functional.pad(state[sources], (1, 0)))
+    entry = "modules.causal_conv1d.ops:causal_conv1d_update"
+    y, last = FLA.call(entry, x, cache, None, weight, bias, "silu" if silu else None)
+    kernelgate.untimed(lambda: state.index_copy_(0, targets, last[real, :, 1:]))
+    return {"y": y}

@@ -4,7 +4,7 @@ from torch import Tensor
 
 import kernelgate
 
-from .._domains import fits_64_kib, is_plain
+from .._domains import fits_64_kib, takes_swiglu
 from .._engine import require
 from ..torch.rows import TYPES
 from . import FLA
@@ -38,11 +38,7 @@ def rms_norm_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
     return FLA.call("modules.norm.fused_norm_gate:rms_norm_gated", x, gate, weight, None, eps=eps)
 
 
-def _glu_takes(kind: str, limit: float | None, alpha: float, beta: float) -> bool:
-    return require(kind == "silu", "it is SwiGLU") and is_plain(limit, alpha, beta)
-
-
-@kernelgate.kernel("glu", arrays="torch", takes=_glu_takes)
+@kernelgate.kernel("glu", arrays="torch", takes=takes_swiglu)
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return FLA.call("modules.activations:swiglu", gate, up)
 

@@ -1,6 +1,6 @@
-"""The Triton kernels of flash-attention: gate run vectors --impl flash-attn"""
+"""flash-attention, and its Triton kernels: gate run vectors --impl flash-attn"""
 
-from .._devices import need_gpu
+from .._devices import has_gpu, left_out, need_gpu
 from .._engine import Engine
 from .._interpreter import interpreter_notes, ready_interpreter
 
@@ -13,11 +13,16 @@ FLASH_ATTN.find()
 
 FINDINGS = [
     ("rms_norm_into", "*", "never written", "a residual_out that the caller supplies is dropped"),
+    ("*_norm*", "*", "needs more than 2^31", "it finds a row by a 32-bit offset"),
+    ("varlen*", "*", "is invalid for input of size", "decode raises for an empty sequence"),
 ]
 
 
 def notes() -> list[str]:
-    return FLASH_ATTN.notes() + interpreter_notes()
+    return FLASH_ATTN.notes() + interpreter_notes() + left_out("attention and the activations")
 
 
 from . import rope, rows  # noqa: E402, F401
+
+if has_gpu():
+    from . import activations, attention  # noqa: F401

@@ -14,8 +14,15 @@ FLASHINFER.check_installed()
 need_gpu()
 FLASHINFER.find()
 
+_WHOLE_VECTORS = "it turns whole vectors of 8, whatever rotary_dim is"
 FINDINGS = [
     ("renorm_then_min_p", "*", "a token that is cut", "at min_p 0 it may draw a probability of 0"),
+    ("rope_pos_ids", "rope/*/rotary-62/*", "", _WHOLE_VECTORS),
+    ("rope_pos_ids", "rope/*/rotary-2/*", "", _WHOLE_VECTORS),
+    ("rope_pos_ids", "*", "misaligned address", _WHOLE_VECTORS),
+    ("renorm*", "*", "needs more than 2^31", "top_p_renorm_probs finds a row by a 32-bit offset"),
+    ("fused_topk_*", "*", "repeated id", "it repeats an id when fewer than k keys are finite"),
+    ("fused_topk_*", "*", "wrong group", "it ignores the groups after the eighth"),
 ]
 
 _REFUSED_PLAN = "mla._batch_mla._backends._capabilities:_BackendPlanUnsupportedError"
@@ -34,4 +41,4 @@ def call(entry: str | Callable[..., Any], /, *arguments: Any, **named: Any) -> A
         raise
 
 
-from . import attention, cache, sampling  # noqa: E402, F401
+from . import attention, cache, rope, router, rows, sampling  # noqa: E402, F401

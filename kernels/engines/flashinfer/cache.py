@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kernelgate
 
-from .._engine import require
+from .._engine import OnReading, require
 from . import call
 
 _WIDTHS = (64, 128, 256, 512)  # DISPATCH_HEAD_DIM
@@ -20,10 +20,12 @@ def _merge_takes(parts: Tensor) -> bool:
 
 
 @kernelgate.kernel("merge_attention", arrays="torch", profile="flash", takes=_merge_takes)
-def merge_states(parts: Tensor, part_lse: Tensor) -> dict[str, Tensor]:
-    by_token = (x.transpose(0, 1).contiguous() for x in (parts, part_lse / math.log(2)))
+def merge_states(parts: Tensor, part_lse: Tensor) -> OnReading:
+    by_token = kernelgate.untimed(
+        lambda: [x.transpose(0, 1).contiguous() for x in (parts, part_lse / math.log(2))]
+    )
     out, lse = call(":merge_states", *by_token)
-    return {"out": out, "lse": lse * math.log(2)}
+    return OnReading(out=lambda: out, lse=lambda: lse * math.log(2))
 
 
 def _append_takes(k: Tensor, v: Tensor, slots: Tensor, k_scale: Tensor | None) -> bool:

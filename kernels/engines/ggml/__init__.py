@@ -10,6 +10,8 @@ from . import library
 _GRAPHS = "attention", "products", "recurrent", "rope", "router", "rows"
 _GELU_TABLE = "it looks GELU up in a table of f16"
 _DEVICE_LIMIT = "past a limit of the device it aborts, though supports_op says yes"
+_VARIANCE = "its variance is E[x²] - E[x]², which cancels"
+_INTEGER_SUMS = "it divides a block's sum as an integer"
 _MANY_ROWS = "*[/t]" + "[0-9]" * 5 + "*"  # an id whose first size has five digits or more
 
 FINDINGS: list[tuple[str, str, str, str]] = []
@@ -25,15 +27,22 @@ _FINDINGS_BY_BACKEND = {
     "vulkan": [
         ("*", "*", "Aborted\nin a batch of", _DEVICE_LIMIT),
         ("*", _MANY_ROWS, "Aborted", _DEVICE_LIMIT),
-        ("norm", "*/offset/*", "", "its variance is E[x²] - E[x]², which cancels"),
+        ("norm", "*/offset/*", "", _VARIANCE),
         ("argsort_top_k", "*", "repeated id", "topk_moe repeats an id among keys of -inf or NaN"),
-        ("mul_mat*", "*/f32/*", ": got", "its tiles round float32 operands to f16"),
-        ("mul_mat_id", "*/f16/*", ": got", "its tiles sum in f16"),
+        ("mul_mat*", "*/f32/*", "wrong value", "its tiles overflow on operands past f16's range"),
     ],
     "cuda": [
-        ("flash_attn_ext", "*x576v512", "", "at 576 channels it reads V from K"),
-        ("flash_attn_ext", "*", "got nan, want 0", "a row without keys is 0 / 0"),
-        ("flash_attn_ext", "*softcap*", "Aborted", "a softcap needs a D of 128, 256 or 512"),
+        ("flash_attn_ext*", "*attention/*x576v512*", "", "at 576 channels it reads V from K"),
+        ("flash_attn_ext*", "*", "got nan, want 0", "a row without keys is 0 / 0"),
+        ("flash_attn_ext*", "*softcap*", "Aborted", "a softcap needs a D of 128, 256 or 512"),
+        ("argsort_top_k", "*", "repeated id", "topk_moe repeats an id among keys of -inf"),
+        ("norm", "*/offset/*", "", _VARIANCE),
+        ("gated_delta_net", "*", "Aborted", "it aborts unless D is 16, 32, 64 or 128"),
+        ("mul_mat_id", "*", "Aborted\nin a batch of", _DEVICE_LIMIT),
+        ("mul_mat_id", _MANY_ROWS, "Aborted", _DEVICE_LIMIT),
+        ("matvec", "*/iq2_*", "wrong value", _INTEGER_SUMS),
+        ("matvec", "*/iq3_xxs/*", "wrong value", _INTEGER_SUMS),
+        ("matvec_on_device", "*", "read past the end of w", "it reads whole blocks of rows"),
     ],
 }
 
@@ -41,7 +50,8 @@ _FINDINGS_BY_BACKEND = {
 def load(part: str | None) -> None:
     backend = library.choose(part or "cpu")
     FINDINGS[:] = _FINDINGS_BY_BACKEND.get(backend.name, [])
-    for module in *_GRAPHS, *["quant"] * (backend.name == "cpu"):
+    modules = *_GRAPHS, *["quant"] * (backend.name == "cpu")
+    for module in ("on_device",) if backend.call.has("use_memory") else modules:
         importlib.import_module(f"{__name__}.{module}")
 
 

@@ -86,6 +86,7 @@ class Backend:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
+        self.math_profile = "fast" if name == "cuda" else "f32"  # it is built with -use_fast_math
         self.call = call = _open(name, folder)
         registered_as = f"ggml_backend_{_REGISTERED_AS.get(name, name)}_reg"
         registry = call(call.first(registered_as, "ggml_backend_init"))

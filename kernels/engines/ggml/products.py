@@ -11,12 +11,15 @@ from .graph import Node, Stored, fill, op, plus
 from .library import backend, has
 
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
+# GPUs cut float32 operands to TF32 or to f16. Before 1.0, experts cannot ask for float32 sums.
+_GEMM_PROFILE, _MOE_PROFILE = "f32", "half"
+if backend().name != "cpu":
+    _GEMM_PROFILE, _MOE_PROFILE = "tf32", "tf32" if backend().version >= (1,) else "f16_sums"
 
 
-def _product(name: str, *operands: Any) -> Node:
-    """Vulkan's tiles sum in f16 unless asked not to. CUDA is gated at its default precision."""
-    node, on = op(name, *operands), backend()
-    asks = on.name != "cuda" and (name == "mul_mat" or on.version >= (1,))
+def _product(name: str, *operands: Any, asks: bool = True) -> Node:
+    """A GPU may sum in f16 unless it is asked not to."""
+    node = op(name, *operands)
     return node.summed_in_float32("ggml_mul_mat_set_prec") if asks else node
 
 
@@ -25,9 +28,9 @@ def matvec(w: np.ndarray, x: np.ndarray, y: np.ndarray, qtype: str) -> None:
     fill((y, _product("mul_mat", Stored(w, qtype), x)))
 
 
-@kernelgate.kernel("gemm")
+@kernelgate.kernel("gemm", profile=_GEMM_PROFILE)
 def mul_mat(x: np.ndarray, w: np.ndarray, y: np.ndarray, bias: np.ndarray | None = None) -> None:
-    fill((y, plus(op("mul_mat", Stored(w), x).summed_in_float32("ggml_mul_mat_set_prec"), bias)))
+    fill((y, plus(_product("mul_mat", Stored(w), x), bias)))
 
 
 def _takes_gate(limit: float | None, alpha: float, beta: float, kind: str = "silu") -> bool:
@@ -46,7 +49,7 @@ def _gated(gate: Any, up: Any, kind: str, limit: float | None, alpha: float, bet
     return op("swiglu_clamp", gate, up, float(limit))
 
 
-@kernelgate.kernel("glu", takes=_takes_gate)
+@kernelgate.kernel("glu", profile=backend().math_profile, takes=_takes_gate)
 def glu(
     gate: np.ndarray,
     up: np.ndarray,
@@ -67,7 +70,7 @@ def _moe_takes(
     return _takes_gate(limit, alpha, beta)
 
 
-@kernelgate.kernel("moe", profile="half", takes=_moe_takes)
+@kernelgate.kernel("moe", profile=_MOE_PROFILE, takes=_moe_takes)
 def mul_mat_id(
     x: np.ndarray,
     w1: np.ndarray,
@@ -82,7 +85,7 @@ def mul_mat_id(
     beta: float = 0.0,
 ) -> None:
     def project(rows: Any, w: np.ndarray, bias: np.ndarray | None) -> Node:
-        product = _product("mul_mat_id", Stored(w), rows, ids)
+        product = _product("mul_mat_id", Stored(w), rows, ids, asks=backend().version >= (1,))
         return product if bias is None else op("add_id", product, bias, ids)
 
     tokens, biases = x[:, None], [None, None] if b1 is None else np.split(b1, 2, 1)

@@ -8,7 +8,7 @@ import numpy as np
 import kernelgate
 
 from .graph import Node, fill, op
-from .library import has
+from .library import backend, has
 
 _MODES = {"interleaved": 0, "half": 2}  # GGML_ROPE_TYPE_NORMAL and _NEOX
 
@@ -47,7 +47,9 @@ def _turned(
 
 
 @kernelgate.kernel(
-    "rope", takes=lambda scaling: _truncates(scaling) or has("ggml_rope_set_truncate")
+    "rope",
+    profile=backend().math_profile,
+    takes=lambda scaling: _truncates(scaling) or has("ggml_rope_set_truncate"),
 )
 def rope_ext(
     q: np.ndarray,

@@ -8,6 +8,7 @@ import numpy as np
 import kernelgate
 
 from .graph import fill, op, plus
+from .library import backend
 
 
 @kernelgate.kernel("rmsnorm")
@@ -68,7 +69,7 @@ def softplus(
     fill((g, decay), (beta, op("sigmoid", b)))
 
 
-@kernelgate.kernel("activate")
+@kernelgate.kernel("activate", profile=backend().math_profile)
 def unary(x: np.ndarray, y: np.ndarray, kind: str) -> None:
     by_kind = {
         "gelu": op("gelu_erf", x),
@@ -78,7 +79,7 @@ def unary(x: np.ndarray, y: np.ndarray, kind: str) -> None:
     fill((y, by_kind[kind]))
 
 
-@kernelgate.kernel("cap_logits")
+@kernelgate.kernel("cap_logits", profile=backend().math_profile)
 def tanh(x: np.ndarray, y: np.ndarray, cap: float) -> None:
     fill((y, op("scale", op("tanh", op("scale", x, 1 / cap)), float(cap))))
 

@@ -16,6 +16,6 @@ def _takes(mode: str) -> bool:
 @kernelgate.kernel("rope_apply", arrays="torch", profile="half", takes=_takes)
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND") -> dict[str, Tensor]:
     """It works in place, in some layouts."""
-    copies = (laid_out(x.clone(), layout, "BNSD") for x in (q, k))
+    copies = (laid_out(kernelgate.untimed(x.clone), layout, "BNSD") for x in (q, k))
     q_out, k_out = LIGER.call("ops:LigerRopeFunction.apply", *copies, cos, sin)
     return {"q_out": laid_out(q_out, "BNSD", layout), "k_out": laid_out(k_out, "BNSD", layout)}

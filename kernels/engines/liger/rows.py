@@ -4,6 +4,7 @@ from torch import Tensor
 
 import kernelgate
 
+from .._domains import takes_relu2
 from .._engine import require
 from . import LIGER
 
@@ -58,7 +59,7 @@ def softmax(x: Tensor) -> Tensor:
 @kernelgate.kernel(
     "activate",
     arrays="torch",
-    takes=lambda x, kind: require(kind == "relu2", "it is squared ReLU") and fits_a_block(x),
+    takes=lambda x, kind: takes_relu2(kind) and fits_a_block(x),
 )
 def relu_squared(x: Tensor) -> Tensor:
     return LIGER.call("ops:LigerReLUSquaredFunction.apply", x)

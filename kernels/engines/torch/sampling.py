@@ -5,7 +5,7 @@ from torch import Tensor
 
 import kernelgate
 
-from .._engine import require
+from .._engine import OnReading, require
 from .._sampling import divisor, has_a_token, kept_by_top_k, probs_or_greedy
 
 
@@ -20,7 +20,7 @@ def _planned(logits: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> dic
 
 
 @kernelgate.kernel("filter_logits", arrays="torch", takes=_filters, plan=_planned)
-def topk_softmax(logits: Tensor, temperature: Tensor, is_cut: Tensor) -> Tensor:
+def topk_softmax(logits: Tensor, temperature: Tensor, is_cut: Tensor) -> OnReading:
     kept, ids = logits.float().topk(is_cut.shape[1])
     shares = torch.softmax(kept.masked_fill(is_cut, -torch.inf) / divisor(temperature)[:, None], 1)
     return probs_or_greedy(
@@ -35,7 +35,7 @@ def topk_softmax(logits: Tensor, temperature: Tensor, is_cut: Tensor) -> Tensor:
     plan=_planned,
 )
 def multinomial(logits: Tensor, temperature: Tensor, is_cut: Tensor, seed: int) -> Tensor:
-    return drawn(topk_softmax(logits, temperature, is_cut), seed)
+    return drawn(topk_softmax(logits, temperature, is_cut)["probs"], seed)
 
 
 def drawn(probs: Tensor, seed: int) -> Tensor:

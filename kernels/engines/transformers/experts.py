@@ -112,7 +112,7 @@ def apply_gate(
     beta: float = 0.0,
 ) -> Tensor:
     owner = SimpleNamespace(act_fn=activation(kind), limit=limit, alpha=alpha)
-    halves = torch.cat([gate, up], 1)
+    halves = kernelgate.untimed(lambda: torch.cat([gate, up], 1))
     if limit is None:
         return TRANSFORMERS.call("integrations.moe:_default_apply_gate", owner, halves)
     return of_model("gpt_oss", "GptOssExperts")._apply_gate(owner, _interleaved(halves))

@@ -57,14 +57,30 @@ def router_module(
     return _routed(*model, logits.float(), bias=bias, **others)
 
 
-def _gpt_oss_takes(bias: Tensor | None, scoring: str, renormalize: bool, groups: int) -> bool:
-    is_its_own = bias is None and (scoring, renormalize, groups) == ("softmax", True, 1)
+def _gpt_oss_takes(scoring: str, renormalize: bool, groups: int) -> bool:
+    is_its_own = (scoring, renormalize, groups) == ("softmax", True, 1)
     return require(is_its_own, "it is a softmax over the k largest logits")
 
 
-@kernelgate.kernel("router", arrays="torch", profile="bf16", takes=_gpt_oss_takes)
+@kernelgate.kernel(
+    "router",
+    arrays="torch",
+    profile="bf16",
+    takes=lambda bias, scoring, renormalize, groups: (
+        require(bias is None, "its other kernel has a bias")
+        and _gpt_oss_takes(scoring, renormalize, groups)
+    ),
+)
 def gpt_oss(logits: Tensor, scoring: str = "softmax", **others: Any) -> dict[str, Tensor]:
     return _routed("gpt_oss", "GptOssTopKRouter", logits, **others)
+
+
+@kernelgate.kernel("router", arrays="torch", profile="logit_bias", takes=_gpt_oss_takes)
+def gpt_oss_biased(
+    logits: Tensor, bias: Tensor, scoring: str = "softmax", **others: Any
+) -> dict[str, Tensor]:
+    """Its bias is part of the projection."""
+    return _routed("gpt_oss", "GptOssTopKRouter", logits.float() + bias, **others)
 
 
 def _kolibri_takes(scoring: str, groups: int) -> bool:

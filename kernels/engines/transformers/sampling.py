@@ -5,6 +5,7 @@ from torch import Tensor
 
 import kernelgate
 
+from .._engine import OnReading
 from .._sampling import has_a_token, ids_or_greedy, probs_or_greedy
 from ..torch.sampling import drawn
 from . import TRANSFORMERS
@@ -28,13 +29,13 @@ def _filtered(logits: Tensor, *settings: Tensor) -> Tensor:
 @kernelgate.kernel("filter_logits", arrays="torch")
 def processors(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
-) -> Tensor:
+) -> OnReading:
     return probs_or_greedy(_filtered(logits, temperature, top_k, top_p, min_p), logits, temperature)
 
 
 @kernelgate.kernel("sample", arrays="torch", takes=has_a_token)
 def multinomial(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seed: int
-) -> Tensor:
+) -> OnReading:
     probs = _filtered(logits, temperature, top_k, top_p, min_p)
     return ids_or_greedy(drawn(probs, seed), logits, temperature)

@@ -11,6 +11,7 @@ ready_interpreter()
 VLLM.find()
 
 _LOST_SCALES = "subnormal scales become 0 when the layer also has large ones"
+_REPEATS = "it repeats an id when fewer than k keys are finite"
 FINDINGS = [
     ("triton_unified", "*", "never written", "its split path leaves padding's output unwritten"),
     ("triton_mla", "*", "got nan, want 0", "a row without keys is 0 / 0"),
@@ -19,12 +20,19 @@ FINDINGS = [
     ("marlin_fp4", "*/one-hot/*-nvfp4*", "", _LOST_SCALES),
     ("marlin_fp4", "*/holes/*-nvfp4*", "", _LOST_SCALES),
     ("quantize", "*-e4m3-*", "got 4.3596542e-06", "a row's scale is at least 1 / (448 · 512)"),
+    ("grouped_topk*", "*/excluded/*", "repeated id", _REPEATS),
+    ("grouped_topk*", "*", "wrong group", "it ignores the groups after the eighth"),
+    ("grouped_topk*", "*/paths/sigmoid*/biased/*", "ids[", "it excludes an infinite logit"),
+    ("topk_softmax", "*/excluded/*", "repeated id", _REPEATS),
+    ("topk_softmax", "*", "id out of range", "a row of -inf gets ids out of range"),
+    ("static_fp8", "*", "got 448, want nan", "it clamps a NaN to 448"),
+    ("triton_awq", "*/same-sign/*", "its bound", "its accumulators are f16"),
 ]
 
 
 def notes() -> list[str]:
-    samplers = "" if runs_triton() else ", and the samplers, which TRITON_INTERPRET=1 runs"
-    missing = left_out(f"attention, the cache, the products, the experts{samplers}")
+    samplers = " but the samplers" if runs_triton() else "; TRITON_INTERPRET=1 runs the samplers"
+    missing = left_out(f"its CUDA and Triton kernels{samplers}")
     return VLLM.notes() + interpreter_notes() + missing
 
 
@@ -33,4 +41,14 @@ from . import rope, router, rows  # noqa: E402, F401
 if runs_triton():
     from . import sampling  # noqa: F401
 if has_gpu():
-    from . import attention, cache, experts, flash_attention, products  # noqa: F401
+    from . import (  # noqa: F401
+        attention,
+        cache,
+        cuda_router,
+        cuda_rows,
+        experts,
+        flash_attention,
+        products,
+        recurrent,
+        steps,
+    )

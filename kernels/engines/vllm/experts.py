@@ -28,7 +28,8 @@ def act_and_mul(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> None:
-    operators, halves = VLLM.find("_custom_ops:torch.ops._C"), torch.cat([gate, up], 1)
+    operators = VLLM.find("_custom_ops:torch.ops._C")
+    halves = kernelgate.untimed(lambda: torch.cat([gate, up], 1))
     if limit is None:
         getattr(operators, f"{kind}_and_mul")(y, halves)
     else:

@@ -1,4 +1,4 @@
-"""vLLM's quantized products and quantizers: Triton's, CUTLASS's and Marlin."""
+"""vLLM's products and quantizers: Triton's, CUTLASS's and Marlin."""
 
 from typing import Any
 
@@ -15,6 +15,12 @@ from . import VLLM
 _QUANTIZATION = "model_executor.layers.quantization"
 _FP8, _MARLIN = (f"{_QUANTIZATION}.utils.{name}_utils" for name in ("fp8", "marlin"))
 _AWQ_SPLITS = 8  # auto_awq.py passes its pack factor
+
+
+@kernelgate.kernel("gemm", arrays="torch", batch_invariant=True)
+def linear_batch_invariant(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    entry = "model_executor.determinism.batch_invariant:linear_batch_invariant"
+    return VLLM.call(entry, x, w, bias)
 
 
 @kernelgate.kernel(
@@ -46,7 +52,7 @@ def _declare_cutlass(name: str, profile: str, blocks: bool) -> None:
         out_dtype: str,
         bias: Tensor | None = None,
     ) -> Tensor:
-        scales = a_scale.T.contiguous().T, b_scale.T
+        scales = kernelgate.untimed(a_scale.T.contiguous).T, b_scale.T
         return VLLM.call("_custom_ops:cutlass_scaled_mm", a, b.T, *scales, TYPES[out_dtype], bias)
 
     cutlass.__name__ = name
@@ -72,6 +78,12 @@ def quantize(x: Tensor, format: str, group: int, rule: str | None = None) -> dic
     else:
         a, scale = VLLM.call("_custom_ops:scaled_fp8_quant", x, use_per_token_if_dynamic=True)
     return {"a": a, "scale": scale}
+
+
+@kernelgate.kernel("cast_e4m3", arrays="torch")
+def static_fp8(x: Tensor) -> Tensor:
+    one = kernelgate.untimed(lambda: torch.ones(1, device=x.device))
+    return VLLM.call("_custom_ops:scaled_fp8_quant", x.reshape(len(x), -1), one)[0].view_as(x)
 
 
 def _takes_groups(x: Tensor, g_idx: Tensor | None, group: int) -> bool:

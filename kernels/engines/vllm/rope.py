@@ -36,7 +36,7 @@ def _embedding(
         return VLLM.call(f"{_ROTARY}:get_rope", width, context, is_neox, parameters, dtype)
 
 
-def _planned(
+def planned_embedding(
     q: Tensor,
     positions: Tensor,
     theta: float,
@@ -49,21 +49,23 @@ def _planned(
     if parameters.get("rope_type") == "linear":  # its tables are that much longer
         context = ceil(context / parameters["factor"])
     embedding = _embedding(q.dtype, q.shape[3], context, mode == "half", **parameters)
-    return {"embedding": embedding.to(q.device)}
+    return {"embedding": embedding.to(q.device), "indices": positions.long()}
 
 
-def _takes(positions: Tensor, scaling: dict[str, Any] | None) -> bool:
+def takes_positions(positions: Tensor, scaling: dict[str, Any] | None) -> bool:
     if not scaling or scaling["rope_type"] != "yarn":
         return True
     context = scaling["original_max_position_embeddings"] * scaling["factor"]
     return require(positions.max() < context, "YaRN's tables end with the stretched context")
 
 
-@kernelgate.kernel("rope", arrays="torch", profile="half", takes=_takes, plan=_planned)
+@kernelgate.kernel(
+    "rope", arrays="torch", profile="half", takes=takes_positions, plan=planned_embedding
+)
 def native(
-    q: Tensor, k: Tensor, positions: Tensor, embedding: Any, layout: str = "BSND"
+    q: Tensor, k: Tensor, indices: Tensor, embedding: Any, layout: str = "BSND"
 ) -> dict[str, Tensor]:
     def turn(x: Tensor) -> Tensor:
-        return embedding.forward_native(positions, x.contiguous())[0]
+        return embedding.forward_native(indices, x.contiguous())[0]
 
     return each_turned(turn, q, k, layout)
