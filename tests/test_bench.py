@@ -166,7 +166,7 @@ def test_the_spacers_time_is_not_counted():
             self.now, self.last = self.now + micros - (name == self.last == "call"), name
 
         def stall(self, cycles):
-            self.launch("spacer", 7)
+            self.launch("spacer", cycles / 1000)
 
         def stopwatch(self, calls, capture):
             def seconds():

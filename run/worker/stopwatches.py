@@ -10,7 +10,8 @@ from .events import GRAPH_REPLAY, Action
 
 _MOST_CALLS = 32  # to hide what starting a sample costs
 _ENOUGH_SECONDS = {True: 0.0005, False: 0.01}  # so does this much work, in a graph or not
-# The unrelated kernel spins for about 1 µs, so that its time is its own and not the launcher's.
+# The unrelated kernel spins for once to twice this, 1 to 2 µs. Its time is then its own and not the
+# launcher's; and with one fixed length, a short call's time depends on that length by some 10%.
 _SPACER_CYCLES = 2000
 _LEAST_SECONDS = 1e-9  # for a call that launches nothing
 
@@ -50,9 +51,10 @@ class Stopwatches:
         self._count, self._spacers = len(calls), None
         self.series = [Series(library, calls, is_graph)]
         if is_graph:
-            spaced = [step for call in calls for step in (_spacer(library), call)]
+            spacers = _spacers(library, self._count)
+            spaced = [step for pair in zip(spacers, calls, strict=True) for step in pair]
             self.series.append(Series(library, spaced))
-            self._spacers = Series(library, [_spacer(library)] * self._count)
+            self._spacers = Series(library, spacers)
 
     def sample(self) -> tuple[float, float]:
         """The seconds of a call after the spacer, and in the chain. Only a graph parts the two."""
@@ -61,5 +63,6 @@ class Stopwatches:
         return max(spaced / self._count, _LEAST_SECONDS), totals[0] / self._count
 
 
-def _spacer(library: Library) -> Action:
-    return partial(on_gpu(library).stall, _SPACER_CYCLES)
+def _spacers(library: Library, count: int) -> list[Action]:
+    stall = on_gpu(library).stall
+    return [partial(stall, _SPACER_CYCLES * (count + n) // count) for n in range(count)]
