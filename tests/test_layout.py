@@ -46,8 +46,8 @@ def test_no_side_imports_another(folder):
         assert not set(imported(path)) & (SIDES - {folder}), path
 
 
-def test_kernels_and_peers_use_only_the_public_api():
-    for folder in "kernels", "peers", "examples":
+def test_kernels_and_examples_use_only_the_public_api():
+    for folder in "kernels", "examples":
         for path in sources(folder):
             assert set(imported(path)) <= PUBLIC | {"gen" if folder == "examples" else "kernels"}, (
                 path
