@@ -2,10 +2,14 @@
 
 import json
 import statistics
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from kernelgate import untimed
+from kernelgate.layout_changes import UntimedSteps
 from kernelgate.reader import VectorFile
 from kernelgate.run.bench.limits import Limits
 from kernelgate.run.worker.stopwatches import Stopwatches
@@ -131,8 +135,9 @@ def test_batching_is_measured_against_one_row_of_the_same_weights(gate, vectors)
     wanted = 2 * by_batch[1]["median_us"] / by_batch[2]["median_us"]
     assert gains == {1: None, 2: pytest.approx(wanted), 32: None}
     assert by_batch[1]["limit_us"] > 0
-    assert by_batch[1]["weight_copies"] > 1
-    assert not by_batch[1]["in_cache"]
+    copies = by_batch[1]["weight_copies"]  # a slow host gets fewer
+    assert copies > 1
+    assert by_batch[1]["in_cache"] == (copies * 2048 * 288 < 32 << 20)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,10 @@ def test_kernel_globs_apply_in_order(bench, casts, globs, timed):
     assert (ran.status, [case["kernel"] for case in ran.cases]) == (0, timed)
 
 
-@pytest.mark.parametrize(("glob", "words"), [("gpu:*", "cpu:cast_e4m3"), ("!*", "every kernel")])
+@pytest.mark.parametrize(
+    ("glob", "words"),
+    [("gpu:*", "cpu:cast_e4m3"), ("!cpu:typo", "matches no"), ("!*", "every kernel")],
+)
 def test_kernel_globs_must_leave_a_kernel(bench, glob, words):
     assert bench("cpu", kernels=[glob]).refused("--kernel", words)
 
@@ -154,6 +162,62 @@ def test_an_untimed_step_runs_once_for_the_timing_and_is_marked(bench, casts, tm
     ran = bench(casts("mine.py", mine=body))
     assert ran.status == 0 and ran.cases[0]["untimed_steps"] and "untimed steps" in ran.out
     assert (tmp_path / "steps").read_text() == "..."  # two launches of the gate, and the timing
+
+
+def test_an_untimed_step_may_not_make_the_output(bench, casts):
+    kept = casts("kept.py", kept="return kernelgate.untimed(lambda: right(x))")
+    ran = bench(kept, casts("fair.py", fair="x = kernelgate.untimed(x.copy)"))
+    assert (ran.status, ran.verdicts) == (1, ["fail", "pass"])
+    assert "an untimed step runs only once" in ran.out
+
+
+def test_the_comparison_says_who_has_untimed_steps(bench, casts):
+    mine = casts("mine.py", mine="x = kernelgate.untimed(x.copy)")
+    assert f"; {mine} has untimed steps" in bench("cpu", mine).out
+
+
+def test_an_untimed_step_on_a_weight_has_a_result_for_each_copy():
+    x, weights = np.ones(2), [np.ones(2), np.ones(2)]
+    steps = UntimedSteps(weights)
+
+    def kernel(w):
+        return untimed(x.copy), untimed(w.copy), untimed(lambda: w + x), untimed(partial(abs, w))
+
+    calls = [steps.call(partial(kernel, w)) for w in weights * 2]
+    assert [len(set(map(id, results))) for results in zip(*calls, strict=True)] == [1, 2, 2, 2]
+
+
+def test_a_kernel_that_is_left_out_is_not_missed_in_the_baseline(gate, vectors, casts, tmp_path):
+    steady = casts("a.py", a="time.sleep(0.002)")
+    both = (
+        "bench",
+        vectors("cast_e4m3/tails/1x25[567]"),
+        "-k",
+        CASE,
+        "--impl",
+        steady,
+        "--impl",
+        "cpu",
+    )
+    gate(*both)
+    old = (tmp_path / "results.json").rename(tmp_path / "old.json")
+    assert "0 no longer timed" in gate(*both, "--kernel", "!cpu:*", "--baseline", old).out
+
+
+@pytest.mark.slow
+def test_the_calls_over_many_copies_share_no_deadline(gate, vectors, impl):
+    slow = impl("""
+        import time
+
+        @kernelgate.kernel("rmsnorm")
+        def slow(x, weight, eps):
+            time.sleep(0.2)
+            return x / ((x * x).mean(1, keepdims=True) + eps) ** 0.5 * weight
+    """)
+    case = "rmsnorm/f32/long-rows/2x262147"
+    ran = gate("bench", vectors(case), "-k", case, "--impl", slow, "--timeout", 1.5)
+    assert ran.status == 0, ran.out
+    assert ran.cases[0]["weight_copies"] <= 2
 
 
 def test_the_spacers_time_is_not_counted():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -46,6 +46,11 @@ class Baseline:
                 self._cells.setdefault((cell.id, impl), []).append(cell)
         if not self._cells:
             raise GateError(f"{path}: it times {', '.join(sorted(old_impls))}, and this run none")
+
+    def leave_out(self, cells: Iterable[tuple[str, str]]) -> None:
+        """Each is a case's id and an implementation that the user chose not to time."""
+        for cell in cells:
+            self._cells.pop(cell, None)
 
     def _before(self, one: Timed) -> Cell | None:
         cells = self._cells.get((one.result.id, one.result.impl), [])

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -119,7 +119,10 @@ def run_bench(contenders: Sequence[Options], kernels: Sequence[str] = ()) -> int
     with ExitStack() as stack:
         workers = [stack.enter_context(Worker(contender)) for contender in contenders]
         selection = _worth_timing(options, stack.enter_context(selected(options)))
-        heats = _chosen(_heats(contenders, workers, selection), kernels)
+        offered = _heats(contenders, workers, selection)
+        heats = _chosen(offered, _kernels_to_time(contenders, workers, kernels))
+        if baseline:
+            baseline.leave_out(_cells(offered) - _cells(heats))
         limits = _limits(heats)
         width = max(len(heat[0].task.entry.id) for heat in heats)
         say(*(found.line(device) for device, found in limits.items()), rates.heading(width))
@@ -202,22 +205,32 @@ def _heats(
     return [heat for heat in heats.values() if heat]
 
 
-def _chosen(heats: Sequence[Sequence[_Entrant]], globs: Sequence[str]) -> list[list[_Entrant]]:
+def _kernels_to_time(
+    contenders: Sequence[Options], workers: Sequence[Worker], globs: Sequence[str]
+) -> set[str]:
     """Each GLOB adds kernels and each !GLOB removes some, from all if it comes first."""
-    entered = {one.name for heat in heats for one in heat}
-    kept = set() if globs and not globs[0].startswith("!") else set(entered)
+    pairs = zip(contenders, workers, strict=True)
+    every = {
+        f"{one.impl}:{kernel.name}" for one, worker in pairs for kernel in worker.load().kernels
+    }
+    kept = set() if globs and not globs[0].startswith("!") else set(every)
     for glob in globs:
-        found = {name for name in entered if fnmatchcase(name, glob.removeprefix("!"))}
-        if glob.startswith("!"):
-            kept -= found
-        elif found:
-            kept |= found
-        else:
-            have = ", ".join(sorted(entered))
-            raise GateError(f"--kernel {glob!r} selects no kernel; the cases have {have}")
-    if not kept:
-        raise GateError("--kernel leaves out every kernel")
-    return [some for heat in heats if (some := [one for one in heat if one.name in kept])]
+        if not (found := {name for name in every if fnmatchcase(name, glob.removeprefix("!"))}):
+            have = ", ".join(sorted(every))
+            raise GateError(f"--kernel {glob!r} matches no kernel; there are {have}")
+        kept = kept - found if glob.startswith("!") else kept | found
+    return kept
+
+
+def _chosen(heats: Sequence[Sequence[_Entrant]], kept: Collection[str]) -> list[list[_Entrant]]:
+    chosen = [some for heat in heats if (some := [one for one in heat if one.name in kept])]
+    if not chosen:
+        raise GateError("--kernel leaves out every kernel that the selected cases have")
+    return chosen
+
+
+def _cells(heats: Sequence[Sequence[_Entrant]]) -> set[tuple[str, str]]:
+    return {(one.task.entry.id, one.options.impl) for heat in heats for one in heat}
 
 
 def _limits(heats: Sequence[Sequence[_Entrant]]) -> dict[str, Limits]:

@@ -55,6 +55,7 @@ class Comparison:
     lowest: float
     lowest_case: str
     highest: float
+    with_untimed_steps: Sequence[str]  # of the two sides
 
     def line(self) -> str:
         first, rival = ("/".join(side) for side in (self.first_profiles, self.rival_profiles))
@@ -62,7 +63,7 @@ class Comparison:
             f"{self.op}: {self.first} ({first}) is {self.geometric_mean:.2f} times as fast as "
             f"{self.rival} ({rival}), as a geometric mean of {count(self.cases, 'case')}; "
             f"at best {self.highest:.2f}, at worst {self.lowest:.2f} in {self.lowest_case}"
-        )
+        ) + "".join(f"; {impl} has untimed steps" for impl in self.with_untimed_steps)
 
 
 def rows_in_batch(entry: Entry) -> int | None:
@@ -161,6 +162,9 @@ def _comparison(pairs: Sequence[tuple[Timed, Timed]]) -> Comparison:
         lowest=min(ratios),
         lowest_case=ours.id,
         highest=max(ratios),
+        with_untimed_steps=sorted(
+            {one.result.impl for pair in pairs for one in pair if one.speed.untimed_steps}
+        ),
     )
 
 

@@ -7,6 +7,7 @@ A kernel is timed by several requests, so that the samples of rivals can alterna
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from kernelgate.decorator import Kernel
 from kernelgate.errors import Unsupported
@@ -16,6 +17,7 @@ from ..job import Job
 from ..protocol import (
     BeginTiming,
     EndTiming,
+    NextLaunch,
     Outcome,
     Outputs,
     Probe,
@@ -91,15 +93,18 @@ def _probe(trial: Trial) -> Outcome:
     return trial.outcome()
 
 
-def _copies_of_weights(job: Job, cache_bytes: int) -> tuple[int, bool]:
-    """How many overflow the cache, and whether all tensors fit there even so."""
-    weight_bytes = sum(t.nbytes for name, t in job.inputs.items() if job.is_resident(name))
-    read = min(weight_bytes, job.moved_bytes)  # unused pages and experts do not fill the cache
-    copies = 1
-    if _MOST_COPIES * read >= _FEWEST_CACHE_FILLS * cache_bytes:
-        needed = math.ceil(_CACHE_FILLS * cache_bytes / read)
-        copies = min(needed, _MOST_COPIES, 1 + _MOST_COPIED_BYTES // weight_bytes)
-    return copies, job.moved_bytes + (copies - 1) * read <= cache_bytes
+def _weight_bytes(job: Job) -> tuple[int, int]:
+    """All of them, and those that a call reads: unused pages and experts do not fill the cache."""
+    held = sum(t.nbytes for name, t in job.inputs.items() if job.is_resident(name))
+    return held, min(held, job.moved_bytes)
+
+
+def _copies_to_overflow(job: Job, cache_bytes: int) -> int:
+    held, read = _weight_bytes(job)
+    if _MOST_COPIES * read < _FEWEST_CACHE_FILLS * cache_bytes:
+        return 1
+    needed = math.ceil(_CACHE_FILLS * cache_bytes / read)
+    return min(needed, _MOST_COPIES, 1 + _MOST_COPIED_BYTES // held)
 
 
 class _TimedCalls:
@@ -107,29 +112,42 @@ class _TimedCalls:
 
     def __init__(self, trial: Trial, capture: bool) -> None:
         kernel, library, job = trial.kernel, trial.library, trial.job
-        copies, self._in_cache = _copies_of_weights(job, library.cache_bytes())
         self.job, self._library = job, library
-        self._copies = [Resident(kernel, library, job, watched=not n) for n in range(copies)]
+        self._restart_deadline = partial(trial.announce, NextLaunch())
+        self._copies: list[Resident] = []
+        for _ in range(_copies_to_overflow(job, library.cache_bytes())):
+            self._restart_deadline()
+            self._copies.append(Resident(kernel, library, job, watched=not self._copies))
         self._launch = launch = Launch(kernel, library, job, self._copies[0])
-        self._untimed = UntimedSteps()
+        self._untimed = UntimedSteps(
+            [one.arguments[name] for one in self._copies for name in (*one.buffers, *one.prepared)]
+        )
         launch.poison(NAN_POISON)
         library.synchronize()
         calls = [partial(self._untimed.call, launch.caller(weights)) for weights in self._copies]
-        calls[0]()  # what it keeps must not lie in memory that a rival's graph uses
-        self._stopwatches = Stopwatches(library, calls, capture)
+        # Before any graph, since what a first call keeps must not lie in memory that one uses.
+        for call in calls:
+            self._restart_deadline()
+            call()
+            if not self._untimed.read_weights:
+                break
+        self._stopwatches = Stopwatches(library, calls, capture, self._restart_deadline)
         self._samples: list[tuple[float, float]] = []
 
     def sample(self) -> Outcome:
         if self._launch.updated:  # else its values would drift from sample to sample
             self._launch.restore()
             self._library.synchronize()
-        self._samples.append(self._stopwatches.sample())
+        self._samples.append(self._stopwatches.sample(self._restart_deadline))
         return Outcome(timing=self._timing())
 
     def end(self) -> Outcome:
         outputs = self._last_outputs()
+        remarks = ["right at first, but not in the timed calls"]  # shown only if these fail
+        if self._untimed.are_taken:
+            remarks.append("an untimed step runs only once, so it must not write or give an output")
         return Outcome(
-            lines=["right at first, but not in the timed calls"],  # shown only if these fail
+            lines=remarks,
             outputs=outputs,
             circumstances=["in a chain of calls", "after an unrelated kernel"][: len(outputs)],
             timing=self._timing(),
@@ -142,20 +160,24 @@ class _TimedCalls:
             launch.poison(NAN_POISON)
             return [launch.run()]
         for series in self._stopwatches.series:
+            self._restart_deadline()
             launch.poison(NAN_POISON)
+            if self._untimed.are_taken and not self._library.IMMUTABLE:
+                self._poison_returned(series.result)
             self._library.synchronize()
             series.seconds()
             outputs.append(launch.collect(series.result))
         return outputs
 
+    def _poison_returned(self, result: Any) -> None:
+        """An output that an untimed step gave would still be right, whatever the timed calls do."""
+        outputs = self._launch.collect_on_device(result)
+        for name in self._launch.returned:
+            self._library.fill(outputs[name], NAN_POISON)
+
     def _timing(self) -> Timing:
         spaced, chained = zip(*self._samples, strict=True)
-        return Timing(
-            self._stopwatches.method,
-            spaced,
-            self.job.moved_bytes,
-            len(self._copies),
-            self._in_cache,
-            chained,
-            has_untimed_steps=bool(self._untimed.results),
-        )
+        copies, moved = self._stopwatches.copies, self.job.moved_bytes
+        in_cache = moved + (copies - 1) * _weight_bytes(self.job)[1] <= self._library.cache_bytes()
+        method, has_steps = self._stopwatches.method, self._untimed.are_taken
+        return Timing(method, spaced, moved, copies, in_cache, chained, has_steps)
