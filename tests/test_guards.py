@@ -240,6 +240,18 @@ def test_one_bad_launch_of_a_hundred_is_found(monkeypatch, round_bytes, fault, w
     assert all(a != b for a, b in itertools.pairwise(dirty[3:]))
 
 
+@pytest.mark.parametrize("error", [kernelgate.Unsupported, MemoryError])
+def test_a_launch_that_declines_hides_no_wrong_one_before_it(error):
+    calls = itertools.count(1)
+
+    def fault(x, weight, y):
+        y += (call := next(calls)) == 51
+        if call == 56:
+            raise error
+
+    assert "wrong on launch 51" in complaint(run(then(fault), stress=True))
+
+
 def test_outputs_too_large_to_keep_end_the_repeats_visibly(monkeypatch):
     monkeypatch.setattr(memory, "_MOST_KEPT_BYTES", 2000)
     calls = itertools.count()

@@ -69,10 +69,12 @@ class Member:
         return Outcome("skip", [job.id])
 
 
-def run_on(members, tasks, **options):
+def run_on(members, tasks, is_over=lambda: False, **options):
     with ExitStack() as stack:
         threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in members]
-        return list(Pool(members, threads, Judge(Options([], **options), {})).run_tasks(tasks))
+        return list(
+            Pool(members, threads, Judge(Options([], **options), {})).run_tasks(tasks, is_over)
+        )
 
 
 @given(st.integers(1, 6), st.booleans(), st.sampled_from([1, 256]))
@@ -163,6 +165,27 @@ def test_the_report_is_that_of_one_worker(gate, impl, path, tmp_path, workers):
     timeless = [re.sub(r"(?m)^(failing|cases): .*\n| in .* s$", "", ran.out) for ran in (one, many)]
     assert timeless[0] == timeless[1] and "known" in one.out
     assert [c | {"seconds": 0} for c in one.cases] == [c | {"seconds": 0} for c in many.cases]
+
+
+def test_no_huge_batch_starts_once_the_time_is_over(tasks):
+    parts = []
+    member = SimpleNamespace(run=lambda job: parts.append(job.parts) or Outcome(guards=["some"]))
+    finished = run_on([member] * 4, tasks, lambda: bool(parts), stress=True)
+    assert len(finished) == len(parts) and all(own == ["own size"] for own in parts)
+
+
+def test_a_run_that_breaks_off_keeps_the_verdicts_that_forks_were_to_give(gate, impl, path):
+    mine = impl("""
+        import itertools
+        calls = itertools.count()
+
+        @kernelgate.kernel("cast_e4m3")
+        def cast(x, a):
+            if next(calls) == 4:
+                raise kernelgate.GateError("the engine has changed")
+    """)
+    ran = gate("run", path, "--impl", mine, "--workers", 4)
+    assert "the engine has changed" in ran.err and ran.verdicts.count("fail") >= 2
 
 
 def test_no_worker_waits_for_the_last_case_of_a_kernel(gate, impl, vectors):

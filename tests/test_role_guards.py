@@ -20,7 +20,6 @@ from kernelgate.dtypes import DTYPES, cast
 from kernelgate.roles import Role
 from kernelgate.run.job import PARTS, job_for
 from kernelgate.run.protocol import BeginTiming, EndTiming, TakeSample
-from kernelgate.run.worker.arrays import open_library
 from kernelgate.run.worker.execute import execute
 from kernelgate.run.worker.guards.stand_ins import stand_ins
 from kernelgate.run.worker.regroup import Regrouping
@@ -262,10 +261,37 @@ def test_a_job_in_parts_gives_what_the_whole_does(small_gpu, kernel, case):
     whole = execute(kernel, job)
     for part in PARTS:
         outcome = execute(kernel, replace(job, parts=[part], earlier=outcome))
-    release(open_library("numpy"))
+    release()
     assert (outcome.guards, outcome.guards_not_run) == (whole.guards, whole.guards_not_run)
     assert (outcome.verdict, outcome.circumstances) == (None, whole.circumstances)
     assert all(case.judge_tiled(outputs, case.profiles[0]) for outputs in outcome.outputs)
+
+
+def test_a_huge_batch_is_never_the_first_call_of_a_part():
+    def sized_once(x, weight, y, rows):
+        rows[:] = rows or [len(x)]
+        y[: rows[0]] = norm(x, weight)[: rows[0]]
+
+    case = rmsnorm_case(5, 32)
+    kernel = declared(sized_once, case, prepare=lambda: {"rows": []})
+    job = replace(job_for(case), marks=["many-rows"])
+    earlier = execute(kernel, replace(job, parts=["own size"]))
+    outcome = execute(kernel, replace(job, parts=["huge"], earlier=earlier))
+    assert not all(case.judge_tiled(outputs, "f32") for outputs in outcome.outputs)
+
+
+def test_a_returned_state_is_read_before_the_next_call_reuses_its_memory():
+    calls, own = itertools.count(1), {}
+
+    def reuses(x, weight, offsets, slots, state, y, total):
+        kept = own.setdefault(state.shape, state.copy())
+        kept[:] = state
+        scan(x, weight, offsets, slots, kept, y, total)
+        kept += next(calls) == 50
+        return {"state": kept}
+
+    outcome = execute(declared(reuses, SCAN), replace(job_for(SCAN), stress=True))
+    assert outcome.verdict == "fail" and "on launch 50" in outcome.lines
 
 
 def test_the_number_of_experts_stays_that_of_a_model(small_gpu, monkeypatch):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelgate.case import Case
+from kernelgate.errors import GateError
 from kernelgate.forks import forked
 
 from ..options import Options
@@ -52,12 +53,20 @@ class _ForkedJudges(Judge):
 
     def verdicts(self, answers: Iterable[Sequence[Answered]]) -> Iterator[Finished]:
         sent: deque[tuple[list[Task], Future[list[_Verdict]]]] = deque()
+        errors: list[GateError] = []
 
         def oldest() -> Iterator[Finished]:
             tasks, future = sent.popleft()
             return (Finished(t, **its) for t, its in zip(tasks, future.result(), strict=True))
 
-        for batch in _batches(answers):
+        def until_error() -> Iterator[Sequence[Answered]]:
+            """A run that breaks off still gets the verdicts on what has been launched."""
+            try:
+                yield from answers
+            except GateError as error:
+                errors.append(error)
+
+        for batch in _batches(until_error()):
             if batch:
                 items = [(self.places[id(one.task)], one.outcome, one.seconds) for one in batch]
                 sent.append(([one.task for one in batch], self.submit(items)))
@@ -65,6 +74,8 @@ class _ForkedJudges(Judge):
                 yield from oldest()
         while sent:
             yield from oldest()
+        if errors:
+            raise errors[0]
 
 
 def _batches(answers: Iterable[Sequence[Answered]]) -> Iterator[list[Answered]]:

@@ -50,7 +50,7 @@ class Pool:
     ) -> Iterator[Finished]:
         """In the order in which they finish. Without threads, each waits for the last's verdict.
 
-        No task is taken up once `is_over`.
+        Once `is_over`, no worker is given anything more.
         """
         if self.threads:
             return self.judge.verdicts(self._answers(tasks, is_over))
@@ -91,6 +91,9 @@ class Pool:
 
         done: list[Answered] = []
         while True:
+            if any(waiting) and is_over():  # they keep the guards that they have had
+                done += [so_far for own in waiting for so_far, _ in own if so_far.outcome.guards]
+                waiting = [deque() for _ in waiting]
             for depth in range(2 if size >= MANY_WORKERS else 1):
                 for place in reversed(range(size)):  # the others may leave work for the first
                     if given[place] <= depth:

@@ -160,6 +160,7 @@ class Launch:
         self.updated = {output: self.inputs.pop(name) for output, name in shared.items()}
         self._buffers |= self.updated
         self._is_spent = False
+        self.gave_back = False  # whether the last call returned any output
         self.seconds = 0.0  # that the last call took on the host
         self._scratch = None
         self._planned: Mapping[str, Any] = {}
@@ -299,9 +300,8 @@ class Launch:
         self._library.synchronize()
         if self._scratch:
             self._scratch.check_canaries()
-        return {
-            name: self._bytes_of(name, array) for name, array in self.given_back(result).items()
-        }
+        self.gave_back = bool(arrays := self.given_back(result))
+        return {name: self._bytes_of(name, array) for name, array in arrays.items()}
 
     def _bytes_of(self, name: str, array: Any) -> Any:
         layout = self._job.outputs[name]

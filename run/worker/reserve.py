@@ -18,16 +18,15 @@ _lent: dict[Library, int] = {}  # the bytes that are taken, while it is open
 
 def reserve(library: Library, nbytes: int) -> None:
     if len(_blocks.get(library, ())) < nbytes:
-        for holder in [*_blocks]:
-            release(holder)
+        release()
         if nbytes > _MEMORY_SHARE * on_gpu(library).free_bytes():
             raise Unavailable("the GPU has too little free memory")
         _blocks[library] = library.empty(nbytes)
 
 
-def release(library: Library) -> None:
-    """The memory goes back to the device, where another process may need it."""
-    if library in _blocks:
+def release() -> None:
+    """The memory goes back to the device, where another process or library may need it."""
+    for library in [*_blocks]:
         del _blocks[library]
         on_gpu(library).free_bytes()
 

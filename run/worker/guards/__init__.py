@@ -12,7 +12,7 @@ from ..reserve import release, trim
 from .batches import check_batch_invariance
 from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
-from .memory import check_memory_and_repeats
+from .memory import check_memory_and_repeats, resume
 from .pools import check_far_pools
 from .streams import check_streams
 from .trial import Trial
@@ -31,16 +31,18 @@ def run_guarded(trial: Trial) -> Outcome:
     trim(trial.library)
     if "own size" in job.parts:
         if sum(math.prod(one.shape) for one in job.batch.tensors.values()) > LARGE_ELEMENTS:
-            release(trial.library)
+            release()
         check_domain(trial.kernel, trial.library, job)
         check_memory_and_repeats(trial)
         trial.remarks += interpreter_remarks(job)
         check_batch_invariance(trial)
         check_layouts(trial)
+    else:
+        resume(trial)
     for mark, check in _COSTLY.items():
         part = "huge" if mark in marks.HUGE else "streams"
         if part in job.parts and (job.stress or mark in job.marks):
             check(trial)
     if not job.keeps_reserve:
-        release(trial.library)
+        release()
     return trial.outcome()

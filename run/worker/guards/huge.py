@@ -58,7 +58,6 @@ def make_room(trial: Trial, nbytes: float) -> None:
 
 def huge_launch(trial: Trial, job: Job) -> Launch:
     """With poisoned outputs. It may lie in the memory of the last one."""
-    _ = trial.resident  # the weights outlast this launch, so they must not lie in the reserve
     with from_reserve(trial.library):
         check_domain(trial.kernel, trial.library, job)
     with from_reserve(trial.library):

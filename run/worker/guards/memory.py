@@ -39,6 +39,7 @@ def check_memory_and_repeats(trial: Trial) -> None:
     unseen = _list_guards(trial, launch)
     launch.poison(NAN_POISON)
     first = launch.run()
+    trial.gives_back = launch.gave_back
     launch.check_inputs()
     trial.resident.check_unchanged()
     trial.keep(first)
@@ -69,6 +70,14 @@ def check_memory_and_repeats(trial: Trial) -> None:
     if trial.job.stress:
         _repeat_often(trial, launch, seconds, unwritten)
     launch.check_inputs()
+
+
+def resume(trial: Trial) -> None:
+    """A later part of a job meets the kernel as it would in one: compiled, and once called."""
+    trial.begin(NextLaunch("when a worker takes the case up again"))
+    launch = trial.launch()
+    launch.poison(NAN_POISON)
+    trial.keep(launch.run())
 
 
 def _list_guards(trial: Trial, launch: Launch) -> str | None:

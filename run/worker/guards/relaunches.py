@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
+from kernelgate.errors import Unsupported
+
 from ...protocol import NextLaunch, Outputs
 from ..buffers import FINITE_POISON
 from ..call import SCRATCH, Launch
 from ..shelf import Copies
 from .trial import Trial
 
-_ROUND_BYTES, _ROUND_SECONDS = 1 << 27, 0.5  # the deadline is for a whole round
+_ROUND_BYTES, _ROUND_SECONDS = 1 << 27, 0.5
+_SHARE_OF_TIMEOUT = 1 / 8  # on a GPU, the deadline is for a whole round
 
 
 def relaunches(trial: Trial, launch: Launch, numbers: range, seconds: float) -> Iterator[Outputs]:
@@ -17,8 +20,9 @@ def relaunches(trial: Trial, launch: Launch, numbers: range, seconds: float) -> 
     seconds: that one launch takes.
     """
     nbytes = sum(len(buffer.memory) for buffer in launch.written.values())
-    size = int(min(_ROUND_BYTES / max(nbytes, 1), _ROUND_SECONDS / seconds)) // 2 * 2
-    if size and not trial.waits_for_each and trial.outputs[0].keys() <= launch.written.keys():
+    longest = min(_ROUND_SECONDS, _SHARE_OF_TIMEOUT * trial.job.timeout)
+    size = int(min(_ROUND_BYTES / max(nbytes, 1), longest / seconds)) // 2 * 2
+    if size and not trial.waits_for_each:
         model = trial.launch()  # whose buffers have canaries on both sides
         model.poison(FINITE_POISON)
         for start in range(0, len(numbers), size):
@@ -40,20 +44,26 @@ def _round(trial: Trial, launch: Launch, model: Launch, numbers: range) -> Itera
         for i in range(len(numbers))
     ]
     trial.library.synchronize()
-    results = []
-    for number, one in zip(numbers, launches, strict=True):
-        trial.begin_in_round(_words(number))
-        results.append(one.caller()())
+    results, declined = [], None
+    try:
+        for number, one in zip(numbers, launches, strict=True):
+            trial.begin_in_round(_words(number))
+            results.append(one.caller()())
+    except (Unsupported, MemoryError, trial.library.OutOfMemory) as error:
+        declined = error  # the guard is lost, but the launches before are still judged
     trial.stage = whole
     trial.library.synchronize()
-    are_alike = all(
-        own.have_like_canaries() if name == SCRATCH else own.are_alike()
-        for name, own in copies.items()
-    )
-    for number, one, result in zip(numbers, launches, results, strict=True):
+    if (scratch := copies.pop(SCRATCH, None)) and not scratch.have_like_canaries():
+        for number, buffer in zip(numbers[::2], scratch.buffers[::2], strict=True):
+            trial.stage = NextLaunch(f"on launch {number} or the next")
+            buffer.check_canaries()
+    are_alike = all(own.are_alike() for own in copies.values())
+    for number, one, result in zip(numbers, launches, results, strict=False):
         trial.stage = _words(number)
         if number == numbers[0] or not are_alike or one.given_back(result):
             yield one.collect(result)
+    if declined:
+        raise declined
 
 
 def _words(number: int) -> NextLaunch:

@@ -12,7 +12,7 @@ from ...job import Job
 from ...protocol import NextLaunch, Outcome, Outputs, Verdict
 from ..arrays import Library, Unavailable
 from ..buffers import Buffer, Placement
-from ..call import Launch, Resident, returned
+from ..call import Launch, Resident
 from ..compare import aligned, first_change, same_bits
 
 
@@ -29,6 +29,7 @@ class Trial:
     circumstances: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     spoils_process: bool = False
+    gives_back: bool = False  # the first call returned an output
     seconds: float = 0.0  # that the second call took on the host
 
     def __post_init__(self) -> None:
@@ -70,10 +71,11 @@ class Trial:
     def waits_for_each(self) -> bool:
         """Whether launches cannot share a wait.
 
-        Returned outputs need a freshly dirtied pool, a plan may replace the last one as it does in
-        an engine's workspace, and to locate a crash each launch needs a wait.
+        Returned outputs need a freshly dirtied pool, and the next call may reuse their memory.
+        A plan may replace the last one, as in an engine's workspace. To locate a crash, each launch
+        needs a wait.
         """
-        return bool(self.job.locate or self.kernel.plan or returned(self.kernel, self.job))
+        return bool(self.job.locate or self.kernel.plan or self.gives_back)
 
     @contextmanager
     def guard(self, name: str) -> Iterator[None]:
