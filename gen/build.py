@@ -9,6 +9,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kernelgate.case import Case
 from kernelgate.dtypes import DTYPES, F32, cast, type_of
 from kernelgate.errors import GateError
@@ -29,6 +31,7 @@ from .registry import operations
 from .sources.source import Source
 
 _Job = tuple[Operation, Draft]
+_NO_ZERO = 2.0**-14  # a smaller value may underflow
 
 
 def check_sizes(operation: Operation, draft: Draft) -> None:
@@ -113,10 +116,22 @@ def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> 
     for profile in draft.profiles or operation.signature.profiles:
         key = admitted(program, profile, operation.case_type(arguments)) if program else profile
         with suppress(*[Unbounded] * bool(demands and (draft.milder or draft.is_dispensable))):
-            demands[profile] = found[key] = found.get(key) or expected(
+            own = found.get(key) or expected(
                 operation, tiles, draft.params, profile, picky=bool(draft.milder), program=program
             )
+            if draft.is_dispensable and not draft.milder and _admits_zeros(own):
+                raise Unbounded(f"in profile {profile}, even an output of zeros is within bounds")
+            demands[profile] = found[key] = own
     return demands
+
+
+def _admits_zeros(demand: Expected) -> bool:
+    floats = {n: a for n, a in demand.outputs.items() if type_of(a.dtype).is_float}
+    if not any((np.abs(a.astype(F32)) > _NO_ZERO).any() for a in floats.values()):
+        return False
+    arrays = {**demand.outputs, **{name: np.zeros_like(a) for name, a in floats.items()}}
+    outputs = {name: Tiled(a, a.shape) for name, a in arrays.items()}
+    return worst_finding(demand.rules, {n: t.layout for n, t in outputs.items()}, outputs).passed
 
 
 def _check_as_written(operation: Operation, case: Case) -> None:

@@ -37,3 +37,4 @@ class Space:
     dimensions: Sequence[Dimension]
     offers: Callable[[Values], Iterator[Offer]]  # none at a shape that the operation refuses
     origin: Mapping[str, str]  # for the files that hold its cases
+    formulas_sha256: str = ""  # of a user's files, whose edits change no revision

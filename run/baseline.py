@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernelgate.errors import GateError
 from kernelgate.terminal import count
 
+from .known_failures import reason_for
 from .options import Options
 from .plan import Plan, Selection, Task
 from .report.summary import grouped
 from .results import AT_EXIT, Result
+from .side_files import SideFiles
 
 _MOST_NAMED = 8
 # A share of a bound has grown if it rose by both. Another order of sums moves it less.
@@ -109,7 +112,18 @@ def listed(title: str, items: Sequence[str]) -> Iterator[str]:
         yield f"{title}: {more:,} more"
 
 
-def baseline_for(path: Path, old: Sequence[Result], planned: Sequence[Task]) -> Baseline:
+def baseline_for(
+    path: Path, files: SideFiles, selection: Selection, planned: Sequence[Task]
+) -> Baseline:
+    """Only this run's known failures excuse a case."""
+    ids = {entry.id for _, entry in selection}
+    old = [
+        replace(one, known_failure=reason_for(one.id, files.known))
+        for one in files.earlier
+        if one.id in ids
+    ]
+    if not old:
+        raise GateError(f"{path}: it has none of the selected cases, so nothing can be compared")
     kernels = frozenset((task.entry.op, task.kernel.name) for task in planned)
     return Baseline(path, grouped(old, lambda result: result.id), kernels)
 

@@ -50,7 +50,9 @@ def _run(options: Options, runner: Runner, findings: Findings) -> None:
         selected(options, may_fork=True, counted=workers.start_early) as selection,
     ):
         whole = make_plan(options, selection, loaded := runner.load())
-        baseline = options.baseline and baseline_for(options.baseline, files.earlier, whole.tasks)
+        baseline = options.baseline and baseline_for(
+            options.baseline, files, selection, whole.tasks
+        )
         plan = sharded(baseline.with_old_profiles(whole) if baseline else whole, options.shard)
         if options.delivered and not options.again:
             refuse_judged(options, options.delivered, [task.entry for task in plan.tasks])

@@ -32,7 +32,7 @@ class KnownFinding(NamedTuple):
 
     kernel: str  # a glob
     case_id: str  # a glob
-    words: str  # that the failure's lines hold
+    words: str  # a glob of a part of the failure's lines
     text: str
 
 

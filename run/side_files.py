@@ -25,6 +25,8 @@ def read_side_files(options: Options) -> SideFiles:
         load_catalog(options.ops)
     if not options.baseline or options.is_timed:
         return SideFiles(known, ())
-    if not (earlier := read_document(options.baseline).cases):
+    if not (earlier := read_document(options.baseline)).cases:
         raise GateError(f"{options.baseline}: it holds no verdict, so it is no baseline")
-    return SideFiles(known, earlier)
+    if not earlier.complete:
+        raise GateError(f"{options.baseline}: that run did not finish, so it is no baseline")
+    return SideFiles(known, earlier.cases)

@@ -72,7 +72,7 @@ def _running(options: Options, config: pytest.Config) -> Iterator[_RunCase]:
     with open_runner(options) as runner, selected(options) as selection:
         with exit_is_a_failure(options):
             plan = make_plan(options, selection, runner.load())
-        baseline = options.baseline and baseline_for(options.baseline, files.earlier, plan.tasks)
+        baseline = options.baseline and baseline_for(options.baseline, files, selection, plan.tasks)
         plan = baseline.with_old_profiles(plan) if baseline else plan
         latest: list[Result] = []
         untold = list(plan.notes)

@@ -109,7 +109,9 @@ def judge(options: Options, answered: Answered, known: Mapping[str, str] = {}) -
 def _finding(task: Task, result: Result) -> str | None:
     told = "\n".join(result.lines)
     found = (
-        f for f in task.kernel.findings if fnmatchcase(result.id, f.case_id) and f.words in told
+        f
+        for f in task.kernel.findings
+        if fnmatchcase(result.id, f.case_id) and fnmatchcase(told, f"*{f.words}*")
     )
     return next((finding.text for finding in found), None)
 

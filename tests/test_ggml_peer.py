@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from kernelgate import GateError, Unsupported, ggml
+from kernelgate import GateError, ggml
 from kernelgate.gen.build import build_case
 from kernelgate.gen.define.operation import call
 from kernelgate.gen.ops.quant import cases as quantize_cases
@@ -114,7 +114,7 @@ def test_the_graphs_pass_and_a_newer_one_needs_a_newer_build(gate, vectors, peer
 
 
 def test_an_operation_that_the_build_lacks_says_what_to_install(gate, vectors, peer):
-    with pytest.raises(Unsupported, match="has no ggml_unheard_of; use llama"):
+    with pytest.raises(GateError, match="has no ggml_unheard_of; use llama"):
         compute(op("unheard_of", np.ones(2)))
     if peer.version < (1,):
         ran = gate("run", vectors(SINCE_1_0[0]), "--impl", "ggml")

@@ -6,9 +6,9 @@ import inspect
 import pkgutil
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import kernelgate
@@ -50,9 +50,19 @@ class Engine:
         """The runner shows it each error of a kernel. One from within the engine stays a fault."""
         lacks_name = isinstance(getattr(error, "obj", None), ModuleType | SimpleNamespace)
         misfits = isinstance(error, AttributeError) or _MISFIT.search(str(error))
-        if isinstance(error, ImportError) or lacks_name or (misfits and _is_at_entry(error)):
-            said = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise self._refusal(f"an entry point of {self.package} has changed: {said}") from error
+        said = f"{type(error).__name__}: {error}".splitlines()[0]
+        if misfits and _is_at_entry(error):
+            raise self.changed(said) from error
+        if isinstance(error, ImportError) or lacks_name:
+            raise self._refusal(f"{self.package} asks for what is not there: {said}") from error
+
+    def require_names(self, owner: str, own: Iterable[str], names: Iterable[str]) -> None:
+        """For names that would be ignored in silence if they had changed."""
+        if lost := sorted({*names} - {*own}):
+            raise self.changed(f"{owner} has no {lost[0]!r}")
+
+    def changed(self, how: str) -> kernelgate.GateError:
+        return self._refusal(f"an entry point of {self.package} has changed: {how}")
 
     def notes(self) -> list[str]:
         own = getattr(self.find(), "__version__", None)
@@ -62,11 +72,15 @@ class Engine:
         return kernelgate.GateError(f"{problem}; {self.installer} '{self.requirement}'")
 
 
+def is_an_adapters(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(f"{__package__}.")
+
+
 def _is_at_entry(error: BaseException) -> bool:
     """Whether it came from an adapter's own line, or from wrappers that only pass a call on."""
     frames = reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
     for frame in frames:
-        if frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        if is_an_adapters(frame):
             return True
         if not frame.f_code.co_flags & inspect.CO_VARARGS:
             break

@@ -7,6 +7,7 @@ skips the launches that it would get wrong. No kernel is changed.
 import math
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -15,11 +16,15 @@ from typing import Any
 
 import numpy as np
 
+import kernelgate
+
 from ._devices import TORCH, is_interpreted
-from ._engine import Engine, require
+from ._engine import Engine, is_an_adapters, require
 
 _TRITON = Engine("triton", "triton>=3.8")
 _MOST_PROGRAMS = 512  # each takes milliseconds
+_FEW_ELEMENTS = 1 << 12
+_WRONG_IN_BF16 = "Triton's interpreter is wrong in bf16"
 
 
 def interpreter_notes() -> list[str]:
@@ -52,17 +57,37 @@ def ready_interpreter(*binaries: str) -> None:
 
 def _passed(convert: Callable[[Any], Any], value: Any) -> Any:
     """An argument of a kernel. It truncates to bf16, and adds the bits of bf16 as integers."""
-    is_bf16 = getattr(value, "dtype", None) is TORCH.find(":bfloat16")
-    require(not is_bf16, "Triton's interpreter is wrong in bf16")
+    if _is_bf16(value):
+        require(not any(map(_is_bf16, _case())), _WRONG_IN_BF16)
+        raise kernelgate.GateError(
+            f"the engine launches bf16 for a case that has none, and {_WRONG_IN_BF16}; use a GPU"
+        )
     if isinstance(value, float):  # it would leave that a Python number
         return _tensor(np.array([value], np.float32), _TRITON.find("language:float32"))
     return convert(value)
 
 
+def _is_bf16(value: Any) -> bool:
+    """A tensor, or the name of an output's type."""
+    return str(getattr(value, "dtype", value)) in ("torch.bfloat16", "bf16")
+
+
 def _launched(set_grid: Callable[..., None], *sizes: int) -> None:
-    reason = f"over {_MOST_PROGRAMS} programs are too slow in Triton's interpreter"
-    require(math.prod(sizes) <= _MOST_PROGRAMS, reason)
+    if math.prod(sizes) > _MOST_PROGRAMS:
+        shapes = [value.shape for value in _case() if hasattr(value, "shape")]
+        is_small = all(
+            math.prod(shape[:-1]) <= _MOST_PROGRAMS and math.prod(shape) <= _FEW_ELEMENTS
+            for shape in shapes
+        )
+        require(is_small, f"over {_MOST_PROGRAMS} programs are too slow in Triton's interpreter")
     set_grid(*sizes)
+
+
+def _case() -> list[Any]:
+    """What the adapter's kernel was given. A skip must follow from that: an engine's own fault
+    may be a launch in bf16, or too large a grid."""
+    *_, outermost = (frame for frame, _ in traceback.walk_stack(None) if is_an_adapters(frame))
+    return list(outermost.f_locals.values())
 
 
 def compiled_range(*limits: Any) -> Iterator[Any]:

@@ -34,7 +34,7 @@ from ..side_files import read_side_files
 from ..verdict import judge, launch
 from ..worker.compare import first_change
 from . import rates
-from .baseline import Baseline
+from .baseline import Baseline, Entered
 from .limits import Limits, measure_limits
 from .rates import Timed
 
@@ -122,7 +122,7 @@ def run_bench(contenders: Sequence[Options], kernels: Sequence[str] = ()) -> int
         offered = _heats(contenders, workers, selection)
         heats = _chosen(offered, _kernels_to_time(contenders, workers, kernels))
         if baseline:
-            baseline.leave_out(_cells(offered) - _cells(heats))
+            baseline.narrow({e.id for _, e in selection}, _entered(offered), _entered(heats))
         limits = _limits(heats)
         width = max(len(heat[0].task.entry.id) for heat in heats)
         say(*(found.line(device) for device, found in limits.items()), rates.heading(width))
@@ -146,9 +146,9 @@ def run_bench(contenders: Sequence[Options], kernels: Sequence[str] = ()) -> int
                     results.append(fault)
                     say(*failure_lines(contender, fault))
             summary = summary_lines(options, results, planned, time.perf_counter() - start)
-            cells, ids = [one for heat in timed for one in heat], [e.id for _, e in selection]
+            cells = [one for heat in timed for one in heat]
             say(*(one.line() for one in rates.compare(timed, options.impl)))
-            say(*(baseline.lines(ids, cells) if baseline else ()), *summary)
+            say(*(baseline.lines(cells) if baseline else ()), *summary)
             complete = True
         finally:  # an interrupted run keeps what it has measured
             _write_json(
@@ -160,7 +160,7 @@ def run_bench(contenders: Sequence[Options], kernels: Sequence[str] = ()) -> int
                 cases=_records(results, timed),
             )
     by_impl = [[one for one in results if one.impl == contender.impl] for contender in contenders]
-    if baseline and (any(map(baseline.is_slower, cells)) or baseline.untimed(ids, cells)):
+    if baseline and (baseline.has_slower(cells) or baseline.untimed(cells)):
         return 1
     return conclude(options, *filter(None, by_impl))
 
@@ -229,8 +229,8 @@ def _chosen(heats: Sequence[Sequence[_Entrant]], kept: Collection[str]) -> list[
     return chosen
 
 
-def _cells(heats: Sequence[Sequence[_Entrant]]) -> set[tuple[str, str]]:
-    return {(one.task.entry.id, one.options.impl) for heat in heats for one in heat}
+def _entered(heats: Sequence[Sequence[_Entrant]]) -> set[Entered]:
+    return {(e.task.entry.id, e.options.impl, e.task.kernel.name) for heat in heats for e in heat}
 
 
 def _limits(heats: Sequence[Sequence[_Entrant]]) -> dict[str, Limits]:
@@ -245,9 +245,7 @@ def _race_until_sure(
     for _ in range(_RACES_IF_SLOWER):
         attempts = _race(heat)
         has_failed = any(attempt.result.failed for attempt in attempts)
-        if has_failed or not (
-            baseline and any(map(baseline.is_slower, _measured(attempts, limits)))
-        ):
+        if has_failed or not (baseline and baseline.has_slower(_measured(attempts, limits))):
             break
     return attempts
 

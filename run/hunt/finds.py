@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count as counting
+from os.path import lexists
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from kernelgate.case import Case
 from kernelgate.errors import GateError
 from kernelgate.reader import VectorFile
 from kernelgate.terminal import count, say
@@ -138,11 +139,14 @@ class Finds:
         if (whole := offer.build(point.seed, None)) and whole.id == case.id:
             case = replace(whole, rules={**whole.rules, **case.rules})  # for any kernel's profile
         stem = f"{case.op}-{case.id.rpartition('-')[2]}"
+        cases, origin = [*lead.before, case], {"hunt": _where(lead), **space.origin}
+        with TemporaryDirectory() as folder:
+            write_vectors(new := Path(folder, "find.h5"), cases, origin)
+            content = _content(new)
         paths = (self.folder / f"{stem}{f'-{n}' * (n > 1)}.h5" for n in counting(1))
-        path = next(p for p in paths if not (p.exists() or p.is_symlink()) or _holds(p, case))
+        path = next(p for p in paths if not lexists(p) or _content(p) == content)
         if not path.exists():
-            origin = {"hunt": _where(lead), **space.origin}
-            write_vectors(path, [*lead.before, case], origin)
+            write_vectors(path, cases, origin)
         return path
 
     def lines(self) -> Iterator[str]:
@@ -191,9 +195,8 @@ def _spread(probes: Sequence[Finished]) -> Sequence[Finished]:
     return probes[:: 1 + len(probes) // _MOST_EVIDENCE]
 
 
-def _holds(path: Path, case: Case) -> bool:
+def _content(path: Path) -> object:
+    """The cases with their rules: the same inputs may have had another formula."""
     with suppress(GateError), VectorFile(path) as vectors:
-        old = vectors.read(vectors.entries[-1])
-        same = (old.tiles[n].tile.tobytes() == t.tile.tobytes() for n, t in case.tiles.items())
-        return (old.id, old.tiles.keys()) == (case.id, case.tiles.keys()) and all(same)
-    return False
+        return [vectors.manifest[key] for key in ("operations", "cases", "tensors")]
+    return None

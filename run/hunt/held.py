@@ -18,7 +18,8 @@ class Held(VectorFile):
         op = space.signature.name
         self.path, self.signatures = Path(f"hunt of {op}, seed {seed}"), {op: space.signature}
         self.manifest = {"origin": space.origin, "generator": f"kernelgate {__version__}"}
-        self.sha256 = self.inputs_sha256 = json_digest([op, space.signature.revision, seed])
+        drawn = [op, space.signature.revision, space.formulas_sha256, seed]
+        self.sha256 = self.inputs_sha256 = json_digest(drawn)
         self._cases = {case.id: case for case in cases}
         self.entries = [entry_of(case) for case in self._cases.values()]
 

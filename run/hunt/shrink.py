@@ -7,9 +7,11 @@ from functools import partial
 from itertools import permutations
 from typing import Any
 
+from kernelgate import huge
 from kernelgate.case import Case
 
 from ..pool.schedule import Pool
+from ..results import Result
 from ..symptoms import Symptom, symptom_of
 from ..verdict import Finished
 from .points import Point
@@ -25,6 +27,8 @@ _MARK_COST = 30
 _CLEARLY = 4  # times its limit: such a case fails on any machine
 _OTHER_SEEDS = range(1, 6)
 _KEPT_ELEMENTS = 1 << 21  # of the probes that are kept as evidence
+_HUGE_GUARDS = {huge.PAST_8192_ROWS, huge.PAST_65535_ROWS, huge.PAST_2_31, huge.FAR_POOL}
+_IN_HUGE_BATCH = "that repeats the case's", "past 2^31 elements"
 
 
 class _Spent(Exception):
@@ -160,12 +164,19 @@ class Lead:
         if not (probe := self._probe(point)):
             return None
         if not probe[0].result.failed:
-            return False if probe[0].result.verdict == "pass" else None
+            is_tried = probe[0].result.verdict == "pass" and self._had_the_guard(probe[0].result)
+            return False if is_tried else None
         symptom = symptom_of(probe[0])
         if self.symptom.is_like(symptom):
             return True
         is_another = self._is_known(point, symptom) and not self._is_known(point, self.symptom)
         return False if is_another else None
+
+    def _had_the_guard(self, probe: Result) -> bool:
+        """A case that is too large to repeat says nothing of a fault in a huge batch."""
+        failure = self.failure.result
+        is_huge = any(words in line for words in _IN_HUGE_BATCH for line in failure.lines)
+        return not is_huge or _HUGE_GUARDS.intersection(failure.guards) <= {*probe.guards}
 
     def _probe(self, point: Point) -> tuple[Finished, float] | None:
         if (key := repr(point)) in self._probes:

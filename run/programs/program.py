@@ -123,7 +123,7 @@ class Program:
             seconds = statistics.median(map(float, self._reported))
         except ValueError:
             seconds = math.nan
-        if not 0 < seconds < math.inf:
+        if not 1e-12 < seconds < 1e6:
             got = f"the time {self._reported[0]!r}" if self._reported else "no time"
             want = "say 'kernelgate: time SECONDS' before 'done', as kg_report_time does"
             raise GateError(f"{self._load.impl}: it reported {got} for {trial.job.id}; {want}")

@@ -112,7 +112,7 @@ class _TimedCalls:
 
     def __init__(self, trial: Trial, capture: bool) -> None:
         kernel, library, job = trial.kernel, trial.library, trial.job
-        self.job, self._library = job, library
+        self.job, self._library, self._has_plan = job, library, bool(kernel.plan)
         self._restart_deadline = partial(trial.announce, NextLaunch())
         self._copies: list[Resident] = []
         for _ in range(_copies_to_overflow(job, library.cache_bytes())):
@@ -179,5 +179,5 @@ class _TimedCalls:
         spaced, chained = zip(*self._samples, strict=True)
         copies, moved = self._stopwatches.copies, self.job.moved_bytes
         in_cache = moved + (copies - 1) * _weight_bytes(self.job)[1] <= self._library.cache_bytes()
-        method, has_steps = self._stopwatches.method, self._untimed.are_taken
-        return Timing(method, spaced, moved, copies, in_cache, chained, has_steps)
+        has_steps = self._untimed.are_taken or self._has_plan
+        return Timing(self._stopwatches.method, spaced, moved, copies, in_cache, chained, has_steps)

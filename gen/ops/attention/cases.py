@@ -202,6 +202,8 @@ def _small(op: str) -> Iterator[Draft]:
         [BF16, F16, F32], [[(2, 0), (1, 0)], [(0, 3)], [(0, 0)]], strict=True
     ):
         yield draft(_one(op, dtype, lengths, 4, 2), replace(basic, hazard=_EMPTY), "empty", "all")
+    large = replace(KINDS["far-below"], hazard="Large queries without keys: 0 times them is NaN.")
+    yield draft(_one(op, F16, [(64, 0), (1, 5)], 4, 2), large, "empty", "large")
     others = (8, 24, 32, 40, 48, 72, 112, 160, 320, 512) if op != "mla" else ()
     for turn, dim in enumerate(others):
         lengths = _at([[(1, 70), (1, 33)], [(37, 37), (2, 66)]], turn // 2)

@@ -93,6 +93,8 @@ class Kind:
     values: str = "ordinary"
     routing: Routing = _even
     is_deep: bool = False  # the tokens read blocks all along K, whose scales have a period of 3
+    x_factor: float = 1.0
+    w_factor: float = 1.0
 
 
 _VALUES = {
@@ -111,6 +113,10 @@ _ROUTINGS = {
 }
 KINDS = {name: Kind(hazard, name) for name, hazard in _VALUES.items()} | _ROUTINGS | {
     "same-sign": Kind("Equal terms, on which a 16-bit accumulator stalls.", "same-sign"),
+    "last-bits": Kind("One term in each sum, whose x is far from any bf16.", "sparse",
+        x_factor=(8 + 3 / 128) / 7),
+    "past-f16": Kind("Activations and weights that f16 cannot hold.", "sparse",
+        x_factor=2.0**14, w_factor=2.0**19),
     "deep": Kind("A product that is split, or has more scales than are fetched at once.", "exact",
         is_deep=True),
     "model": Kind("A layer of a real model."),
@@ -190,7 +196,7 @@ def _matrices(draw: Draws, g: Moe, name: str, kind: Kind, tiles: dict[str, Shape
         levels = draw.uniform("levels", shape)
         levels[..., [0, -1]] = draw.signs("ends", (count, height, 2))
         scales = draw.signs("signs", blocks) * draw.uniform("scales", blocks, 0.25, 1)
-    scales *= _size(g, name, values)
+    scales *= _size(g, name, values) * kind.w_factor
     if values == "sparse" and name == "w2":
         levels *= np.arange(terms) == draw.integers("live", (count, height, 1), 0, terms - 1)
     if values == "faint":
@@ -211,7 +217,7 @@ def _activations(draw: Draws, g: Moe, kind: Kind, shape: Any) -> np.ndarray:
     places = evenly if kind.is_deep else (hot_places(draw, shape) + g.t) % g.k
     values, is_hot = kind.values, np.arange(g.k) == places[:, None]
     if values in ("exact", "sparse"):
-        return draw.signs("x", shape) * is_hot * (1 if values == "exact" else 7)
+        return draw.signs("x", shape) * is_hot * (1 if values == "exact" else 7 * kind.x_factor)
     if values == "same-sign":
         return draw.uniform("x", (shape[0], 1), 1, 2) * np.ones(shape)
     if values == "holes":
@@ -331,6 +337,10 @@ def _points() -> Iterator[tuple[Moe, str]]:
         if top_k > 1 or kind == "padded":
             g = Moe(t, 64, 32, experts=experts, top_k=top_k, dtype=dtype)
             yield replace(g, format="plain", bias="none"), kind
+    for (turn, path), main in product(enumerate(_PATHS), mains):
+        g = _small(replace(main, t=path[0], bias="none"), turn)
+        yield from [(g, "last-bits")] * (g.dtype != "bf16" and g.format != "e4m3")
+        yield from [(g, "past-f16")] * (g.dtype != "f16" and g.format == "plain")
     yield from some(Moe(29, 128, 128, experts=256, top_k=8, format="e4m3"), "routers", 2)
     for path in _PATHS:
         yield from some(Moe(path[0], 128, 64, experts=16, top_k=1, format="plain"), "sparse", 3)

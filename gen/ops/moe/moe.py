@@ -158,6 +158,12 @@ _CORRECT_IF_FP8: dict[str, Any] = {
     "e4m3 activations": _in_fp8(partial(fp8.quantized, group=128)) | {"both": narrowed},
     "e4m3 activations under powers of two": _in_fp8(partial(fp8.quantized, group=128, ceil=True)),
 }
+
+
+def _overflowing(value: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(half := to_f16(value)), half, value)
+
+
 _OPERANDS = ("rows", "first", "operand", "second")
 _CORRECT_IF_CUT: dict[str, Any] = {
     "float32 operands are cut to TF32": dict.fromkeys(_OPERANDS, lambda value, dtype:
@@ -226,6 +232,9 @@ _WRONG: dict[str, Any] = WRONG_Y | {
         lambda value, rows, first, ids, dtype: _in_16_bits(rows, first, ids, value, dtype)},
     "the second product's accumulator has x's type": {"down":
         lambda value, operand, second, ids, dtype: _in_16_bits(operand, second, ids, value, dtype)},
+    "x passes through bf16": {"rows": lambda rows: to_bf16(rows)},
+    **{f"{name} overflows f16": {own: _overflowing}
+        for name, own in (("x", "rows"), ("w1", "first"), ("w2", "second"))},
     "the activations pass through f16": {"hidden": lambda hidden: to_f16(hidden)},
     "the activations pass through bf16": {"hidden": lambda hidden: to_bf16(hidden)},
     "subnormal f16 weights are flushed": {"second": lambda second, dtype:

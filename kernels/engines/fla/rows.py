@@ -4,6 +4,7 @@ from torch import Tensor
 
 import kernelgate
 
+from .._devices import is_interpreted
 from .._domains import fits_64_kib, takes_swiglu
 from .._engine import require
 from ..torch.rows import TYPES
@@ -57,7 +58,8 @@ def gdn_gates(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> dict[str,
 
 
 def _softmax_takes(x: Tensor, scale: float) -> bool:
-    return require(scale == 1 and x.shape[1] <= 1 << 15, "it has no scale, and a row is one block")
+    widest = 1 << (20 if is_interpreted() else 15)  # Triton's largest block, or a GPU's registers
+    return require(scale == 1 and x.shape[1] <= widest, "it has no scale, and a row is one block")
 
 
 @kernelgate.kernel("softmax", arrays="torch", takes=_softmax_takes)

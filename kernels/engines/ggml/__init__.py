@@ -19,8 +19,9 @@ _FINDINGS_BY_BACKEND = {
     "cpu": [
         ("quantize", "*/q8_K/degenerate/*", "", "a block of zeros leaves its bsums unwritten"),
         ("matvec", "*/q[45]_1/same-sign/*", "", "block_q8_1 keeps a sum in f16, which overflows"),
-        ("glu", "*gelu_tanh*", "", _GELU_TABLE),
-        ("unary", "*gelu_tanh*", "", _GELU_TABLE),
+        ("*", "*/f32/*gelu_tanh*", "", _GELU_TABLE),
+        ("glu", "*/bf16/extremes/*gelu_tanh*", "", _GELU_TABLE),
+        ("unary", "*/bf16/*gelu_tanh*", "", _GELU_TABLE),
         ("quantize_fp4", "*nvfp4*", "got 448,", "nvfp4 scales from 256 on become 448"),
         ("quantize_fp4", "*nvfp4*", "got 0.013671875,", "a subnormal scale never rounds to 2^-6"),
     ],

@@ -78,8 +78,6 @@ class _Builder:
 
     def _apply(self, node: Node) -> c_void_p:
         call, on = self._call, backend()
-        if not call.has(node.name):  # the other operations are still gated
-            raise kernelgate.Unsupported(call.lack_of(node.name))
         result = call(node.name, self._context, *map(self, node.arguments))
         if not call("ggml_backend_supports_op", on.handle, result, returns=c_bool):
             raise kernelgate.OutsideDomain(f"ggml's {on.name} back end declines {node.name}")

@@ -56,10 +56,7 @@ class Library:
         for name in names:
             if self.has(name):
                 return name
-        raise kernelgate.GateError(self.lack_of(names[0]))
-
-    def lack_of(self, name: str) -> str:
-        return f"{self.path} has no {name}; use llama.cpp b9222 or later"
+        raise kernelgate.GateError(f"{self.path} has no {names[0]}; use llama.cpp b9222 or later")
 
     def __call__(self, name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
         """Arrays become pointers, ints int64, and floats float32."""

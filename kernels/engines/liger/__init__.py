@@ -12,7 +12,7 @@ ready_interpreter()
 LIGER.find("ops")
 
 FINDINGS = [
-    ("softmax", "*", "got nan", "a row whose first 65,536 logits are masked is NaN"),
+    ("softmax", "*mask*/*x?????*", "got nan", "a row whose first 65,536 logits are masked is NaN"),
 ]
 
 

@@ -16,7 +16,7 @@ FINDINGS = [
     (
         "*",
         "attention/f16/*",
-        "got nan, want 0",
+        "got nan, want 0*; 0 keys",
         "with no keys, out is 0 times a sum that overflows",
     ),
 ]

@@ -16,7 +16,7 @@ from .rows import TYPES
 _INNER_K_TILES = 8  # as torchao packs
 
 
-@kernelgate.kernel("gemm", arrays="torch", profile="half")
+@kernelgate.kernel("gemm", arrays="torch", profile="half" if has_gpu() else "f32")
 def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """By default cuBLAS may add the parts of a split K in 16 bits."""
     return functional.linear(x, w, bias)

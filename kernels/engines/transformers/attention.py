@@ -1,5 +1,6 @@
 """Eager attention: Llama's, Gemma 2's with a softcap, and gpt-oss's with sinks."""
 
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,8 @@ def eager(
 ) -> Tensor:
     model = "gemma2" if softcap else "llama" if sinks is None else "gpt_oss"
     forward = of_model(model, "eager_attention_forward")
+    named = {"scaling": scale} | ({"softcap": softcap} if softcap else {})
+    TRANSFORMERS.require_names(forward.__name__, inspect.signature(forward).parameters, named)
     layer = SimpleNamespace(
         num_key_value_groups=q.shape[1] // k.shape[1],
         sinks=None if sinks is None else sinks.to(q.dtype),
@@ -65,5 +68,5 @@ def eager(
     for run, seen in runs:
         added = torch.where(seen, q.new_zeros(()) if mask is None else mask, lowest).clamp(lowest)
         arguments = layer, *run.split(q, k, v), added
-        outs.append(TRANSFORMERS.call(forward, *arguments, scaling=scale, softcap=softcap)[0])
+        outs.append(forward(*arguments, **named)[0])
     return joined(outs)

@@ -11,7 +11,7 @@ import kernelgate
 from .._engine import require
 from ..torch.experts import has_aligned_rows
 from . import TRANSFORMERS
-from ._models import of_model
+from ._models import holding, of_model
 from .steps import activation
 
 
@@ -41,8 +41,7 @@ def _module(
         }
     with torch.device("meta"):
         module = TRANSFORMERS.call(of_model(*kind), config)
-    module.load_state_dict(weights, assign=True)
-    return module.requires_grad_(False)
+    return holding(module, **weights)
 
 
 def _interleaved(halves: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import kernelgate
 
 from .._engine import require
 from . import TRANSFORMERS
+from ._models import holding
 
 
 def _type_id(qtype: str) -> int:
@@ -32,15 +33,19 @@ def _linear(w: Tensor, qtype: str) -> dict[str, Any]:
     values, size = gguf.GGML_QUANT_SIZES[_type_id(qtype)]
     sizes = w.shape[1] // size * values, len(w)
     linear = TRANSFORMERS.call("integrations.gguf.utils:GgufLinear", *sizes, _type_id(qtype))
-    linear.weight.data = w
     # Else it would fetch another project's kernel from the hub.
     TRANSFORMERS.find("integrations.gguf.kernels")._gguf_kernel = False
-    return {"linear": linear}
+    return {"linear": holding(linear, weight=w)}
 
 
-@kernelgate.kernel("matvec", arrays="torch", takes=_decodes, prepare=_linear)
+def _linear_takes(x: Tensor, qtype: str) -> bool:
+    few = TRANSFORMERS.find("integrations.gguf.utils:MAX_GEMV_ROWS")
+    return _decodes(qtype) and require(len(x) > few, "few rows go to a kernel from the hub")
+
+
+@kernelgate.kernel("matvec", arrays="torch", takes=_linear_takes, prepare=_linear)
 def gguf_linear(x: Tensor, linear: Any) -> Tensor:
-    return linear._unpack_matmul(x)
+    return linear(x)
 
 
 @kernelgate.kernel(

@@ -10,7 +10,10 @@ from torch import Tensor
 import kernelgate
 
 from .._engine import require
-from ._models import has_model, of_model
+from ._models import has_model, holding, of_model
+
+_BIAS = "e_score_correction_bias"
+_BIASES = {"gpt_oss": "bias", "ernie4_5_moe": f"moe_statics.{_BIAS}"}
 
 
 def _routed(
@@ -28,20 +31,24 @@ def _routed(
     config = SimpleNamespace(
         hidden_size=1, num_experts=experts, num_local_experts=experts, n_routed_experts=experts,
         num_experts_per_tok=k, norm_topk_prob=renormalize, moe_norm_min=2**-14,
-        routed_scaling_factor=1.0, n_group=groups, topk_group=top_groups,
+        routed_scaling_factor=scale, n_group=groups, topk_group=top_groups,
     )  # fmt: skip
     with logits.device:
         module = of_model(model, name)(config)
     if bias is not None:
-        getattr(module, "moe_statics", module).e_score_correction_bias.copy_(bias)
-    # Each module begins with its own projection, whose result the case supplies.
-    with patch("torch.nn.functional.linear", lambda *_: logits):
-        _, weights, ids = module(logits.new_empty(tokens, 1))
-    return {"ids": ids.int(), "weights": weights.float() * scale}
+        holding(module, **{_BIASES.get(model, _BIAS): bias[None] if "ernie" in model else bias})
+
+    def projected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Each module begins with its own projection, whose product the case supplies."""
+        return logits if bias is None else (logits + bias).to(logits.dtype)
+
+    with patch("torch.nn.functional.linear", projected):
+        _, weights, ids = module.requires_grad_(False)(logits.new_empty(tokens, 1))
+    return {"ids": ids.int(), "weights": weights.float()}
 
 
-def _takes(bias: Tensor | None, scoring: str, renormalize: bool, groups: int) -> bool:
-    by_softmax = groups == 1 and (bias is None or renormalize)
+def _takes(bias: Tensor | None, scoring: str, renormalize: bool, groups: int, scale: float) -> bool:
+    by_softmax = groups == 1 and scale == 1 and (bias is None or renormalize)
     return require(scoring == "sigmoid" or by_softmax, "no model has softmax with these options")
 
 
@@ -57,8 +64,8 @@ def router_module(
     return _routed(*model, logits.float(), bias=bias, **others)
 
 
-def _gpt_oss_takes(scoring: str, renormalize: bool, groups: int) -> bool:
-    is_its_own = (scoring, renormalize, groups) == ("softmax", True, 1)
+def _gpt_oss_takes(scoring: str, renormalize: bool, groups: int, scale: float) -> bool:
+    is_its_own = (scoring, renormalize, groups, scale) == ("softmax", True, 1, 1)
     return require(is_its_own, "it is a softmax over the k largest logits")
 
 
@@ -66,9 +73,9 @@ def _gpt_oss_takes(scoring: str, renormalize: bool, groups: int) -> bool:
     "router",
     arrays="torch",
     profile="bf16",
-    takes=lambda bias, scoring, renormalize, groups: (
+    takes=lambda bias, scoring, renormalize, groups, scale: (
         require(bias is None, "its other kernel has a bias")
-        and _gpt_oss_takes(scoring, renormalize, groups)
+        and _gpt_oss_takes(scoring, renormalize, groups, scale)
     ),
 )
 def gpt_oss(logits: Tensor, scoring: str = "softmax", **others: Any) -> dict[str, Tensor]:
@@ -80,11 +87,12 @@ def gpt_oss_biased(
     logits: Tensor, bias: Tensor, scoring: str = "softmax", **others: Any
 ) -> dict[str, Tensor]:
     """Its bias is part of the projection."""
-    return _routed("gpt_oss", "GptOssTopKRouter", logits.float() + bias, **others)
+    return _routed("gpt_oss", "GptOssTopKRouter", logits.float(), bias=bias, **others)
 
 
-def _kolibri_takes(scoring: str, groups: int) -> bool:
-    return require((scoring, groups) == ("sigmoid", 1), "it has a sigmoid, and no groups")
+def _kolibri_takes(scoring: str, groups: int, scale: float) -> bool:
+    is_its_own = (scoring, groups, scale) == ("sigmoid", 1, 1)
+    return require(is_its_own, "it has a sigmoid, and no groups or scale")
 
 
 def kolibri(logits: Tensor, scoring: str = "softmax", **others: Any) -> dict[str, Tensor]:

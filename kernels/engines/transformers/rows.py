@@ -1,24 +1,22 @@
 """The RMSNorm modules of Llama and Gemma, and the softmax of eager attention."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import kernelgate
 
 from ..torch.rows import add_then
-from ._models import of_model
+from ._models import holding, of_model
 
 
 def norm_module(model: str, name: str) -> Callable[..., dict[str, Any]]:
     """A `prepare` that gives the kernel a model's norm, with the case's weight."""
 
     def prepare(weight: Tensor, eps: float) -> dict[str, Any]:
-        norm = of_model(model, name)(len(weight), eps)
-        norm.weight = torch.nn.Parameter(weight, requires_grad=False)
-        return {"norm": norm}
+        return {"norm": holding(of_model(model, name)(len(weight), eps), weight=weight)}
 
     return prepare
 
@@ -46,5 +44,9 @@ def gemma(
 
 @kernelgate.kernel("softmax", arrays="torch", profile="half")
 def eager_softmax(x: Tensor, *, scale: float = 1.0) -> Tensor:
-    """Eager attention scales its scores in their own type."""
-    return torch.softmax(x * scale, dim=-1, dtype=torch.float32).to(x.dtype)
+    """Llama's attention weights, for a query of 1 and keys of one channel. It scales its scores
+    in their own type."""
+    layer, keys = SimpleNamespace(num_key_value_groups=1, training=False), x[:, None, :, None]
+    forward = of_model("llama", "eager_attention_forward")
+    _, weights = forward(layer, x.new_ones(len(x), 1, 1, 1), keys, keys, None, scale)
+    return weights[:, 0, 0]

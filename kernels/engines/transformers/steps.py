@@ -9,14 +9,16 @@ import kernelgate
 
 from .._engine import require
 from . import TRANSFORMERS
-from ._models import of_model
+from ._models import holding, of_model
 from .rows import norm_module
 
 _ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
 
 
 def activation(kind: str) -> Any:
-    return TRANSFORMERS.find("activations:ACT2FN")[_ACTIVATIONS.get(kind, kind)]
+    known, name = TRANSFORMERS.find("activations:ACT2FN"), _ACTIVATIONS.get(kind, kind)
+    TRANSFORMERS.require_names("ACT2FN", known, [name])
+    return known[name]
 
 
 @kernelgate.kernel(
@@ -48,6 +50,5 @@ def _embedding_takes(x: Tensor, factor: float) -> bool:
 
 @kernelgate.kernel("multiply", arrays="torch", takes=_embedding_takes)
 def scaled_embedding(x: Tensor, factor: float) -> Tensor:
-    embedding = of_model("gemma3", "Gemma3TextScaledWordEmbedding")(1, 1, None, factor)
-    embedding.weight = torch.nn.Parameter(x, requires_grad=False)
-    return embedding.to(x.device)(torch.arange(len(x), device=x.device))
+    embedding = of_model("gemma3", "Gemma3TextScaledWordEmbedding")(*x.shape, None, factor)
+    return holding(embedding, weight=x).to(x.device)(torch.arange(len(x), device=x.device))
