@@ -25,7 +25,7 @@ from .cores import on_all_cores
 from .define.derive import Unbounded, expected
 from .define.draws import Draws
 from .define.operation import Arrays, Draft, Expected, Operation, call
-from .define.reading import blaming, read
+from .define.reading import blaming, read_for_bounds
 from .define.replay import admitted
 from .registry import operations
 from .sources.source import Source
@@ -110,14 +110,21 @@ def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> 
     arguments = {**operation.operands(tiles, draft.params), **draft.params}
     if operation.expect_all:
         return call(operation.expect_all, arguments, "")
-    program = None if operation.expect else read(operation, arguments)
+    program = None if operation.expect else read_for_bounds(operation, arguments)
     demands: dict[str, Expected] = {}
     found: dict[Hashable, Expected] = {}  # profiles that admit the same here share their rules
     for profile in draft.profiles or operation.signature.profiles:
         key = admitted(program, profile, operation.case_type(arguments)) if program else profile
         with suppress(*[Unbounded] * bool(demands and (draft.milder or draft.is_dispensable))):
+            blames = not (draft.milder and (demands or draft.is_dispensable))
             own = found.get(key) or expected(
-                operation, tiles, draft.params, profile, picky=bool(draft.milder), program=program
+                operation,
+                tiles,
+                draft.params,
+                profile,
+                picky=bool(draft.milder),
+                blames=blames,
+                program=program,
             )
             if draft.is_dispensable and not draft.milder and _admits_zeros(own):
                 raise Unbounded(f"in profile {profile}, even an output of zeros is within bounds")

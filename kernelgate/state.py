@@ -54,7 +54,7 @@ def _unwritten(
     """Where the rule demands the old value exactly.
 
     A plain 0 or NaN may also be the result of arithmetic, which is free to give other bits for it.
-    Those count only in places that no index points to.
+    So may -0, in a state that is computed. Those count only in places that no index points to.
     """
     before = inputs[rule.output].tile
     old, want = before.astype(F64), rule.want.astype(F64)
@@ -64,7 +64,7 @@ def _unwritten(
         unwritten &= (rule.bound == 0) | ~np.isfinite(want)
         if rule.specified is not None:
             unwritten &= rule.specified
-    is_plain = bits_of(before) == 0
+    is_plain = old == 0 if isinstance(rule, Bounded) else bits_of(before) == 0
     if type_of(before.dtype).has_nan:
         is_plain |= bits_of(before) == bits_of(np.array(np.nan).astype(before.dtype))
     return unwritten & ~(is_plain & _pointed_to(rule.output, inputs, roles))

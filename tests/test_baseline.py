@@ -3,15 +3,17 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import SKIP
 
 from kernelgate import GateError
-from kernelgate.run.baseline import Baseline
+from kernelgate.run.baseline import Baseline, baseline_for
 from kernelgate.run.bench import baseline as bench_baseline
 from kernelgate.run.options import Options
 from kernelgate.run.results import Result
+from kernelgate.run.side_files import SideFiles
 
 PASS = Result("a", "op", "pass", "v.h5", "mine.py", "one", "", "", "", used=0.2)
 SKIPPED = replace(PASS, verdict="skip", lines=["why"], used=None)
@@ -113,3 +115,55 @@ def test_what_is_no_bench_result_is_refused(tmp_path, text):
     (path := tmp_path / "old.json").write_text(text)
     with pytest.raises(GateError, match="gate bench --json"):
         bench_baseline.Baseline(path, ["cpu"])
+
+
+def old_bench(tmp_path, complete=True, **times):
+    cell = {"id": "a", "impl": "./mine.py", "device": "", "spread": 0}
+    cases = [cell | {"kernel": kernel, "median_us": us} for kernel, us in times.items()]
+    cases.append(cases[0] | {"impl": "cpu", "id": "b"})
+    (path := tmp_path / "old.json").write_text(json.dumps({"complete": complete, "cases": cases}))
+    return bench_baseline.Baseline(path, ["mine.py", "cpu"])
+
+
+@pytest.mark.parametrize(
+    ("times", "left_out", "is_slower"),
+    [
+        ({"fast": 1, "slow": 9}, [], False),
+        ({"fast": 1}, [], False),
+        ({"slow": 9}, [], True),
+        ({"slow": 9}, ["fast"], False),
+        ({"one": 9, "two": 9}, [], True),
+        ({"one": 1, "two": 20}, [], False),
+        ({"fast": 1, "slow": 20}, [], True),
+    ],
+)
+def test_the_fastest_kernel_answers_for_one_that_is_gone(tmp_path, times, left_out, is_slower):
+    old, chosen = old_bench(tmp_path, fast=1, slow=9), {("a", "mine.py", name) for name in times}
+    old.narrow({"a"}, chosen | {("a", "mine.py", name) for name in left_out}, chosen)
+    timed = [
+        SimpleNamespace(result=by(name), speed=SimpleNamespace(median_us=us, spread=0))
+        for name, us in times.items()
+    ]
+    assert old.has_slower(timed) == is_slower and not old.untimed(timed)
+
+
+def test_a_bench_that_was_cut_short_or_shares_no_case_is_no_baseline(tmp_path):
+    with pytest.raises(GateError, match="did not finish"):
+        old_bench(tmp_path, complete=False, fast=1)
+    with pytest.raises(GateError, match="none of the selected cases"):
+        old_bench(tmp_path, fast=1).narrow({"c"}, set(), set())
+
+
+def test_a_run_that_was_cut_short_or_shares_no_case_is_no_baseline(gate, casts, three, tmp_path):
+    for flags, cause in (["-x"], "did not finish"), (["-k", "255"], "none of the selected cases"):
+        gate("run", three, "--impl", casts(cast="x = -x"), *flags)
+        (tmp_path / "results.json").rename(tmp_path / "old.json")
+        ran = gate("run", three, "--impl", "cpu", "-k", "256", "--baseline", "old.json")
+        assert ran.refused(cause)
+
+
+@pytest.mark.parametrize(("known", "status"), [({}, "fail"), ({"a": "now"}, "known")])
+def test_only_this_runs_known_failures_excuse_a_lost_pass(known, status):
+    files = SideFiles(known, [replace(PASS, known_failure="then")])
+    old = baseline_for(Path("old.json"), files, [(None, SimpleNamespace(id="a"))], [])
+    assert [one.status for one in old.held_to(Options([]), "a", [], [])] == [status]

@@ -301,3 +301,8 @@ def test_pytorch_is_captured_again_after_a_kernel_that_reads_back(gate, vectors,
     """)
     ran = gate("bench", vectors("softmax/f32/tails/5x100"), "--impl", kernels, "-k", "*")
     assert [case.get("method") for case in ran.cases] == ["events", "graph replay"], ran.out
+
+
+def test_a_plan_is_marked_as_untimed(bench, impl):
+    kernel = KERNEL.format(name="mine", body="pass").replace('")', '", plan=lambda: {})')
+    assert bench(impl(CAST + kernel)).cases[0]["untimed_steps"]

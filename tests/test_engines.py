@@ -218,6 +218,53 @@ def test_without_a_gpu_each_shared_operation_gets_a_verdict(gate, vectors, name)
     assert bool(failures) == (name in ("flash-attn", "liger"))
 
 
+EDITING = """
+import importlib.machinery as machinery
+usual = machinery.SourceFileLoader.get_code
+def get_code(self, name):
+    if not name.endswith({!r}):
+        return usual(self, name)
+    return compile(open(self.path).read().replace({!r}, {!r}), self.path, "exec")
+machinery.SourceFileLoader.get_code = get_code
+"""
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("name", "module", "old", "new", "pattern", "status"),
+    [
+        ("transformers", "modeling_deepseek_v3", " * self.routed_scaling_factor", "",
+            "router/f32/deepseek-v3/decode/*", 1),
+        ("transformers", "modeling_gpt_oss", "self.weight, self.bias)", "self.weight)",
+            "router/f32/paths/softmax/biased/*", 1),
+        ("transformers", "modeling_llama", "attn_weights, dim=-1", "attn_weights, dim=-2",
+            "softmax/f16/tails/3x17", 1),
+        ("transformers", "gguf.utils", "return out if", "return 0 * out if",
+            "matvec/q4_K/batch/21x768-n10", 1),
+        ("transformers", "modeling_llama", "self.weight", "self.gain", "rmsnorm/f16/tails/3x17", 2),
+        ("transformers", "modeling_qwen3_moe", "gate_up_proj", "gate_up",
+            "moe/f16/exact/1x128x64-experts128-top_k8", 2),
+        ("transformers", "modeling_gemma2", "softcap", "cap", "attention/bf16/softcap/decode/*", 2),
+        ("transformers", ".activations", '"relu2"', '"other"', "activate/f16/outliers/4x128-*", 2),
+        ("liger", "ops.softmax", "x2d = x.contiguous()", "x2d = x.bfloat16()",
+            "softmax/f16/tails/3x17", 2),
+        ("liger", "ops.softmax", "[(n_rows,)]", "[(200 * n_rows,)]", "softmax/f16/tails/3x17", 1),
+    ],
+)  # fmt: skip
+def test_an_edited_engine_is_not_green(
+    gate, vectors, tmp_path, name, module, old, new, pattern, status
+):
+    env = _mock_engine(tmp_path, sitecustomize=EDITING.format(module, old, new))
+    env["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", str(tmp_path))
+    env["TRITON_INTERPRET"] = "1"
+    ran = gate("run", vectors(pattern), "--impl", name, "--device", "cpu", env=env)
+    if " is not installed" in ran.err:
+        pytest.skip(ran.err)
+    assert ran.status == status, ran.out + ran.err
+    assert status == 1 or "has changed" in ran.err or "launches bf16" in ran.err
+    assert "known finding" not in ran.out
+
+
 def test_the_table_has_each_operation_once_and_each_engine():
     page = (ROOT / "docs" / "engines.md").read_text()
     head, _, *rows = re.search(r"(?m)^\| Operation \|.*\n(\|.*\n)+", page)[0].splitlines()

@@ -174,3 +174,21 @@ def test_a_find_that_needs_an_earlier_call_says_so_and_replays(gate, impl):
     ran = gate("hunt", "--impl", mine, "--cases", 500, "-x")
     assert "only after another case of its shape" in ran.out and "fails for" not in ran.out
     assert gate("run", "finds", "--impl", mine).verdicts == ["pass", "fail"]
+
+
+@pytest.mark.slow
+def test_another_formula_gets_another_find_and_merges_with_no_old_shard(gate, impl, tmp_path):
+    kernel = "@kernelgate.kernel('halves')\ndef mine(x): return -np.subtract(*np.split(x, 2, 1))"
+    flags = "hunt", "--impl", impl(kernel), "--ops", "ops.py", "--cases", 20, "-x"
+    for shard, formula in enumerate(["a - b", "a + b"], 1):
+        impl(OPS.replace("else a - b", f"else {formula}"), "ops.py")
+        assert gate(*flags).status == 1
+        gate(*flags, "-o", "others", "--shard", f"{shard}/2", "--json", f"{shard}.json")
+    assert len(list((tmp_path / "finds").iterdir())) == 2
+    assert "not shards of one run: they differ in vectors" in gate("report", "1.json", "2.json").out
+
+
+@pytest.mark.slow
+def test_a_probe_that_is_too_large_for_a_huge_batch_draws_no_edge(gate, softmax):
+    ran = gate("hunt", "--impl", softmax("y[65535:] = 0"), "--stress", "--cases", 200, "-x")
+    assert "fails for: every size" in ran.out, ran.out

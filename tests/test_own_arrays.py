@@ -170,3 +170,10 @@ def test_a_sampler_is_judged_by_frequencies_or_not_at_all():
     assert not draws(3000).judge(ids=logits.argmax(axis=1).astype("i4"))
     with pytest.raises(GateError, match="frequencies"):
         draws(3)
+
+
+def test_no_profile_is_kept_that_zeros_would_pass():
+    x = np.random.default_rng(0).normal(size=(4, 4096)).astype(np.float32)
+    assert case_from("softmax", x=(4 * x).astype(BF16), scale=10.0).profiles == ["f32"]
+    with pytest.raises(GateError, match="even an output of zeros"):
+        case_from("softmax", x=x + np.float32(1e8))

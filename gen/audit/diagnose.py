@@ -68,7 +68,7 @@ def diagnose(
     unclaimed, guesser = dict(table), _Guesser(operation, profile, _PASSING_WORK)
     witnesses = [entry for entry in _in_order(vectors, passed) if not entry.is_tiled]
     while suspects := _likeliest(unclaimed.values()):
-        claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).close]
+        claimed = [i for i, fits in unclaimed.items() if fits.get(suspects[0], _NO_FIT).agrees]
         unclaimed = {i: fits for i, fits in unclaimed.items() if i not in claimed}
         explained = [fits[suspects[0]] for fits in table.values() if suspects[0] in _best(fits)]
         # Many faults give the same few values, such as 0 or NaN. Then all else must agree too.

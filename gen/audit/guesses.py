@@ -318,8 +318,9 @@ def _terms(seed: Suspect) -> Iterator[Guess]:
         "sum": lambda keep, _, t: _kept(t, keep).sum(axis=-1, keepdims=True),
         "max": lambda keep, _, t: _kept(t, keep, -np.inf).max(axis=-1, keepdims=True),
         "matmul": lambda keep, _, a, b: _kept(a, keep) @ b,
-        "exp": lambda keep, value, _: _kept(value, keep),
     }
+    if any(step.op in ("sum", "matmul") for step in seed.steps):  # else no row has terms
+        shorter["exp"] = lambda keep, value, _: _kept(value, keep)
     for step in sorted(seed.steps, key=lambda step: step.op == "exp"):
         if step.op in shorter and step.args[0].shape:
             what = {"sum": "the sum of", "max": "the peak of", "matmul": "the sum in"}.get(step.op)

@@ -28,6 +28,11 @@ class Fit:
     variety: int  # how many different wrong values the kernel gave, up to a few hundred
 
     @property
+    def agrees(self) -> bool:
+        """A quiet mistake is close to any quiet fault, even to one that errs the other way."""
+        return self.close and self.left <= 1
+
+    @property
     def explains(self) -> bool:
         return self.close and self.left <= _EXPLAINED
 

@@ -1,11 +1,14 @@
 """Fills in what an operation leaves out, by trying its formula on small inputs."""
 
 import inspect
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise, product
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -22,10 +25,11 @@ from .operation import Arrays, Operation
 from .reading import FormulaError, blaming, read
 from .replay import replay
 from .space import derived_at_shape, derived_cases, settings
-from .trace import Program, TooLarge
+from .trace import Program, Step, TooLarge
 
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)  # so that no axis fits in for another
 _MULTIPLES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+_POWERS = [1 << bits for bits in range(1, 16)]
 _RANGES = {
     (0, np.inf): "drawn from 0 up",
     (0, 1): "drawn from 0 to 1",
@@ -45,7 +49,7 @@ def completed(operation: Operation) -> Operation:
             operation = _with_separable_axes(
                 _with_ranges(_with_multiples(operation.using(finds_cases=True)))
             )
-            operation = _with_other_integers(operation)
+            operation = _with_sentinels(_with_other_integers(operation))
             operation = operation.using(
                 cases=partial(derived_cases, operation),
                 at_shape=operation.at_shape or partial(derived_at_shape, operation),
@@ -137,36 +141,67 @@ def _fullest(operation: Operation) -> list[Kind]:
 def _with_multiples(operation: Operation) -> Operation:
     """A formula that halves an axis, or cuts it into groups, takes only some sizes."""
 
-    def fault(multiples: Mapping[str, int]) -> FormulaError | None:
-        trial = operation.using(multiples=multiples)
+    def fault(is_strict: bool = False, **parts: Any) -> FormulaError | None:
+        trial = operation.using(**parts)
         try:
             for kind in _fullest(trial):
                 if Meter(trial).work(kind, _sizes(trial), 4 * MOST_WORK) == np.inf:
                     raise TooLarge
+                if is_strict and any(map(_mixes_axes, read(trial, _probe(trial, kind)).steps)):
+                    return FormulaError()
         except FormulaError as error:
             return error
         return None
 
-    if not (first := fault({})):
+    def noting(*notes: str, **parts: Any) -> Operation:
+        told = (f"{operation.name}: {note}" for note in notes)
+        return operation.using(**parts, notes=[*operation.notes, *told])
+
+    if not (first := fault()):
         return operation
     numbers = [v for v in operation.usual.values() if type(v) is int and 0 < v <= 4096]
     steps = sorted({*_MULTIPLES, *numbers, *(2 * n for n in numbers)})
-    for step in steps[1:]:
+    for is_strict, step in product((True, False), steps[1:]):
         each = [{axis: step} for axis in reversed(operation.axes)]
-        for multiples in *each, dict.fromkeys(operation.axes, step):
+        for found in *each, dict.fromkeys(operation.axes, step):
             with suppress(TooLarge):
-                if not fault(multiples):
-                    for axis in multiples:
-                        multiples[axis] = next(
-                            s for s in steps if not fault({**multiples, axis: s})
+                if not fault(is_strict, multiples=found):
+                    for axis in found:
+                        fits = (
+                            s for s in steps if not fault(is_strict, multiples=found | {axis: s})
                         )
-                    notes = [
-                        f"{operation.name}: {a} is a multiple of {s}"
-                        for a, s in multiples.items()
-                        if s > 1
-                    ]
-                    return operation.using(multiples=multiples, notes=[*operation.notes, *notes])
+                        found[axis] = next(fits)
+                    notes = (f"{a} is a multiple of {s}" for a, s in found.items() if s > 1)
+                    return noting(*notes, multiples=found)
+    for axis in reversed(operation.axes):
+        if not fault(sizes=(sizes := {axis: _POWERS, **operation.sizes})):
+            return noting(f"{axis} is a power of two", sizes=sizes)
+    if "cannot reshape" in str(first):
+        first.add_note("if an axis takes only some sizes, list them in using(sizes={AXIS: [...]})")
     raise first
+
+
+def _mixes_axes(step: Step) -> bool:
+    """Whether a reshape does more than split and merge whole axes, as [6, 4] to [4, 6] does."""
+    if step.op != "move" or len(step.args) > 1:
+        return False
+    shapes = step.args[0].shape, step.shape
+    ends = sorted({end for shape in shapes for end in accumulate(shape, mul)} - {0})
+    if not any(later % end for end, later in pairwise(ends)):
+        return False
+    places = np.arange(math.prod(shapes[0]))
+    return np.array_equal(np.ravel(step.detail(places.reshape(shapes[0]))), places)
+
+
+def _with_sentinels(operation: Operation) -> Operation:
+    def is_valid(name: str, value: int) -> bool:
+        one = operation.tensors[name]
+        info = np.iinfo(one.type(F32, {}))
+        low, high = one.between or (info.min, -1 if operation.writes_through(name) else info.max)
+        return one.role != "offsets" and low <= value <= high
+
+    programs = (read(operation, _probe(operation, kind)) for kind in _fullest(operation))
+    return operation.using(sentinels={s for one in programs for s in one.sentinels if is_valid(*s)})
 
 
 def _with_other_integers(operation: Operation) -> Operation:

@@ -14,10 +14,10 @@ from kernelgate.rules import Bounded, Exact, Rule
 from kernelgate.tiled import Tiled
 
 from . import primitives
-from .bounds import SIGMAS, bounded
+from .bounds import SIGMAS, U32, bounded
 from .estimate import Estimate, rearranged
 from .operation import Expected, Operation, call
-from .reading import read
+from .reading import read_for_bounds
 from .replay import replay, roundable
 from .trace import Program, Step
 from .traced import COMPARISONS, LOGIC
@@ -41,9 +41,13 @@ def expected(
     profile: str,
     *,
     picky: bool = False,
+    blames: bool = True,
     program: Program | None = None,
 ) -> Expected:
-    """`picky` refuses NaN, overflow and useless bounds. `program` is the formula, if it is read."""
+    """picky: refuse NaN, overflow and useless bounds.
+    blames: a refusal names the line at fault, which takes another run.
+    program: the formula, if it is read.
+    """
     arguments = {**operation.operands(tiles, params), **params}
     if operation.expect_all:
         if profile not in (found := call(operation.expect_all, arguments, "")):
@@ -52,11 +56,10 @@ def expected(
     if operation.expect:
         return call(operation.expect, arguments, profile)
     types = operation.types(arguments)
-    program, chain = (
-        program or read(operation, arguments),
-        np.inf if operation.finds_cases else primitives.CHAIN,
+    program = program or read_for_bounds(operation, arguments)
+    run = _Run(
+        program, arguments, profile, operation.case_type(arguments), types, operation.finds_cases
     )
-    run = _Run(program, arguments, profile, operation.case_type(arguments), types, chain)
     estimates, outputs = run.outputs(), {}
     rules: list[Rule] = []
     for name, estimate in estimates.items():
@@ -66,7 +69,8 @@ def expected(
         if not np.isfinite(estimate.radius).all() or (
             picky and not _is_sound(run, estimate, outputs[name])
         ):
-            raise Unbounded(f"{run.culprit(name)}: {name} has no finite bound in profile {profile}")
+            line = run.culprit(name) if blames else operation.place
+            raise Unbounded(f"{line}: {name} has no finite bound in profile {profile}")
         if picky and _is_vague(estimate):
             place = program.outputs[name].place
             raise Unbounded(
@@ -79,12 +83,21 @@ def expected(
             specified = np.broadcast_to(~is_nan.any(others, keepdims=True), is_nan.shape).copy()
         tensor = operation.tensors[name]
         is_moved = tensor.role == "state" and not np.any(estimate.radius)
+        is_moved = is_moved and (not operation.finds_cases or _only_moves(program.outputs[name]))
         if tensor.exact or (is_moved and np.array_equal(outputs[name], estimate.value, True)):
             rules.append(Exact(name, outputs[name]))
         else:
             rule = _rule(name, estimate, types[name], specified)
             rules.append(replace(rule, any_infinity=tensor.any_infinity))
     return Expected(outputs, rules, operation.notes)
+
+
+def _only_moves(output: Step) -> bool:
+    """Arithmetic on zeros is exact too, but free to give either sign."""
+    steps = {output}
+    while steps and all(step.op in _KEEP_VALUES | {"constant"} for step in steps):
+        steps = {one for step in steps for one in step.args if not one.is_truth}
+    return not steps
 
 
 def _is_sound(run: "_Run", estimate: Estimate, stored: np.ndarray) -> bool:
@@ -134,7 +147,8 @@ class _Run:
     profile: str
     dtype: np.dtype
     types: Mapping[str, np.dtype]
-    chain: float
+    is_general: bool  # its cases are derived, so none keeps a kernel's order of sums in mind
+    terms: dict[Step, int] = field(default_factory=dict)  # the most in a sum or product, but for 0
     overflows: dict[Step, np.ndarray] = field(default_factory=dict)  # where a kernel's value may
 
     @cached_property
@@ -207,7 +221,7 @@ class _Run:
             case "input":
                 return Estimate(self.inputs[step.detail].astype(F64))
             case "constant":
-                return primitives.constant(step.detail)
+                return primitives.constant(step.detail, self.program.folding.get(step, 0.0))
             case "move" | "gather":
                 return rearranged(step.detail, args)
             case "may_round":
@@ -215,7 +229,8 @@ class _Run:
             case "mark":
                 return step.detail.estimate(step, self.profile, self.dtype, *args)
             case "add" | "subtract":
-                return primitives.add(args[0], args[1], 1 if step.op == "add" else -1)
+                total = primitives.add(args[0], args[1], 1 if step.op == "add" else -1)
+                return self._as_a_start(step, args, total)
             case "negative":
                 return primitives.negative(args[0])
             case "multiply" | "divide":
@@ -231,6 +246,7 @@ class _Run:
             case "sum" | "cumsum":
                 return self._sum(step, args[0])
             case "matmul":
+                self._count(step, args[0].value, args[1].value.mT)
                 return primitives.matmul(
                     step, args[0], args[1], self.dtype if step in self._roundable else None
                 )
@@ -239,14 +255,31 @@ class _Run:
                 return model(getattr(np, op), *args)
         return primitives.function(step.op, args[0])
 
+    def _count(self, step: Step, *factors: np.ndarray) -> None:
+        if self.is_general and step.op != "cumsum":
+            self.terms[step] = min(np.count_nonzero(one, -1).max(initial=0) for one in factors)
+
+    def _as_a_start(self, step: Step, args: list[Estimate], total: Estimate) -> Estimate:
+        """An accumulator may start at what is added to it, as at a bias. Each term then loses up
+        to an ulp of that."""
+        for source, start in zip(step.args, args[::-1], strict=True):
+            source = source.origin
+            if source.op == "multiply":  # a constant factor may go into an operand
+                data = [one.origin for one in source.args if one.is_data]
+                source = data[0] if len(data) == 1 else source
+            if count := self.terms.get(source):
+                total = total.erring(2 * U32 * count * np.nan_to_num(np.abs(start.value), posinf=0))
+        return total
+
     def _sum(self, step: Step, terms: Estimate) -> Estimate:
+        self._count(step, terms.value)
         source = step.args[0].origin
         rescales = source.op == "exp" and source.follows("max")
         is_moment = source.kind != "square" or source.follows("sum")  # a mean, or a variance
         return primitives.summed(
             step,
             terms,
-            chain=self.chain,
+            chain=np.inf if self.is_general else primitives.CHAIN,
             rescales=rescales,
             updates=bool(step.detail) and is_moment,
         )

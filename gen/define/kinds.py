@@ -124,6 +124,37 @@ HAZARDS: dict[str, tuple[str, Edit]] = {
 }
 
 
+def _runs(v: Values) -> np.ndarray:
+    """Every row has both truths, since either may be the one that hides."""
+    is_last, quarter = v.column == v.last, max(v.n // 4, 1)
+    runs = (
+        v.column >= v.n - quarter,
+        v.column < quarter,
+        is_last,
+        (v.column // 64 % 2 > 0) | is_last,
+    )
+    return v.by_row(*runs)
+
+
+_RUNS = "Long runs in a mask: a whole first block may be hidden."
+MASKS: dict[str, tuple[str, Edit]] = {
+    "mask-runs": (_RUNS, _runs),
+    "mask-gaps": (_RUNS, lambda v: ~_runs(v)),
+    "mask-true": ("A mask that is all true.", lambda v: True),
+    "mask-false": ("A mask that is all false.", lambda v: False),
+}
+
+
+def far_below(v: Values) -> np.ndarray:
+    return 8 * v.x - 20_000 * v.strength**4
+
+
+def with_sentinel(value: int, one: Tensor, v: Values) -> np.ndarray:
+    """At every third place. An index gets only one that NumPy can look up."""
+    fits = one.role != "index" or -v.x.max() - 1 <= value <= v.x.max()
+    return np.where(fits & (np.arange(v.x.size).reshape(v.x.shape) % 3 == 1), value, v.x)
+
+
 def draft(
     operation: Operation,
     name: str,

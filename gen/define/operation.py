@@ -114,6 +114,9 @@ class Operation:
     # What `completed` finds out about a formula.
     finds_cases: bool = False
     multiples: Mapping[str, int] = field(default_factory=dict)  # of which an axis's sizes must be
+    sentinels: Collection[
+        tuple[str, int]
+    ] = ()  # integer inputs, and values that they are tested for
     separable: Collection[str] = ()  # axes whose places do not bear on each other
     notes: Sequence[str] = ()
 
@@ -217,7 +220,9 @@ class Operation:
             if len(values) != len(names):
                 raise ValueError(f"it returns {len(values)} of the outputs {', '.join(names)}")
             result = dict(zip(names, values, strict=True))
-        found = {name: value for name, value in result.items() if value is not None}
+        found = {
+            n: v if np.ndim(v) else np.reshape(v, 1) for n, v in result.items() if v is not None
+        }
         if not found or found.keys() - set(names):
             raise ValueError(f"it returns {', '.join(found) or 'nothing'}, not {', '.join(names)}")
         return found

@@ -35,10 +35,15 @@ class WorkedOut:
     form: int = 0
 
 
-def constant(value: np.ndarray) -> Estimate:
-    """One that float32 cannot hold may be computed there, as 1 / √n is, to 2 ulp."""
+def constant(value: np.ndarray, folding: Any = 0.0) -> Estimate:
+    """One that float32 cannot hold may be computed there, as 1 / √n is, to 2 ulp.
+
+    folding: what float32 parameters make of it, which is more where they cancel, as in 1 - beta.
+    """
     wide = value.astype(float)
-    return Estimate(wide, np.where(wide.astype(F32) == wide, 0, 4 * U32 * np.abs(wide))).settled()
+    own = 4 * U32 * np.abs(wide)
+    drift = np.where(folding > own, folding + own, np.where(wide.astype(F32) == wide, 0, own))
+    return Estimate(wide, drift).settled()
 
 
 def _rounding(result: Estimate, units: Any, absolute: Any = 0.0) -> Estimate:

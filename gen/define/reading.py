@@ -9,13 +9,14 @@ from unittest.mock import patch
 
 import numpy as np
 
-from kernelgate.dtypes import type_of
+from kernelgate.dtypes import F32, type_of
 from kernelgate.errors import GateError
 
 from .axes import bound_sizes, size_of
+from .bounds import U32
 from .operation import Operation
 from .trace import RECORDING, Program, Refused, TooLarge, record
-from .traced import Traced, TracingNumPy, constant
+from .traced import CAST, Traced, TracingNumPy, constant
 
 _latest: dict[object, Program] = {}
 
@@ -55,19 +56,38 @@ def read(
             blaming(code.co_filename, code.co_firstlineno),
         ):
             given = {
-                name: _traced(name, value)
+                name: _traced(name, value, not operation.tensors[name].dtype)
                 if name in operation.tensors and value is not None
                 else value
                 for name, value in arguments.items()
             }
             named = operation.named(formula(**given))
-            program.outputs = {name: constant(value).step for name, value in named.items()}
+            for name, value in named.items():
+                step = constant(value).step
+                is_stored_so = step.detail is CAST and not operation.tensors[name].dtype
+                program.outputs[name] = step.args[0] if is_stored_so else step
     finally:
         RECORDING.reset(token)
     variables = program.frame.f_locals if program.frame else {}
     program.named = {name: v.step for name, v in variables.items() if isinstance(v, Traced)}
     program.keep_needed()
     _check_axes(operation, arguments, program)
+    return program
+
+
+@np.errstate(all="ignore")
+def read_for_bounds(operation: Operation, arguments: Mapping[str, Any]) -> Program:
+    """Python computes with parameters in float64, and a kernel in float32. So each that float32
+    cannot hold is moved by an ulp, to see how far that moves the formula's constants."""
+    program = read(operation, arguments)
+    for name, value in arguments.items() if operation.finds_cases else ():
+        if isinstance(value, float) and float(F32.type(value)) != value:
+            other = read(operation, {**arguments, name: value * (1 + 2 * U32)})
+            for own, moved in zip(program.steps, other.steps, strict=False):
+                is_real = own.op == "constant" == moved.op and own.known is None
+                if is_real and own.shape == moved.shape:
+                    change = np.nan_to_num(abs(moved.detail - own.detail))
+                    program.folding[own] = program.folding.get(own, 0) + change
     return program
 
 
@@ -86,10 +106,12 @@ def read_again(operation: Operation, case: Mapping[str, Any]) -> Program:
     return _latest[key]
 
 
-def _traced(name: str, array: np.ndarray) -> Traced:
+def _traced(name: str, array: np.ndarray, has_case_type: bool) -> Traced:
     if not type_of(array.dtype).is_float:
-        return constant(array if array.dtype == bool else array.astype(np.int64))
-    return Traced(record("input", [], array.shape, name, is_data=True))
+        if array.dtype != bool:
+            array = RECORDING.get().integers[name] = array.astype(np.int64)
+        return constant(array)
+    return Traced(record("input", [], array.shape, name, is_data=True), has_case_type)
 
 
 def _check_axes(operation: Operation, arguments: Mapping[str, Any], program: Program) -> None:

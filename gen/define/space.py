@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, cycle, product
 from typing import Any, Literal, get_args, get_origin
 
@@ -20,7 +21,7 @@ from kernelgate.terminal import say
 from . import popular
 from .fitting import EASY_WORK, MOST_WORK, Meter, Sizes, fitted
 from .geometry import require
-from .kinds import HAZARDS, Kind, as_drawn, draft, probes
+from .kinds import HAZARDS, MASKS, Kind, as_drawn, draft, far_below, probes, with_sentinel
 from .operation import Draft, Operation
 from .reading import FormulaError
 from .sizes import PATHS, TYPES, Size, row_sizes
@@ -65,6 +66,21 @@ def settings(operation: Operation) -> dict[str, Kind]:
             {name: edit for one in found.values() for name, edit in one.edits.items()},
             {name: value for one in found.values() for name, value in one.params.items()},
         )
+    return found
+
+
+def _patterns(operation: Operation) -> dict[str, Kind]:
+    """Of masks and integers, where independent draws would miss a branch of the formula."""
+    masks = [name for name in operation.inputs if operation.tensors[name].dtype == "bool"]
+    found = {n: Kind(why, dict.fromkeys(masks, edit)) for n, (why, edit) in MASKS.items() if masks}
+    if masks:
+        hazard = "Values so low that a finite number cannot stand in for -inf."
+        found["mask-low"] = Kind(
+            hazard, dict.fromkeys(masks, as_drawn) | dict.fromkeys(_floats(operation)[1], far_below)
+        )
+    for name, value in sorted(operation.sentinels):
+        edit = partial(with_sentinel, value, operation.tensors[name])
+        found[f"{name}={value}"] = Kind("A value that the formula tests for.", {name: edit})
     return found
 
 
@@ -133,6 +149,8 @@ def _points(operation: Operation) -> Iterator[_Point]:
     half_tiny = dict.fromkeys(activations, lambda v: v.scaled(0, -9))  # where an eps shows
     for (setting, kind), dtype, n in product(options.items(), types, (*PATHS, 16400)):
         yield _Point(setting, kind.plus({}, **half_tiny), Size(dtype, 2, n), next(axes))
+    for (name, kind), axis, dtype in product(_patterns(operation).items(), inner, types):
+        yield from (_Point(name, kind, Size(dtype, 4, n), axis) for n in (*PATHS, 16400))
 
 
 def _placed(meter: Meter, point: _Point) -> tuple[Sizes, Sizes, float] | None:
@@ -247,6 +265,7 @@ def derived_at_shape(operation: Operation, geometry: Any) -> Iterator[Draft]:
         "tails": Kind("The ends of a row hold much of a sum.", dict.fromkeys(activations, probes)),
         **{name: _on(name, activations) for name in HAZARDS},
         **{name: kind for name, kind in settings(operation).items() if not kind.params},
+        **_patterns(operation),
     }
     types = [DTYPES[geometry.dtype]] if geometry.dtype else _types(operation)
     for dtype, (name, kind) in product(types, kinds.items()):

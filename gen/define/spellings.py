@@ -37,6 +37,11 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return (a.reshape(-1, terms) @ b.reshape(terms, -1)).reshape(*rows, *columns)
 
 
+def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    a = np.moveaxis(a, axis, -1)
+    return np.moveaxis(reduce(lambda v, _: v[..., 1:] - v[..., :-1], range(n), a), -1, axis)
+
+
 def _log_sum_exp(a: Any, axis: Any = 0, keepdims: bool = False) -> Any:
     peak = np.max(a, axis, keepdims=True)
     result = peak + np.log(np.sum(np.exp(a - peak), axis, keepdims=True))
@@ -61,6 +66,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "round": lambda a, decimals=0: np.rint(a * 10**decimals) / 10**decimals,
     "trunc": lambda a: np.where(a < 0, np.ceil(a), np.floor(a)),
     "select": _select,
+    "diff": _diff,
     "amax": np.max,
     "amin": np.min,
     "std": lambda *args, **options: np.sqrt(np.var(*args, **options)),

@@ -89,6 +89,9 @@ class Program:
     named: dict[str, Step] = field(default_factory=dict)  # by the formula's local variables
     work: int = 0
     frame: FrameType | None = None
+    folding: dict[Step, Any] = field(default_factory=dict)  # see `read_for_bounds`
+    integers: dict[str, np.ndarray] = field(default_factory=dict)  # the inputs of such types
+    sentinels: set[tuple[str, int]] = field(default_factory=set)  # values that they are tested for
 
     def spend(self, elements: int) -> None:
         self.work += elements + _STEP_COST

@@ -23,21 +23,24 @@ COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_e
 LOGIC = {"logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "invert"}
 _MOVES = {
     "reshape", "ravel", "transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "copy",
-    "roll", "flip", "tril", "triu", "diagonal", "matrix_transpose",
+    "roll", "flip", "tril", "triu", "diagonal", "diag", "matrix_transpose",
 }  # fmt: skip
 _GATHERS = {"take", "take_along_axis", "repeat", "tile", "broadcast_to", "sliding_window_view"}
 _JOINS = {"concatenate", "stack", "hstack", "vstack", "column_stack"}
 _NO_VALUES = "a floating tensor has no values while the formula is read"
+# What a formula sees of a floating tensor's type. One formula serves all three.
+_CASE_TYPE, _SOME_FLOAT = (np.dtype(F64, metadata={"is_case_type": b}) for b in (True, False))
+CAST = Mark((), scaled=False)
 
 
 class Traced(NDArrayOperatorsMixin):
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, step: Step, has_case_type: bool = False) -> None:
+        self.step, self._float_type = step, _CASE_TYPE if has_case_type else _SOME_FLOAT
 
     shape = property(lambda self: self.step.shape)
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
-    dtype = property(lambda self: getattr(self.step.known, "dtype", F64))
+    dtype = property(lambda self: getattr(self.step.known, "dtype", self._float_type))
     T = property(lambda self: np.transpose(self))
     mT = property(lambda self: np.swapaxes(self, -1, -2))
 
@@ -69,12 +72,14 @@ class Traced(NDArrayOperatorsMixin):
         return partial(function, self)
 
     def astype(self, dtype: Any, **_: Any) -> Any:
+        if dtype is _CASE_TYPE and self.step.known is None:
+            return _step("may_round", self, detail=CAST)
         if np.dtype(dtype) in (F32, F64):
             return self * 1.0 if self.step.is_truth or self.dtype != F64 else Traced(self.step)
         if self.step.known is None:
-            raise Refused(
-                f"astype({np.dtype(dtype)}) has no error model; may_round marks a rounding"
-            )
+            is_integer = np.dtype(dtype).kind in "iu"
+            advice = "use np.rint and np.clip" if is_integer else "may_round marks a rounding"
+            raise Refused(f"astype({np.dtype(dtype)}) has no error model; {advice}")
         return constant(self.step.known.astype(dtype))
 
     def __getitem__(self, index: Any) -> "Traced":
@@ -146,11 +151,26 @@ def _known(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         return None
     if isinstance(function, np.ufunc):
         RECORDING.get().spend(np.broadcast(*plain).size)
+        if function.__name__ in COMPARISONS:
+            _note_sentinels(function, *(a.step.known if isinstance(a, Traced) else a for a in args))
     with np.errstate(all="ignore"):
         result = function(*plain, **named)
     if isinstance(result, list | tuple):
         return type(result)(map(constant, result))
     return constant(result) if np.asarray(result).dtype.kind in "biu" else None
+
+
+def _note_sentinels(compare: np.ufunc, left: Any, right: Any) -> None:
+    """`labels != -100` or `ids >= 0` singles out a value that a random draw would never give."""
+    program = RECORDING.get()
+    for array, number, order in (left, right, 1), (right, left, -1):
+        if not isinstance(number, int | np.integer):
+            continue
+        of_padding, of_first = (compare(*(value, number)[::order]) for value in (-1, 0))
+        is_equality = compare in (np.equal, np.not_equal)
+        for name, given in program.integers.items():
+            if np.may_share_memory(array, given) and (is_equality or of_padding != of_first):
+                program.sentinels.add((name, int(number) if is_equality else -1))
 
 
 def _step(op: str, *operands: Any, detail: Any = None, **flags: bool) -> Traced:
@@ -207,6 +227,8 @@ def _reduced(
 ) -> Any:
     if (initial := rest.pop("initial", None)) is not None and op == "max":
         return np.maximum(_reduced(op, a, axis, keepdims=keepdims, **rest), initial)
+    if op == "sum" and not of and "where" in rest:
+        a = _where(rest.pop("where"), a, 0.0)
     if initial is not None or rest.keys() - {"dtype"}:
         raise Refused(f"np.{op} with {', '.join(rest) or 'initial'}= has no error model")
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
@@ -372,6 +394,13 @@ class TracingNumPy:
 
     def _made(self, name: str, *args: Any, **options: Any) -> Traced:
         return constant(getattr(np, name)(*_plain(args), **options))
+
+    def finfo(self, dtype: Any) -> Any:
+        if dtype is _CASE_TYPE or dtype is _SOME_FLOAT:
+            raise Refused(
+                "one formula serves every type: give np.finfo a type, or write the number"
+            )
+        return np.finfo(dtype)
 
     def arange(self, *args: Any, **options: Any) -> Traced:
         return self._made("arange", *args, **options)

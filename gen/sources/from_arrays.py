@@ -170,9 +170,9 @@ def _check_shapes(operation: Operation, arrays: Arrays, params: Mapping[str, Any
             is_right = [*array[:1], *array[-1:]] == [0, places] and (np.diff(array) >= 0).all()
             require(is_right, f"{name} must ascend from 0 to {places}")
         elif tensor.role == "index":
-            require(
-                ((array >= -1) & (array < places)).all(), f"{name} must lie from -1 to {places - 1}"
-            )
+            padding = [-1, *(value for own, value in operation.sentinels if own == name)]
+            is_valid = np.isin(array, padding) | (array >= 0) & (array < places)
+            require(is_valid.all(), f"{name} must lie from -1 to {places - 1}")
             used = array[array >= 0]
             is_distinct = not operation.writes_through(name) or len(np.unique(used)) == used.size
             require(is_distinct, f"{name} must be distinct, except for -1")
