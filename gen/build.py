@@ -97,12 +97,25 @@ def _case_of(operation: Operation, draft: Draft, inputs: Arrays) -> Case:
         flops=draft.flops,
         moved=draft.moved,
     )
-    free = case.unspecified.get(next(iter(layouts))) if draft.is_dispensable else None
-    if free and free.tile.size and free.tile.all() and not layouts.keys() & tiles.keys():
-        raise Unbounded("every row holds a NaN or has no result, so any output would pass")
+    if draft.is_dispensable and _is_void(case, first.outputs):
+        raise Unbounded("every row is NaN or padding, so any output would pass")
     if operation.finds_cases:
         _check_as_written(operation, case)
     return case
+
+
+def _is_void(case: Case, outputs: Arrays) -> bool:
+    """Whether some results are NaN or unspecified, and the others only zeros."""
+    if case.outputs.keys() & case.tiles.keys():  # state must at least stay as it was
+        return False
+    masks, has_gaps = case.unspecified, False
+    for name in outputs.keys() - case.signature.optional_outputs:
+        values = outputs[name].astype(F32)
+        gaps = np.isnan(values) | (masks[name].tile if name in masks else False)
+        if ((values != 0) & ~gaps).any():
+            return False
+        has_gaps |= bool(gaps.any())
+    return has_gaps
 
 
 def _demands(operation: Operation, draft: Draft, tiles: Mapping[str, Tiled]) -> dict[str, Expected]:

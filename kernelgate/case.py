@@ -15,7 +15,7 @@ from kernelgate.host import on_host
 from kernelgate.judge import Judgement, misfit, worst_finding
 from kernelgate.pattern import describe
 from kernelgate.roles import Role
-from kernelgate.rules import Bounded, Exact, Finding, Rule
+from kernelgate.rules import Bounded, Drawn, Exact, Finding, Rule
 from kernelgate.state import kept_rules
 from kernelgate.tiled import Layout, Tiled
 from kernelgate.whereabouts import whereabouts
@@ -134,6 +134,9 @@ class Case:
         ]
         picture = error_map(name, self.outputs[name].shape, self.roles[name].axes, worst.wrong)
         return Judgement(worst.used, (str(worst), *pattern, *where, *met[:1]), picture)
+
+    def draw_rules(self, profile: str) -> list[Drawn]:
+        return [rule for rule in self.rules[profile] if isinstance(rule, Drawn)]
 
     def _worst(self, outputs: Mapping[str, Tiled], profile: str) -> Finding:
         rules = [rule for rule in self.rules[profile] if outputs.keys() >= set(rule.outputs)]

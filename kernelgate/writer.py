@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from kernelgate import __version__, fileformat
-from kernelgate.case import Case
+from kernelgate.case import Case, Signature
 from kernelgate.consistency import check_roles, check_values
 from kernelgate.dtypes import TYPES, label
 from kernelgate.entry import Entry
@@ -34,12 +34,18 @@ def write_in_place(path: Path, cases: Iterable[Case], origin: Mapping[str, Any])
         fileformat.with_small_cache(h5py.File(stream, "w", libver=("v108", "v108"))) as file,
     ):
         tensors = _Tensors(file.create_group("tensors"))
-        signatures, entries, candidates = {}, {}, []
+        signatures: dict[str, Signature] = {}
+        entries: dict[str, dict[str, Any]] = {}
+        candidates = []
         for case in cases:
+            if signatures.setdefault(case.op, case.signature) != case.signature:
+                raise GateError(f"two different operations are called {case.op}")
+            record = _record(case, tensors)
             if case.id in entries:
-                raise GateError(f"two cases are called {case.id}")
-            signatures[case.op] = case.signature
-            entries[case.id] = _record(case, tensors)
+                if entries[case.id] != record:
+                    raise GateError(f"two different cases are called {case.id}")
+                continue
+            entries[case.id] = record
             entry = Entry.from_record(entries[case.id], tensors.index)
             try:
                 check_roles(entry)

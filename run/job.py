@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # the worker is started before NumPy is imported
     from .protocol import Outcome
 
 LARGE_ELEMENTS = 1 << 27  # a case with more needs the device's memory as a huge batch does
+OTHER_SEEDS = "other-seeds"
+_POOLED_DRAWS = 512  # enough to show that one token of a dozen is never drawn
 
 # The guards in the order in which they run. Workers can share a case by these parts.
 Part = Literal["own size", "huge", "streams"]
@@ -39,6 +41,7 @@ class Job:
     marks: Collection[str] = ()  # the costly guards that it gets even without `stress`
     unspecified: Mapping[str, "Tiled"] = field(default_factory=dict)  # masks, where any bits do
     moved: int | None = None  # the bytes that a call must move, if not all of its tensors
+    other_seeds: int = 0  # launches whose draws are pooled
     parts: Collection[Part] = PARTS
     earlier: "Outcome | None" = None  # of the parts before these
 
@@ -80,4 +83,14 @@ def job_for(case: "Case", kernel: int = 0) -> Job:
         marks=case.marks,
         moved=case.moved,
         unspecified=case.unspecified,
+        other_seeds=_other_seeds(case),
     )
+
+
+def _other_seeds(case: "Case") -> int:
+    """For a sampler's batch of a few copies of one row."""
+    for rule in case.draw_rules(case.profiles[0]):
+        (rows,) = case.outputs[rule.output].shape
+        if len(rule.specified) == 1 and 0 < rows < _POOLED_DRAWS:
+            return math.ceil(_POOLED_DRAWS / rows)
+    return 0

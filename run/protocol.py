@@ -142,6 +142,7 @@ class Outcome:
     outside_domain: bool = False  # a skip that the kernel's `takes` asked for
     notes: Sequence[str] = ()  # for the whole run: kernels that came to light only now
     call_seconds: float = 0.0  # on the host; a later part of the job judges the kernel's pace by it
+    draws: Sequence[Outputs] = ()  # of the launches under other seeds, to be judged together
 
 
 @dataclass(frozen=True)

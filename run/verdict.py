@@ -125,6 +125,7 @@ def _culprit(case: Case, result: Result, outcome: Outcome) -> Outputs:
 def _passes_in(case: Case, profile: str, outcome: Outcome) -> list[str]:
     """A judgement speaks for one launch. The case needs them all to pass, and the guards too."""
     others = [] if outcome.verdict else [other for other in case.profiles if other != profile]
+    others = [one for one in others if not _pooled_fault(case, one, outcome.draws)]
     return [one for one in others if all(case.judge_tiled(got, one) for got in outcome.outputs)]
 
 
@@ -150,6 +151,8 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
     if outcome.verdict or not judgements:
         result = replace(result, verdict=outcome.verdict or "error", lines=outcome.lines)
         return Finished(task, result)
+    if lines := _pooled_fault(case, result.profile, outcome.draws):
+        return Finished(task, replace(result, verdict="fail", lines=lines))
     for outputs in outcome.outputs if task.old_profile in case.rules else ():
         if not (judgement := case.judge_tiled(outputs, str(task.old_profile))):
             headline = f"it no longer passes in profile {task.old_profile!r}, as in the baseline"
@@ -157,6 +160,15 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
             return Finished(task, replace(result, verdict="fail", lines=lines))
     trivial = is_trivial(case, outcome.outputs[0])
     return Finished(task, replace(result, verdict="pass", is_trivial=trivial))
+
+
+@np.errstate(all="ignore")
+def _pooled_fault(case: Case, profile: str, draws: Sequence[Outputs]) -> list[str]:
+    for rule in case.draw_rules(profile) if draws else ():
+        ids = np.concatenate([outputs[rule.output].whole() for outputs in draws])
+        if not (finding := rule.judge({rule.output: ids})).passed:
+            return [str(finding), f"these are the rows of {len(draws)} launches with other seeds"]
+    return []
 
 
 def is_trivial(case: Case, outputs: Outputs) -> bool:

@@ -186,3 +186,39 @@ def test_a_mistake_explains_its_own_probabilities_and_no_others():
 def test_a_wrong_shape_is_refused(gate, tmp_path, shape, words):
     ran = gate("gen", "sampling", "--shape", shape, "-o", tmp_path / "out")
     assert ran.status == 2 and words in ran.err and not (tmp_path / "out").exists()
+
+
+SAMPLER = """
+from kernelgate.kernels.cpu import sampling
+
+@kernelgate.kernel("sample", profile="all_ties")
+def mine(logits, temperature, top_k, top_p, min_p, ids, seed):
+    {}
+    sampling.sample(logits, temperature, top_k, top_p, min_p, ids, seed=seed)
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "failing"),
+    [
+        ("", ""),
+        ("temperature = 0 * temperature", "edge-top-k zipf-top-p"),
+        ("seed = 5", "edge-top-k zipf-top-p"),
+        ("top_k = (top_k - 1).clip(0)", "edge-top-k"),
+        ("temperature = temperature / np.float32(0.8)", "zipf-top-p"),
+    ],
+)
+def test_one_row_is_held_to_its_frequencies(gate, impl, vectors, change, failing):
+    file = vectors("sample/*/edge-top-k/1x4096", "sample/*/zipf-top-p/1x4096")
+    ran = gate("run", file, "--impl", impl(SAMPLER.format(change, "")))
+    failed = [case["id"].split("/")[2] for case in ran.cases if case["verdict"] != "pass"]
+    assert failed == failing.split(), ran.out
+    assert ("512 launches with other seeds" in ran.out) == bool(failing)
+
+
+def test_rows_that_share_a_draw_fail_in_a_batch_of_three(gate, impl, vectors):
+    file = vectors("sample/*/edge-plain/3x20000")
+    assert gate("run", file, "--impl", impl(SAMPLER.format("", ""))).verdicts == ["pass"]
+    ran = gate("run", file, "--impl", impl(SAMPLER.format("", "ids[:] = ids[0]")))
+    assert ran.verdicts == ["fail"] and "rows 1 apart" in ran.out

@@ -8,6 +8,7 @@ import pytest
 from one_path import Faults, run, where
 
 from kernelgate.dtypes import BF16, F16, F32
+from kernelgate.kernels.cpu import sampling
 
 fault = Faults()
 
@@ -99,6 +100,29 @@ def blocks_that_share_a_row_draw_without_its_temperature(case, p):
 @fault("sample", lambda p: p.dtype == "bf16" and p.n <= 4096)
 def top_p_counts_the_mass_before_top_k(case, p):  # mlx-lm 388
     return run(case, top_k=case.inputs["top_k"] * (case.inputs["top_p"] == 1))
+
+
+def is_large(p):
+    return p.m > 256 and p.n > 65536
+
+
+@fault("sample", is_large)
+def a_large_batch_loses_its_kth_token(case, p):
+    return run(case, top_k=(case.inputs["top_k"] - 1).clip(0))
+
+
+@fault("sample", is_large)
+def a_large_batch_has_no_temperature_beside_top_k(case, p):
+    t = case.inputs["temperature"]
+    return run(case, temperature=np.where((case.inputs["top_k"] > 0) & (t > 0), F32.type(1), t))
+
+
+@fault("sample", is_large)
+def a_large_batch_draws_a_little_too_evenly(case, p):
+    probs = np.empty((p.m, p.n), F32)
+    sampling.filter_logits(**case.inputs, probs=probs)
+    keys = 0.8 * np.log(probs) + np.random.default_rng(0).gumbel(size=probs.shape)
+    return {"ids": keys.argmax(axis=1).astype("i4")}
 
 
 def is_decoding(p):

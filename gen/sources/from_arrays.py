@@ -20,6 +20,7 @@ from kernelgate.writer import write_vectors
 from ..build import build_case
 from ..define.axes import size_of
 from ..define.complete import completed
+from ..define.derive import Unbounded
 from ..define.draws import Draws
 from ..define.geometry import converted, kinds_of, require
 from ..define.operation import Arrays, Draft, Operation
@@ -52,9 +53,11 @@ def case_from(op: str | Operation, /, **inputs_and_parameters: Any) -> Case:
     draft = own_draft(operation, tiles, params, repeated=repeated)
     digest = hashlib.sha256(repr(params).encode())
     for name, array in draft.inputs(Draws(0, "")).items():
-        digest.update(name.encode() + array.tobytes())
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
     try:
         return build_case(operation, replace(draft, id=f"{draft.id}/{digest.hexdigest()[:8]}"), 0)
+    except Unbounded as error:
+        raise GateError(f"{error}; zero any padding that holds NaN or huge values") from error
     except (AssertionError, LookupError, ValueError) as error:
         cause = f"{operation.name} cannot take these inputs ({error})"
         raise GateError(f"{cause}; {_layouts(operation, arrays, params)}") from error
@@ -74,7 +77,7 @@ def save(path: str | PathLike[str], *cases: Case) -> None:
     is_right = not isinstance(path, Case) and cases and all(isinstance(c, Case) for c in cases)
     require(is_right, "give a path, and then cases")
     check_vector_target(Path(path), "save", ())
-    write_vectors(Path(path), {case.id: case for case in cases}.values(), _OWN)
+    write_vectors(Path(path), cases, _OWN)
 
 
 def own_draft(

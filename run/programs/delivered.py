@@ -5,7 +5,7 @@ from pathlib import Path
 from kernelgate.errors import GateError
 from kernelgate.reader import VectorFile
 
-from ..job import Job
+from ..job import OTHER_SEEDS, Job
 from ..options import Options
 from ..protocol import AskDomain, Ending, KernelInfo, Loaded, NextLaunch, Outcome, Outputs
 from ..worker.arrays import Unavailable
@@ -42,6 +42,8 @@ class Delivered:
         assert isinstance(job, Job), "outputs declare no domain"
         folder = self._folder / folders.relative_path(job.id)
         outputs, guards, not_run, launch = [], [], dict(_UNSEEN), NextLaunch()
+        if job.other_seeds:
+            not_run[OTHER_SEEDS] = "an export has one seed for each case"
         try:
             outputs.append(self._read(folder, job))
             not_run |= job.unjudged(outputs[0])

@@ -178,7 +178,9 @@ class Program:
         layouts = {name: Layout(a.dtype, a.shape, a.shape) for name, a in outputs.items()}
         poisoned = [array for name, array in outputs.items() if name not in inputs and array.size]
         poison = int(poisoned[0].view(U8).flat[0]) if poisoned else NAN_POISON
-        self._hand_over(job := replace(self._job, inputs=inputs, outputs=layouts), poison)
+        params = {name: arrays[name] for name in self._job.params}
+        job = replace(self._job, inputs=inputs, outputs=layouts, params=params)
+        self._hand_over(job, poison)
         lines, self._reported = self._lines(), []
         while (word_and_text := next(lines))[0] == "time":
             self._reported.append(word_and_text[1])

@@ -48,6 +48,8 @@ def _arithmetics(dtype: np.dtype) -> dict[str, _Arithmetic]:
 def expect(**case: Any) -> dict[str, Expected]:
     s = Stages(case, {}, F64)
     _check(s, case)
+    is_padding = np.repeat(s.kv_lens == 0, s.q_lens)[:, None, None]
+    s.q = np.where(is_padding & ~np.isfinite(s.q), 0, s.q)
     by_profile = _arithmetics(s.dtype)
     shape = (*s.q.shape[:2], s.v.shape[-1])
     out, lse = np.zeros(shape), np.zeros(shape[:2])

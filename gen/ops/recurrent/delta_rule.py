@@ -167,8 +167,8 @@ def expect(
     is_chunked = profile == "chunked"
     arithmetic = Arithmetic(v.dtype if is_chunked else F32, q.shape[2])
     arrays = _by_head(q, k, v, g, beta, scale, l2norm)
-    # A chunk's running sum may have begun in the sequence before.
-    running = -np.cumsum(arrays[3], axis=1) * is_chunked
+    # A chunk's running sum may have begun in the sequence before, unless that is garbage.
+    running = -np.cumsum(np.nan_to_num(arrays[3], neginf=0).clip(max=0), axis=1) * is_chunked
     running[:, LONGEST_CHUNK:] -= running[:, :-LONGEST_CHUNK].copy()
     out, radius, after, reach = *np.zeros((2, *v.shape)), state.astype(F64), np.zeros(state.shape)
     sequence, repeats = np.full(len(v), -1), 1.0
@@ -375,11 +375,12 @@ _WRONG_IN_F32: dict[str, Stages] = {
 }
 
 
-def _admit(k: Any, v: Any, g: Any, **_: Any) -> None:
+def _admit(k: Any, v: Any, g: Any, offsets: Any, slots: Any, **_: Any) -> None:
     require(
         v.shape[1] % k.shape[1] == 0, f"{k.shape[1]} key heads do not divide {v.shape[1]} heads"
     )
-    require(not (g > 0).any(), "g is the decay's logarithm, so it must be 0 or less")
+    live = g[np.repeat(slots >= 0, np.diff(offsets))]
+    require(not (live > 0).any(), "g is the decay's logarithm, so it must be 0 or less")
 
 
 OPERATION = operation(

@@ -22,6 +22,7 @@ TYPES = F32, BF16
 PATHS = (24, 256, 1001, 4096, 20000, 151936)  # kernels choose a path by the vocabulary
 _LONG = 50000  # a longer row has fewer settings
 _MOST_ROWS = 1 << 20
+_SMALL_BATCHES = (1, 4096), (3, 20000), (1, 151936), (4, 151936)  # of B and V
 
 
 class Setting(NamedTuple):
@@ -110,6 +111,22 @@ _EXTREME = (
 )  # fmt: skip
 _FLAT = "Many tokens of like probability show a uniform of few bits.", lambda v: v.x / 16
 _RARE = "Tokens that a uniform of 16 bits draws too often.", lambda v: -21.0 * (v.column % 3 != 1)
+_DOZEN = (
+    "The last token that is kept is so likely that 512 draws show its loss.",
+    lambda v: _leading(v, _anywhere(v, 12), 1 / 32),
+)
+_EDGES = {  # each cut lies just past the tenth or eleventh of the dozen
+    "plain": S(), "top-k": S(1, 11), "top-p": S(1, 0, 0.86), "min-p": S(1, 0, 1, 0.73),
+    "top-k-top-p": S(1, 11, 0.845),
+}  # fmt: skip
+_ZIPF = (
+    "Every tenfold of ranks is as likely as the next, so few draws show a wrong temperature.",
+    lambda v: -np.log1p((v.column + 9) * 7919 % v.n) / 2,
+)
+_SLOPES = {
+    "plain": S(0.5), "top-k": S(0.5, 50), "top-p": S(0.5, 0, 0.9), "min-p": S(0.5, 0, 1, 1.1e-4),
+    "top-k-top-p": S(0.5, 4000, 0.95),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -241,6 +258,13 @@ def _few_copies(dtype: np.dtype) -> Iterator[Rows]:
         yield Rows("few-copies", kind, dtype, 40960, [setting], rows, stored=1)
 
 
+def _pooled(types: Sequence[np.dtype], n: int, rows: int) -> Iterator[Rows]:
+    """Copies of one row. The runner pools the draws of a small batch over many seeds."""
+    for prefix, kind, settings in ("edge", _DOZEN, _EDGES), ("zipf", _ZIPF, _SLOPES):
+        for (name, setting), dtype in zip(settings.items(), cycle(types)):
+            yield Rows(f"{prefix}-{name}", kind, dtype, n, [setting], rows, stored=1)
+
+
 def filter_drafts() -> Iterator[Draft]:
     for dtype in TYPES:
         basic = "Two tokens of 0.6 and 0.4: the temperature comes first.", lambda v: -0.4 * v.column
@@ -254,6 +278,8 @@ def sample_drafts() -> Iterator[Draft]:
         *(_repeated(own, 1 << 20) for own in _both()),
         *(own for n, dtype in product(PATHS, TYPES) for own in _frequencies(dtype, n)),
         *(own for dtype in TYPES for own in _few_copies(dtype)),
+        *(own for n in (4096, 20000, 151936) for own in _pooled(TYPES, n, 512)),
+        *(own for rows, n in _SMALL_BATCHES for own in _pooled(TYPES[::-1], n, rows)),
         *(Rows("coin", coin, dtype, 2, [S()], 140000, stored=1) for dtype in TYPES),
         Rows("rare", _RARE, F32, 4, [S()], _MOST_ROWS, stored=1),
     ]
@@ -299,4 +325,5 @@ def samples_at(g: Sampling) -> Iterator[Draft]:
     """Frequencies need many rows, so their cases have as many as they need."""
     types = [DTYPES[g.dtype]] if g.dtype else TYPES
     counted = [own for dtype in types for own in _frequencies(dtype, g.vocabulary)]
+    counted += _pooled(types, g.vocabulary, g.rows)
     return (_draft("sample", own) for own in (*_at_shape(g), *counted))

@@ -14,6 +14,7 @@ from .huge import check_many_elements, check_many_rows
 from .layouts import check_layouts
 from .memory import check_memory_and_repeats, resume
 from .pools import check_far_pools
+from .seeds import check_other_seeds
 from .streams import check_streams
 from .trial import Trial
 
@@ -37,6 +38,7 @@ def run_guarded(trial: Trial) -> Outcome:
         trial.remarks += interpreter_remarks(job)
         check_batch_invariance(trial)
         check_layouts(trial)
+        check_other_seeds(trial)
     else:
         resume(trial)
     for mark, check in _COSTLY.items():

@@ -9,7 +9,7 @@ from ..domain import check_domain
 from ..regroup import Regrouping
 from .trial import Trial
 
-_SHARE_OF_TIMEOUT = 1 / 3
+SHARE_OF_TIMEOUT = 1 / 3
 _GROWTH, _LARGEST_SHARE = 64, 1 / 16  # of the trial batches
 _TELLING_SECONDS = 0.25  # a shorter launch may be all overhead
 _QUICK_SECONDS = 0.001
@@ -19,7 +19,7 @@ def check_pace(trial: Trial, repeats: int) -> None:
     """Raises Unavailable if so many repeats of the batch would come near the deadline."""
     batch, largest = trial.job.batch, int(repeats * _LARGEST_SHARE)
     tried, seconds = batch.size / batch.period, trial.seconds
-    while seconds * repeats / tried > _SHARE_OF_TIMEOUT * trial.job.timeout:
+    while seconds * repeats / tried > SHARE_OF_TIMEOUT * trial.job.timeout:
         if seconds > _TELLING_SECONDS or tried >= largest:
             raise Unavailable("at the kernel's pace, the launch would come too near --timeout")
         tried = min(math.ceil(tried * _GROWTH), largest)

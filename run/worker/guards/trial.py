@@ -27,6 +27,7 @@ class Trial:
     not_run: dict[str, str] = field(default_factory=dict)
     outputs: list[Outputs] = field(default_factory=list)  # the first launch's come first
     circumstances: list[str] = field(default_factory=list)
+    draws: list[Outputs] = field(default_factory=list)  # under other seeds
     remarks: list[str] = field(default_factory=list)
     spoils_process: bool = False
     gives_back: bool = False  # the first call returned an output
@@ -37,6 +38,7 @@ class Trial:
             self.guards, self.not_run = [*earlier.guards], {**earlier.guards_not_run}
             self.outputs, self.circumstances = [*earlier.outputs], [*earlier.circumstances]
             self.remarks, self.seconds = [*earlier.lines], earlier.call_seconds
+            self.draws = [*earlier.draws]
 
     @cached_property
     def resident(self) -> Resident:
@@ -110,6 +112,7 @@ class Trial:
             guards_not_run=self.not_run,
             spoils_process=self.spoils_process,
             call_seconds=self.seconds,
+            draws=self.draws,
         )
 
     def ended(self, verdict: Verdict, lines: Sequence[str]) -> Outcome:
