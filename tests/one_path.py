@@ -14,7 +14,7 @@ import pytest
 from kernelgate.gen.build import build_case
 from kernelgate.gen.define.draws import Draws
 from kernelgate.gen.registry import operations
-from kernelgate.kernels.cpu import gemm, matvec, moe, recurrent, sampling
+from kernelgate.kernels.cpu import attention, gemm, matvec, moe, recurrent, sampling
 
 SIZES = {
     "scaled_quant": "m k",
@@ -60,7 +60,7 @@ def paths(op):
 
 def run(case, **changes):
     """The bundled NumPy kernel, on a case with some other inputs."""
-    modules = gemm, moe, matvec, sampling, recurrent
+    modules = attention, gemm, moe, matvec, sampling, recurrent
     kernel = next(vars(one)[case.op] for one in modules if case.op in vars(one))
     given = {**case.inputs, **case.params, **changes}
     if case.op == "matvec" and "qtype" not in changes:  # else w is decoded already

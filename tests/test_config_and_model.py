@@ -47,6 +47,8 @@ OTHER_OPTIONS = [
     ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500, "attention_bias": False}),
     ("lfm2", {"block_ff_dim": 100, "block_multiple_of": 32, "conv_bias": True}),
     ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    ("gemma", {"hidden_act": "gelu"}),
+    ("dots1", {"max_window_layers": 1, "layer_types": None}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
 ]
 # Sizes that a run chooses, or that a case of real activations cuts.
@@ -86,7 +88,7 @@ def test_each_kernel_of_the_pass_is_covered_or_named(name, options):
     recorder, run = from_model.record(name, model, list(range(3, 33))), set()
     for seen in recorder.kept.values():
         if seen.stage == "prefill" and not re.search(where, seen.module):
-            found, lacks = from_model.understood(seen)
+            found, lacks = from_model.understood(seen, [])
             recorder.leave_out(seen.module, lacks)
             for kernel in map(kernel_of, found):
                 assert kernel in covered, (seen.module, [k for k in covered if k[0] == kernel[0]])

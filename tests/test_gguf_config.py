@@ -117,6 +117,38 @@ def test_a_model_without_a_gate(tmp_path, name, turns, kind):
     assert found["attention", "full-attention"]["kv_heads"] == 1
 
 
+EXPERTS = {"expert_count": 8, "expert_used_count": 2}
+SOFTMAX = {"expert_gating_func": gguf.ExpertGatingFuncType.SOFTMAX}
+ATTENTION, ROUTER = ("attention", "full-attention"), ("router", "experts")
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "part", "wanted"),
+    [
+        ("granite", {}, ATTENTION, {"scale": 32**-0.5}),
+        ("granite", {"attention_scale": 0.25}, ATTENTION, {"scale": 0.25}),
+        ("qwen3", {"causal_attention": False}, ATTENTION, {"causal": False}),
+        ("glm4moe", EXPERTS, ROUTER, {"scoring": "sigmoid"}),
+        ("glm4moe", EXPERTS | SOFTMAX, ROUTER, {"scoring": "softmax"}),
+        (
+            "deepseek2", METADATA["deepseek-v3"][1] | SOFTMAX, ROUTER,
+            {"scoring": "softmax", "renormalize": True},
+        ),
+    ],
+)  # fmt: skip
+def test_keys_count_as_in_llama_cpp(tmp_path, name, keys, part, wanted):
+    tensors, metadata = header_of(write(tmp_path / "a.gguf", name, TINY | {"vocab_size": 9} | keys))
+    assert wanted.items() <= geometries(config_of(metadata, tensors))[part].items()
+
+
+def test_the_old_linear_scale_is_read_and_narrower_values_are_named(tmp_path):
+    keys = TINY | {"vocab_size": 9, "value_length": 16}
+    tensors, metadata = header_of(write(tmp_path / "a.gguf", "llama", keys))
+    config = config_of(metadata | {"llama.rope.scale_linear": 4.0}, tensors)
+    assert geometries(config)["rope", "full-attention"]["scaling"]["factor"] == 4
+    assert "value_length" in config.left_out[0]
+
+
 def test_tensors_tell_of_head_norms_and_an_unread_key_is_named(tmp_path):
     keys = TINY | {"vocab_size": 9, "clamp_kqv": 8.0}
     for names in ["blk.0.attn_q.weight"], ["blk.0.attn_q_norm.weight"]:

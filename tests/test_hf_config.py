@@ -330,6 +330,63 @@ def test_layers_that_a_quantization_exempts_get_plain_products_too():
     assert has_gemm("model.layers.*.self_attn") and not has_gemm()
 
 
+def quantized(given):
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "intermediate_size": 128}
+    found, left_out = reading(TINY | sizes | {"quantization_config": given})
+    return found, {op for op, label in found if re.fullmatch(r"q(-scheme\d)?", label)}, left_out
+
+
+def test_each_group_and_override_gets_its_products():
+    int4 = compressed("mixed-precision", None, num_bits=4, type="int", group_size=32)
+    int8 = compressed("", True, num_bits=8, type="int", strategy="channel")
+    int4["config_groups"]["1"] = int8["config_groups"]["0"]
+    assert quantized(int4)[1] == {"int4_gemm", "scaled_gemm", "scaled_quant"}
+
+    dynamic = {"+:.*mlp.*": {"group_size": 64}, "-:.*layers.0.*": {}}
+    found, ops, _ = quantized({"quant_method": "gptq", "bits": 4, "dynamic": dynamic})
+    assert ops == {"int4_gemm", "gemm"}
+    assert [found["int4_gemm", label].group for label in ("q", "q-scheme2")] == [128, 64]
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs", "ops", "named"),
+    [
+        (4, {"num_bits": 8}, {"gemm"}, "the quantized products"),
+        (8, {"num_bits": 8, "strategy": "tensor"}, {"scaled_gemm"}, "one scale for all"),
+    ],
+)
+def test_the_activations_scheme_counts_too(weights, inputs, ops, named):
+    given = compressed("float-quantized", None, num_bits=weights, type="float", strategy="channel")
+    given["config_groups"]["0"]["input_activations"] = inputs
+    _, found, left_out = quantized(given)
+    assert found == ops and named in left_out
+
+
+def test_a_quantized_cache_or_head_is_made_or_named():
+    for said in (
+        {"kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"kv_cache_quant_algo": "FP8"},
+    ):
+        found = quantized(FP8 | said)[0]
+        for op in "paged_attention", "kv_append":
+            assert {g.cache for (name, _), g in found.items() if name == op} == {None, "e4m3"}
+    assert "the cache in int8" in quantized(FP8 | {"kv_cache_scheme": {"type": "int"}})[2]
+    assert "of the logits" in quantized({"quant_method": "gptq", "bits": 4, "lm_head": True})[2]
+
+
+def test_a_model_that_is_not_causal_does_not_decode():
+    found, _ = reading(TINY | {"is_causal": False})
+    assert not found["attention", "full-attention"].causal
+    assert not {"paged_attention", "kv_append"} & {op for op, _ in found}
+
+
+@pytest.mark.parametrize(("first", "windows"), [(0, {99}), (1, {None, 99}), (2, {None})])
+def test_qwens_last_layers_slide(first, windows):
+    keys = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 99}
+    found, _ = reading(TINY | keys | {"num_hidden_layers": 2, "max_window_layers": first})
+    assert {g.window for (op, _), g in found.items() if op == "attention"} == windows
+
+
 def test_a_scaling_that_rope_lacks_leaves_the_rotation():
     values = {
         "model_type": "phi3",

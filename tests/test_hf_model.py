@@ -103,6 +103,25 @@ def test_a_scaling_that_rope_lacks_leaves_the_rotation_with_the_models_tables(tm
     assert ops_of(source) & {"rope", "rope_apply"} == {"rope_apply"}
 
 
+def test_a_token_that_fits_two_scorings_gets_that_of_the_prefill(tmp_path):
+    """Far below 0, a sigmoid is an exponential. Only the prompt's first token is elsewhere."""
+    model = tiny_model("deepseek_v3", torch.float32, n_group=1)
+    gate = model.model.layers[1].mlp.gate
+    gate.e_score_correction_bias.zero_()
+    gate.weight.data[:, 0] = -20
+    model.model.embed_tokens.weight.data[:, 0] = 1e3 * (torch.arange(300) != 7919 % 300)
+    model.model.layers[1].post_attention_layernorm.weight.data[0] = 0.15
+    model.save_pretrained(tmp_path)
+    routers = [d for d in from_model.read(str(tmp_path), None).drafts if d.id.startswith("router")]
+    assert [draft.params.get("scoring") for draft in routers] == ["sigmoid"] * 2
+
+
+def test_attention_in_chunks_is_no_window(tmp_path, capsys):
+    source = from_model.read(saved(tmp_path, "llama4_text", attention_chunk_size=16), None)
+    assert "a mask that is no sliding window" in capsys.readouterr().out
+    assert not any(draft.params.get("window") for draft in source.drafts)
+
+
 def test_the_faintest_layer_is_kept_too(tmp_path):
     """Only the first layer's rows are small enough for eps to show, and they do not stand out."""
     model = tiny_model("llama")

@@ -1,8 +1,11 @@
 """`case_from` and `save`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from conftest import cases, first_case
+from one_path import run
 
 import kernelgate
 from kernelgate import GateError, Mismatch
@@ -177,3 +180,44 @@ def test_no_profile_is_kept_that_zeros_would_pass():
     assert case_from("softmax", x=(4 * x).astype(BF16), scale=10.0).profiles == ["f32"]
     with pytest.raises(GateError, match="even an output of zeros"):
         case_from("softmax", x=x + np.float32(1e8))
+
+
+def test_the_same_bytes_in_another_shape_are_another_case(tmp_path):
+    bits = X.astype(F16)
+    both = [case_from("softmax", x=x) for x in (bits, bits.reshape(6, 20))]
+    assert len({case.id.rpartition("/")[2] for case in both}) == 2
+    with pytest.raises(GateError, match="two different cases are called"):
+        save(tmp_path / "mine.h5", both[0], replace(both[1], id=both[0].id))
+    assert not (tmp_path / "mine.h5").exists()
+
+
+def test_two_operations_of_one_name_are_not_saved_together(tmp_path):
+    def named(**axes):
+        @operation(**axes)
+        def twice(x):
+            return 2 * x
+
+        return case_from(twice, x=X)
+
+    with pytest.raises(GateError, match="two different operations are called"):
+        save(tmp_path / "mine.h5", named(x="rows n", y="rows n"), named(x="rows n", z="rows n"))
+
+
+def test_padding_may_hold_nan():
+    for pattern, names, padding in (
+        ("paged_attention/f32/basic/decode/*", "q", {"kv_lens": 0}),
+        ("gated_delta_rule/f32/ordinary/*", "q k v g beta", {"slots": -1}),
+    ):
+        case = first_case(pattern)
+        inputs = {name: array.copy() for name, array in case.inputs.items()}
+        ((key, value),), end = padding.items(), inputs.get("offsets", inputs.get("q_offsets"))[1]
+        inputs[key][0] = value
+        for name in names.split():
+            inputs[name][:end] = np.nan
+        own = case_from(case.op, **inputs, **case.params)
+        assert own.judge(**run(own)) and not own.judge(**run(own) | {"out": 2 * run(own)["out"]})
+
+
+def test_a_batch_of_nothing_but_nan_is_refused():
+    with pytest.raises(GateError, match="any output would pass"):
+        case_from("rmsnorm", x=X * np.nan, weight=WEIGHT, eps=1e-5)

@@ -399,3 +399,34 @@ def test_the_header_reports_a_time(gate, vectors, tmp_path):
     program = c_example(tmp_path, "return NULL;", "kg_report_time(2.5e-6); return NULL;")
     ran = gate("bench", vectors("rmsnorm/*/basic/4x32"), "-k", "f32", "--", program)
     assert ran.status == 0 and ran.cases[0]["median_us"] == pytest.approx(2.5)
+
+
+SAMPLER = """
+#define _XOPEN_SOURCE
+#include "kernelgate.h"
+#include <math.h>
+static const char *sample(const kg_case *c) {
+  const kg_tensor *x = kg_get(c, "logits");
+  int32_t *ids = (int32_t *)kg_get(c, "ids")->data;
+  srand48(SEED);
+  for (size_t row = 0; row < kg_get(c, "ids")->bytes / 4; row++) {
+    double sum = 0;
+    for (int i = 0; i < 4096; i++) {
+      double p = exp(kg_load(x, row * 4096 + i));
+      if (drand48() * (sum += p) < p) ids[row] = i;
+    }
+  }
+  return NULL;
+}
+int main(void) {
+  const kg_kernel all[] = {{"sample", sample, ""}};
+  return kg_serve(all, 1);
+}
+"""
+
+
+@pytest.mark.parametrize(("seed", "status"), [('kg_number(c, "seed")', 0), ("7", 1)])
+def test_a_sampler_gets_other_seeds(gate, vectors, tmp_path, seed, status):
+    (source := tmp_path / "sampler.c").write_text(SAMPLER.replace("SEED", seed))
+    ran = gate("run", vectors("sample/*/edge-plain/1x4096"), "--", compiled(source))
+    assert ran.status == status and ("other seeds" in ran.out) == bool(status), ran.out

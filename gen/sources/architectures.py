@@ -38,6 +38,7 @@ class Architecture:
     narrow_type: str | None = None  # of the cache and the experts, if not the model's
     gates_shared: bool = False  # the expert that all tokens share
     has_glu: bool = True
+    tanh_gelu: bool = False  # what an activation named "gelu" stands for
     router: Mapping[str, Any] | None = None  # the options that no key of the config sets
     beyond: str | None = None  # what the model does that no operation expresses
 
@@ -100,6 +101,7 @@ _BIASED = {"scoring": "sigmoid", "bias": True}
 _EPS5 = {"rms_norm_eps": 1e-5}
 _TWO_THETAS = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 _MAY_SLIDE = {"use_sliding_window": False, "sliding_window": 4096}
+_LAST_SLIDE = {"max_window_layers": 28, "num_hidden_layers": 32}  # the layers from that one on
 _SOME_DENSE = {"decoder_sparse_step": 1, "mlp_only_layers": None}
 _YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
 _ORIGINAL = "original_max_position_embeddings"
@@ -114,7 +116,8 @@ _LLAMA = _BARE.but(biases=_ATTENTION | {"mlp": "mlp_bias"})
 _MISTRAL = _BARE.but(always_slides=True).reading(sliding_window=None)
 _QWEN2 = _BARE.but(biases={"qkv": True}).reading(**_MAY_SLIDE)
 _QWEN2_VL = _QWEN2.spelling(head_dim=()).sized(
-    8192, 29568, 64, 8, None, 152064, 32768, **_EPS5, rope_theta=1e6
+    8192, 29568, 64, 8, None, 152064, 32768, **_EPS5, rope_theta=1e6,
+    **dict.fromkeys(_LAST_SLIDE, 80),
 )
 _QWEN3 = _PLAIN.but(head_norm=True)
 _GATED = _QWEN3.but(weight_offset=1.0, gates_attention=True, gates_shared=True).reading(
@@ -219,7 +222,7 @@ ARCHITECTURES = {
     "mixtral": _MISTRAL.routed(8, 2, 14336, "num_experts", _LOCAL).only_experts().sized(
         4096, 14336, 32, 8, None, 32000, 131072, **_EPS5, rope_theta=1e6
     ),
-    "qwen2": _QWEN2.sized(4096, 22016, 32, 32, None, 151936, 32768),
+    "qwen2": _QWEN2.sized(4096, 22016, 32, 32, None, 151936, 32768, **_LAST_SLIDE),
     "qwen2_moe": _QWEN2.but(biases={"qkv": "qkv_bias"}, gates_shared=True).routed(
         60, 4, 1408
     ).sized(
@@ -228,7 +231,7 @@ ARCHITECTURES = {
     ),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
-    "qwen3": _QWEN3.sized(4096, 22016, 32, 32, 128, 151936, 32768, **_MAY_SLIDE),
+    "qwen3": _QWEN3.sized(4096, 22016, 32, 32, 128, 151936, 32768, **_MAY_SLIDE, **_LAST_SLIDE),
     "qwen3_moe": _QWEN3.but(always_slides=True).routed(128, 8, 768, _LOCAL, "num_experts").sized(
         2048, 6144, 32, 4, None, 151936, 32768, **_SOME_DENSE, **_MAY_SLIDE, norm_topk_prob=False
     ),
@@ -244,7 +247,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": _GATED.routed(256, 8, 512).sized(
         2048, None, 16, 2, 256, 248320, 32768, shared_expert_intermediate_size=512
     ),
-    "gemma": _GEMMA.sized(3072, 24576, 16, 16, 256, 256000, 8192),
+    "gemma": _GEMMA.but(tanh_gelu=True).sized(3072, 24576, 16, 16, 256, 256000, 8192),
     **dict.fromkeys(["gemma2", "vaultgemma"], _CAPPED_GEMMA),
     "gemma3_text": _GEMMA2.but(head_norm=True).sized(
         2304, 9216, 8, 4, 256, 262208, 131072, **_TWO_THETAS
@@ -387,8 +390,8 @@ ARCHITECTURES = {
         3072, 1536, 48, 8, 128, 200064, 196608, rope_theta=5e6, partial_rotary_factor=1.0
     ),
     "dots1": _QWEN3.routed(None, None, 1408, _LOCAL, _ROUTED, **_BIASED).sized(
-        4608, 10944, 32, 32, None, 152064, 2048, norm_topk_prob=False,
-        **_grouped(1, 1, 1.0, 0) | {"n_shared_experts": None},
+        4608, 10944, 32, 32, None, 152064, 2048, norm_topk_prob=False, sliding_window=4096,
+        **_grouped(1, 1, 1.0, 0) | {"n_shared_experts": None}, **dict.fromkeys(_LAST_SLIDE, 62),
     ),
     "cohere": _COHERE.reading(rope_theta=5e5, use_qk_norm=False),
     "cohere2": _COHERE.reading(sliding_window=4096),

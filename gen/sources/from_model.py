@@ -109,16 +109,21 @@ def record(name: str, model: Any, ids: list[int]) -> Any:
     return recorder
 
 
-def _passes(case: Case, outputs: Arrays) -> bool:
-    """In any profile. The outputs are tiles, as the case stores them."""
-    return any(
-        all(rule.judge(outputs).passed for rule in rules if outputs.keys() >= set(rule.outputs))
+def _misfit(case: Case, outputs: Arrays) -> float | None:
+    """By how many of its first profile's bounds the tiles are off. None if no profile passes."""
+    found = [
+        [rule.judge(outputs) for rule in rules if outputs.keys() >= set(rule.outputs)]
         for rules in case.rules.values()
-    )
+    ]
+    passes = any(all(one.passed for one in findings) for findings in found)
+    return max([1.0, *(one.used for one in found[0])]) if passes else None
 
 
-def understood(seen: Any) -> tuple[list[Draft], str]:
-    """The cases of the first reading that the module's own outputs bear out, and what they lack."""
+def understood(seen: Any, known: list[Any]) -> tuple[list[Draft], str]:
+    """The cases of the reading that the module's own outputs bear out best, and what they lack.
+
+    One token may fit several, so the `known` options go first: those that earlier calls bore out.
+    """
     hazard = f"{seen.hazard} It holds what reached {seen.module} in a {seen.stage}."
 
     def built(reading: Any) -> tuple[Draft, Case]:
@@ -130,21 +135,27 @@ def understood(seen: Any) -> tuple[list[Draft], str]:
         )  # fmt: skip
         return draft, build_case(operation, draft, 0)
 
-    causes = []
-    for reading in seen.readings:
+    causes, fits = [], list[tuple[float, Any, list[Draft]]]()
+    for reading in sorted(seen.readings, key=lambda one: (one.op, one.params) not in known):
+        if fits and (fits[-1][0] == 1 or fits[-1][1].op != reading.op):
+            break
         try:
             draft, case = built(reading)
-            if reading.outputs and not _passes(case, reading.outputs):
+            if not (misfit := _misfit(case, reading.outputs)):
                 continue
             drafts = [draft]
             for other, to_outputs in reading.others:
                 draft, own = built(other)
                 rules: Any = own.rules[own.profiles[0]]
                 wants = {rule.output: rule.want for rule in rules} if to_outputs else {}
-                drafts += [draft] * (not to_outputs or _passes(case, to_outputs(wants)))
-            return drafts, reading.lacks
+                drafts += [draft] * bool(not to_outputs or _misfit(case, to_outputs(wants)))
+            fits.append((misfit, reading, drafts))
         except GateError as error:
             causes.append(f"{seen.op}: {error}")
+    if fits:
+        _, reading, drafts = min(fits, key=lambda fit: fit[0])
+        known.append((reading.op, reading.params))
+        return drafts, reading.lacks
     is_refused = causes and len(causes) == len(seen.readings)
     return [], causes[0] if is_refused else f"its outputs are not those of {seen.op}"
 
@@ -154,10 +165,10 @@ def read(name: str, prompt: str | None) -> Source:
     recorder = record(name, model, ids)
     drafts: list[Draft] = []
     lines = [f"{name}: a {model.config.model_type} model, on {count(len(ids), 'token')}"]
-    is_checked = False
+    is_checked, known = False, list[Any]()
     with progress("modules", len(recorder.kept)) as step:
         for number, seen in enumerate(recorder.kept.values(), 1):
-            found, lacks = understood(seen)
+            found, lacks = understood(seen, known)
             drafts += labelled(found, f"site{number}")
             ops = (draft.id.partition("/")[0] for draft in found)
             lines += [f"  covered   {op:17}{seen.stage:9}{seen.module}" for op in ops]

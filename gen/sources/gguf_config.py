@@ -47,6 +47,7 @@ _KEYS = _NEEDED | {
     "attention.sliding_window": "sliding_window",
     "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.causal": "is_causal",
     "attention.scale": "attention_multiplier",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
@@ -78,7 +79,7 @@ _ABSENT: dict[str, Any] = {
 }  # fmt: skip
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # these scale by the width of hidden / heads
 _UNREAD = r"clamp|alibi|(attn|ext)_factor|sections|temperature|indexer"
-_SIGMOID = 2  # as an expert_gating_func
+_SCORINGS = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 
 
 def _model_type(name: str, own: Mapping[str, Any]) -> str:
@@ -86,7 +87,7 @@ def _model_type(name: str, own: Mapping[str, Any]) -> str:
         return "mixtral"
     if name == "olmo2" and own.get("attention.sliding_window"):
         return "olmo3"
-    if name == "deepseek2" and own.get("expert_gating_func") != _SIGMOID:
+    if name == "deepseek2" and _SCORINGS.get(own.get("expert_gating_func", 0)) != "sigmoid":
         return "deepseek_v2"
     known = _TURNING_NEIGHBOURS | _TURNING_HALVES
     require(name in known, f"the architecture {name!r} is none of {', '.join(sorted(known))}")
@@ -95,14 +96,15 @@ def _model_type(name: str, own: Mapping[str, Any]) -> str:
 
 def _scaling(own: Mapping[str, Any]) -> dict[str, Any] | None:
     kind = own.get("rope.scaling.type", "linear")
-    if kind == "none" or not own.get("rope.scaling.factor"):
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear"))
+    if kind == "none" or not factor:
         return None
-    keys = {"factor": "factor", "original_context_length": "original_max_position_embeddings"}
+    keys = {"original_context_length": "original_max_position_embeddings"}
     keys |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
     scaling = {new: own[key] for old, new in keys.items() if (key := f"rope.scaling.{old}") in own}
     if isinstance(tenth := own.get("rope.scaling.yarn_log_multiplier"), float):
         scaling |= dict.fromkeys(["mscale", "mscale_all_dim"], _short(10 * tenth))
-    return {"rope_type": kind, **scaling}
+    return {"rope_type": kind, "factor": factor, **scaling}
 
 
 def _short(value: Any) -> Any:
@@ -132,6 +134,8 @@ def _derived(name: str, own: Mapping[str, Any]) -> dict[str, Any]:
     if name in _GEMMA_27B_LAYERS:
         is_27b = own.get("block_count") == _GEMMA_27B_LAYERS[name]
         values["query_pre_attn_scalar"] = even if is_27b else width
+    if name.startswith("granite") and not own.get("attention.scale"):
+        values["attention_multiplier"] = width**-0.5
     if "logit_scale" in own:  # Granite's divides
         key = "logits_scaling" if name.startswith("granite") else "logit_scale"
         values[key] = own["logit_scale"]
@@ -162,13 +166,17 @@ def config_of(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> Config:
     absent = _ABSENT | {"norm_topk_prob": name in ("qwen3moe", "qwen3next")}
     if name in ("gemma2", "gpt-oss"):
         del absent["sliding_window"]
-    if known.defaults["hidden_act"] == "gelu":  # ggml_gelu takes the tanh
-        absent["hidden_act"] = "gelu_new"
     if model_type == "olmo3":
         absent["rope_local_base_freq"] = values.get("rope_theta", 1e4)
     absent = {key: value for key, value in absent.items() if key in known.defaults}
     absent |= {"partial_rotary_factor": 1.0} if "kv_lora_rank" not in known.defaults else {}
+    absent |= {"norm_topk_prob": False} if name == "deepseek2" else {}
+    router, gating = known.router, own.get("expert_gating_func", 0)
+    if router is not None and gating in _SCORINGS:
+        router = {**router, "scoring": _SCORINGS[gating]}
     architecture = known.reading(**absent).but(
+        router=router,
+        tanh_gelu=True,  # as ggml_gelu
         spellings={},
         interleaved=name in _TURNING_NEIGHBOURS,
         weight_offset=0.0,
@@ -180,6 +188,9 @@ def config_of(metadata: Mapping[str, Any], tensors: Sequence[Tensor]) -> Config:
         config.left_out.append(f"{key}: rope is made without these factors of its frequencies")
     unread = (key for key, value in own.items() if re.search(_UNREAD, key) and value != 0)
     config.left_out.extend(f"{name}.{key}: the vectors are made without it" for key in unread)
+    width = values.get("head_dim") or values["hidden_size"] // values["num_attention_heads"]
+    if "kv_lora_rank" not in values and own.get("attention.value_length", width) != width:
+        config.left_out.append(f"{name}.attention.value_length: values are made as wide as keys")
     if model_type == "deepseek_v2" and values.get("n_group", 1) != 1:
         config.left_out.append("the router's groups, which rank by their largest score")
     return config

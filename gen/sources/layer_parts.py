@@ -19,7 +19,7 @@ from .model_config import (
     dtypes,
     heads_of,
 )
-from .quantization import quantization_of
+from .quantization import Quantization, quantization_of
 
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
@@ -124,12 +124,11 @@ def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
         yield f"{label}-down", hidden, width, mlp
 
 
-def _projections(c: Config) -> Iterator[Part]:
-    hidden, q = c.need("hidden_size"), quantization_of(c.values, {})
+def _products(c: Config, q: Quantization) -> Iterator[Part]:
     (op, options, quantizer), exempts_layers = q.product(), q.exempts_layers()
     if op == "gemm" and q.method not in ("", "mxfp4"):  # that is of the experts alone
         c.left_out.append(f"the quantized products of {q.method}: gemm is made in their place")
-    if options.get("granularity") == "tensor":
+    if op == "scaled_gemm" and not quantizer:
         c.left_out.append("the quantizer of the activations, with one scale for all of them")
     for label, n, k, bias in _layers(c):
         is_plain = op == "gemm" or label.startswith("absorbed")
@@ -144,6 +143,16 @@ def _projections(c: Config) -> Iterator[Part]:
             own = {"ceil": False, "global_scale": False, "dtype": q.dtype, **quantizer}
             own |= {"group": k} if own.get("group") == -1 else {}
             yield by_tokens("scaled_quant", label, "m", k=k, **own)
+
+
+def _projections(c: Config) -> Iterator[Part]:
+    hidden, q = c.need("hidden_size"), quantization_of(c.values, {})
+    schemes = {repr(scheme.product()): scheme for scheme in q.schemes()}
+    for number, scheme in enumerate(schemes.values(), 1):  # any layer may be in any of them
+        end = f"-scheme{number}" * (number > 1)
+        yield from (replace(part, label=part.label + end) for part in _products(c, scheme))
+    if q.first("lm_head") is True:
+        c.left_out.append("the quantized product of the logits: gemm is made in its place")
     plain = {"k": hidden, "dtype": dtype_of(c)}
     if experts := _experts(c):
         for dtype in dict.fromkeys([dtype_of(c), "f32"]):  # many models route in float32
@@ -157,7 +166,9 @@ def _projections(c: Config) -> Iterator[Part]:
 
 def _activations(c: Config) -> Iterator[Part]:
     name, dtype = c.get("hidden_act", click.STRING), dtype_of(c)
-    op, kind = "glu" if c.architecture.has_glu else "activate", _ACTIVATIONS.get(name, name)
+    op = "glu" if c.architecture.has_glu else "activate"
+    is_tanh = name == "gelu" and c.architecture.tanh_gelu
+    kind = "gelu_tanh" if is_tanh else _ACTIVATIONS.get(name, name)
     for label, n in _mlp_widths(c).items():
         yield by_tokens(op, label, "t" if op == "glu" else "rows", n=n, dtype=dtype, kind=kind)
 
@@ -182,6 +193,16 @@ def _router(c: Config) -> Iterator[Part]:
     yield by_tokens("router", "experts", "tokens", **values)
 
 
+def _experts_format(q: Quantization) -> str | None:
+    """None, if `moe` lacks it."""
+    op, product, _ = q.product()
+    if (product.get("dtype"), product.get("granularity")) == ("e4m3", "block"):
+        return "e4m3"
+    if "mxfp4" in (q.method, product.get("format")):
+        return "mxfp4"
+    return "plain" if op == "gemm" else None
+
+
 def _mixture(c: Config) -> Iterator[Part]:
     if not (experts := _experts(c)):
         return
@@ -191,11 +212,10 @@ def _mixture(c: Config) -> Iterator[Part]:
         c.left_out.append("the experts, which have no gate")
         return
     q = quantization_of(c.values, {})
-    method, (op, product, _) = q.method, q.product()
-    is_fp8 = (product.get("dtype"), product.get("granularity")) == ("e4m3", "block")
-    form = "e4m3" if is_fp8 else "mxfp4" if "mxfp4" in (method, product.get("format")) else "plain"
-    if op != "gemm" and form == "plain":
-        c.left_out.append(f"the experts in {method}: moe is made with plain weights")
+    forms = [_experts_format(scheme) for scheme in q.schemes()]
+    form = next(filter(None, forms), "plain")
+    if any(own != form for own in forms):
+        c.left_out.append(f"the experts in {q.method}: moe is made with {form} weights")
     dtype = c.architecture.narrow_type or (dtype_of(c) if form == "plain" else q.dtype)
     each = 2 * n * hidden * {"e4m3": 1, "mxfp4": 0.5}.get(form, 4 if dtype == "f32" else 2)
     while experts * each > _MOST_EXPERT_BYTES and experts > 2 * top_k:

@@ -26,6 +26,7 @@ from .model_config import (
     heads_of,
     json_map,
 )
+from .quantization import quantization_of
 
 LONGEST_ATTENTION = 1 << 18
 _SHORT, _PREFILL = 300, 512  # keys
@@ -155,7 +156,19 @@ def _windows(c: Config) -> dict[str, int | None]:
     window = None if is_off else c.own("sliding_window", NATURAL)
     windows: dict[str, int | None] = {FULL: None, **({SLIDING: window} if window else {})}
     kinds = c.values.get("layer_types") or [SLIDING] * c.architecture.always_slides
+    if window and not kinds and c.has("max_window_layers"):
+        first = c.need("max_window_layers", NATURAL)
+        kinds = [FULL] * (first > 0) + [SLIDING] * (first < c.need("num_hidden_layers"))
     return {k: v for k, v in windows.items() if isinstance(kinds, list) and k in kinds} or windows
+
+
+def _quantized_cache(c: Config) -> dict[str, dict[str, str]]:
+    """Its label and options. Engines can run such a model with a plain cache too."""
+    kind = quantization_of(c.values, {}).cache
+    if kind == "fp8" and not c.has("kv_lora_rank"):
+        return {"-fp8": {"cache": "e4m3"}}
+    c.left_out.extend([f"the cache in {kind}: it is made in the model's type"] * bool(kind))
+    return {}
 
 
 def _attention(c: Config) -> Iterator[Part]:
@@ -164,6 +177,7 @@ def _attention(c: Config) -> Iterator[Part]:
     context, heads = min(_context(c, parameters), LONGEST_ATTENTION), c.need("num_attention_heads")
     dtype = c.architecture.narrow_type or dtype_of(c)
     common = {"dtype": dtype, "heads": heads, "scale": _attention_scale(c, parameters)}
+    is_causal, cache = c.get("is_causal", click.BOOL) is not False, _quantized_cache(c)
     for layer, window in _windows(c).items():
         label, (kv_heads, head_dim) = layer.replace("_", "-"), heads_of(c, layer)
         own: dict[str, Any] = {"kv_heads": kv_heads, "head_dim": head_dim}
@@ -178,13 +192,20 @@ def _attention(c: Config) -> Iterator[Part]:
         keys, whole_prefill = min(_SHORT + (window or 0), context), min(_PREFILL, context)
         chunk = {"sequences": 2, "queries": min(TOKENS, keys), "keys": keys}
         prefill = {"sequences": 1, "queries": whole_prefill, "keys": whole_prefill}
-        yield Part("attention", label, common | own | chunk, [prefill])
+        if window and not is_causal:
+            c.left_out.append("attention in a window to both sides")
+            continue
+        yield Part("attention", label, common | own | chunk | {"causal": is_causal}, [prefill])
+        if not is_causal:  # such a model does not decode
+            continue
         decoding = common | (paged or own) | {"queries": 1}
-        yield Part(op, label, decoding | {"sequences": 5, "keys": keys}, [chunk])
-        if context > keys:
-            long = decoding | {"sequences": 1, "keys": context}
-            yield Part(op, f"{label}-long", long, kinds=["model", "probes", "census"])
-        yield by_tokens("kv_append", label, "tokens", dtype=dtype, **cached)
+        for end, stored in {"": {}, **cache}.items():
+            short = decoding | stored | {"sequences": 5, "keys": keys}
+            yield Part(op, label + end, short, [chunk])
+            if context > keys:
+                long = short | {"sequences": 1, "keys": context}
+                yield Part(op, f"{label}{end}-long", long, kinds=["model", "probes", "census"])
+            yield by_tokens("kv_append", label + end, "tokens", dtype=dtype, **cached, **stored)
         width = paged["value_dim"] if paged else head_dim
         splits = {"parts": 4, "queries": 3, "heads": heads, "channels": width, "dtype": dtype}
         yield Part("merge_attention", label, splits)

@@ -134,7 +134,8 @@ def attention(call: Call) -> Iterator[Sighting]:
     scale = call.named.get("scaling") or q.shape[-1] ** -0.5
     seen = len(k) if mask is None else int((mask[0, 0, -1] == 0).sum())
     if seen < call.positions.stop:  # some models give their window to the mask alone
-        window = seen
+        window = getattr(call.config, "sliding_window", None)
+        require(seen == window, "attention under a mask that is no sliding window")
     last = slice(-max(_MOST_OUTPUTS // out[0].numel(), 1), None)
 
     def read() -> Iterator[Reading]:

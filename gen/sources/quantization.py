@@ -6,7 +6,7 @@ whatever these files name must be a layout that is known.
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,13 @@ class Quantization:
     dtype: str  # of the activations, where no tensor says it
     method: str  # empty, if no file names one
     formats: frozenset[str]
-    settings: tuple[dict[str, Any], ...]  # every JSON object that describes it, nested ones too
+    tops: list[dict[str, Any]]  # the JSON objects that describe it
+    groups: list[dict[str, Any]]  # and those within them that describe some of the layers
 
     def said(self, *keys: str) -> list[Any]:
-        return [one[key] for one in self.settings for key in keys if one.get(key) is not None]
+        weights = _objects(*(group.get("weights") for group in self.groups))
+        settings = *self.tops, *self.groups, *weights
+        return [one[key] for one in settings for key in keys if one.get(key) is not None]
 
     def first(self, *keys: str) -> Any:
         return next(iter(self.said(*keys)), None)
@@ -60,12 +63,36 @@ class Quantization:
         blocks = self.said("weight_block_size", "block_structure")
         return next((f"scales in blocks of {b}" for b in blocks if b != [128, 128]), None)
 
+    @property
+    def cache(self) -> str | None:
+        """The type of the KV cache, if it has one of its own."""
+        kind = self.first("kv_cache_scheme", "kv_cache_quant_algo")
+        if isinstance(kind, dict):
+            kind = f"{'fp' if kind.get('type') == 'float' else 'int'}{kind.get('num_bits', 8)}"
+        return str(kind).lower() if kind and kind != "none" else None
+
+    def _overrides(self) -> dict[str, Any]:
+        """GPTQModel's, by a pattern of layers' names. Those after `-:` are not quantized."""
+        return {
+            k: v
+            for top in self.tops
+            for one in _objects(top.get("dynamic"))
+            for k, v in one.items()
+        }
+
+    def schemes(self) -> list["Quantization"]:
+        """One for each set of layers that has settings of its own."""
+        grouped = [replace(self, groups=[group]) for group in self.groups] or [self]
+        others = _objects(*(v for k, v in self._overrides().items() if not k.startswith("-:")))
+        return grouped + [replace(self, tops=[own, *self.tops]) for own in others]
+
     def product(self) -> tuple[str, dict[str, Any], dict[str, Any]]:
         """That of the linear layers, its options, and those of their inputs' quantizer, if any."""
         first, is_fp8 = self.first, self.method == "fp8"
         bits, inputs = 8 if is_fp8 else first("bits", "num_bits"), first("input_activations")
         is_float = is_fp8 or first("type") == "float"
-        if self.unknown or not self.method:
+        of_inputs = next(iter(_objects(inputs)), {})
+        if self.unknown or not self.method or of_inputs.get("num_bits", bits) != bits:
             return "gemm", {}, {}
         if bits == 4 and is_float:
             is_nv = first("group_size") == 16
@@ -84,6 +111,8 @@ class Quantization:
         if not has_blocks and first("strategy") != "channel":
             return "scaled_gemm", options | {"granularity": "tensor"}, {}
         options["granularity"] = "block" if has_blocks else "row"
+        if of_inputs.get("strategy") == "tensor":  # which an engine spreads over the rows
+            return "scaled_gemm", options, {}
         quantizer = {"format": "e4m3" if is_float else "int8", "group": 128 if has_blocks else -1}
         return "scaled_gemm", options, quantizer | {"ceil": first("scale_fmt") == "ue8m0"}
 
@@ -91,7 +120,8 @@ class Quantization:
         """Besides those that every tool leaves as they are."""
         lists = self.said("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
         usual = r"lm_head|embed|norm|gate\W*$|router|vis|multi_modal|conv1d"
-        names = (name for one in lists if isinstance(one, list) for name in one)
+        names = [name for one in lists if isinstance(one, list) for name in one]
+        names += [pattern for pattern in self._overrides() if pattern.startswith("-:")]
         return any(not re.search(usual, str(name)) for name in names)
 
 
@@ -135,5 +165,6 @@ def quantization_of(config: Mapping[str, Any], own: Mapping[str, Any]) -> Quanti
         "f16" if is_f16 else "bf16",
         method,
         frozenset(formats if method else ()),
-        (*tops, *groups, *_objects(*(group.get("weights") for group in groups))),
+        tops,
+        groups,
     )
