@@ -79,21 +79,23 @@ def where(mask, wrong, right):
 
 
 class Faults(dict):
-    def __call__(self, op, on_path):
+    def __call__(self, op, on_path, admitted_by=None):
         def add(function):
-            self[function.__name__] = op, on_path, function
+            self[function.__name__] = op, on_path, function, admitted_by
 
         return add
 
     @np.errstate(all="ignore")
     def check(self, name):
-        """Some default case on its path must fail it, in every profile."""
-        op, on_path, kernel = self[name]
+        """Some default case on its path must fail it, in every profile but `admitted_by`."""
+        op, on_path, kernel, admitted_by = self[name]
         tried = 0
         for path in filter(on_path, paths(op)):
             case, tried = build_case(operations()[op], path.draft, 0), tried + 1
             outputs = kernel(case, path)
-            if not any(case.judge(profile=profile, **outputs) for profile in case.profiles):
+            passing = {one for one in case.profiles if case.judge(profile=one, **outputs)}
+            assert admitted_by in passing or admitted_by not in case.profiles
+            if passing <= {admitted_by}:
                 assert any(case.judge(profile=one, **run(case)) for one in case.profiles)
                 return
         pytest.fail(f"it passes all {tried} cases on its path in some profile")

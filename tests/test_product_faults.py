@@ -217,7 +217,7 @@ def a_middle_kernel_takes_x_through_f16(case, p):
     return run(case, x=case.inputs["x"].astype(F16))
 
 
-@fault("gemm", lambda p: p.dtype == "f32" and 512 < p.m <= 1024)
+@fault("gemm", lambda p: p.dtype == "f32" and 512 < p.m <= 1024, admitted_by="tf32")
 def a_middle_kernel_uses_tf32(case, p):
     return run(case, w=(case.inputs["w"].view("i4") & -8192).view(F32))
 
@@ -466,7 +466,11 @@ def the_kernel_for_two_choices_adds_them_once(case, p):
     return run(case, ids=ids)
 
 
-@fault("moe", lambda p: p.dtype == "f16" and "w1_scale" not in p.has and p.m <= 16)
+@fault(
+    "moe",
+    lambda p: p.dtype == "f16" and "w1_scale" not in p.has and p.m <= 16,
+    admitted_by="f16_sums",
+)
 def the_second_product_has_an_f16_accumulator(case, p):
     given, y = case.inputs, np.zeros((p.m, p.k), F32)
     for (t, j), e in np.ndenumerate(given["ids"]):
