@@ -222,3 +222,32 @@ def test_rows_that_share_a_draw_fail_in_a_batch_of_three(gate, impl, vectors):
     assert gate("run", file, "--impl", impl(SAMPLER.format("", ""))).verdicts == ["pass"]
     ran = gate("run", file, "--impl", impl(SAMPLER.format("", "ids[:] = ids[0]")))
     assert ran.verdicts == ["fail"] and "rows 1 apart" in ran.out
+
+
+def test_a_slow_sampler_is_judged_on_some_of_the_seeds(gate, impl, vectors):
+    file, slow = vectors("sample/*/edge-top-k/1x4096"), "__import__('time').sleep(0.01)"
+    right, greedy = (
+        gate("run", file, "--impl", impl(SAMPLER.format(change, slow)), "--timeout", "12")
+        for change in ("", "temperature = 0 * temperature")
+    )
+    assert right.verdicts == ["pass"] and "ran without other-seeds" in right.out
+    assert greedy.verdicts == ["fail"] and "64 launches with other seeds" in greedy.out
+
+
+@pytest.mark.parametrize(
+    ("logits", "options", "share"),
+    [
+        ([0, 0, -1e4], {}, 0),
+        ([1, 0, 0], {"temperature": 0.01}, 0),
+        (np.log([6, 3, 1]), {"top_p": 0.9}, 0.1),
+        (np.log([8, 1, 1]), {"top_k": 2}, 0.2),
+    ],
+)
+def test_a_token_that_may_be_cut_is_not_drawn_too_often(logits, options, share):
+    case = inputs(logits, rows=4000, **options)
+    rule, rng = drawn_rule(case), np.random.default_rng(0)
+    ids = rng.choice(3, 4000, p=keeping(case, range(3)))
+    assert rule.judge({"ids": ids}).passed
+    ids[: int(4000 * share) + 8] = 2
+    finding = rule.judge({"ids": ids})
+    assert not finding.passed and "tokens that may be cut got" in finding.detail

@@ -18,6 +18,12 @@ def _grain(tokens: int) -> float:
     return 2.0**-24 * (4 + tokens)
 
 
+def _divergence(share: np.ndarray, due: np.ndarray) -> np.ndarray:
+    """Chernoff: n draws stray so far with a chance of at most exp(-n times this)."""
+    sides = (share, due), (1 - share, 1 - due)
+    return np.asarray(sum(a * np.log(np.maximum(a, 1e-300) / b) for a, b in sides))
+
+
 @dataclass(frozen=True)
 class _Cuts:
     """Which tokens each row must keep, and which it may. Rows repeat, and so do those of `logits`.
@@ -123,7 +129,7 @@ class Filtered(_Cuts):
 class Drawn(_Cuts):
     """Each id may be kept, and the draws are as frequent and as independent as they should be.
 
-    Only draws of tokens that must be kept are counted, so an open cut does not matter.
+    Tokens that may go either way have only an upper limit, so an open cut does not matter.
     """
 
     kind: ClassVar[str] = "drawn"
@@ -152,6 +158,8 @@ class Drawn(_Cuts):
         for row in map(int, np.flatnonzero(self.specified)):
             is_required = self._inside(0, np.array(row), every, x[row])
             own = ids[row::period]
+            if is_required.any() and not is_required[own].all():
+                yield self._excess(row, x[row], is_required, own, surprise)
             if len(tokens := np.flatnonzero(is_required)) < 2 or len(own) < 2:
                 continue
             power = (x[row, tokens].astype(F64) - x[row].max()) / self.temperature[row]
@@ -170,6 +178,27 @@ class Drawn(_Cuts):
         if sizes:
             yield self._repetition(coins, sizes, error, surprise)
 
+    def _excess(
+        self, row: int, x: np.ndarray, is_required: np.ndarray, own: np.ndarray, surprise: float
+    ) -> Finding:
+        """Chernoff's bound on the tokens that may be dropped, as if none of them were.
+
+        It has the chance that `_frequencies` sets aside for the prefix of all tokens.
+        """
+        tokens = np.flatnonzero(self._inside(1, np.array(row), np.arange(len(x)), x))
+        power = np.maximum((x[tokens].astype(F64) - x.max()) / self.temperature[row], -200)
+        error, is_open = self.errors[row, 0] - self.errors[row, 1] * power, ~is_required[tokens]
+        terms, drawn = np.exp(power + np.where(is_open, error, -error)), own[~is_required[own]]
+        due, share = terms[is_open].sum() / terms.sum(), np.array(len(drawn) / len(own))
+        if share <= (most := due + _grain(len(tokens))):
+            return Finding(self.output)
+        limit = surprise + np.log(6 * is_required.sum())
+        used = np.sqrt(max(len(own) * float(_divergence(share, most)), 0) / limit)
+        detail = f"tokens that may be cut got {len(drawn):,} of {len(own):,} draws from this "
+        detail += f"row's copies, want at most about {due * len(own):.4g}; "
+        detail += self._about(x, row, drawn[0])
+        return Finding(self.output, float(used), "its frequency limit", (row,), detail)
+
     def _frequencies(
         self, row: int, tokens: np.ndarray, counts: np.ndarray, p: np.ndarray, errors: np.ndarray,
         surprise: float,
@@ -184,8 +213,7 @@ class Drawn(_Cuts):
             return Finding(self.output)
         share = seen.ravel()[off].clip(max=1)
         near = due.ravel()[off] + slack.ravel()[off] * np.sign(share - due.ravel()[off])
-        sides = (share, near), (1 - share, 1 - near)
-        divergence = np.sum([a * np.log(np.maximum(a, 1e-300) / b) for a, b in sides], axis=0)
+        divergence = _divergence(share, near)
         way, at = divmod(int(off[np.argmax(divergence)]), len(p))
         used = np.sqrt(max(n * divergence.max(), 0) / (surprise + np.log(2 * seen.size)))
         what = f"token {tokens[at]}", f"tokens up to {tokens[at]}", f"the {at + 1:,} likeliest"

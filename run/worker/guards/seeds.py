@@ -13,6 +13,8 @@ from ..call import Launch, Resident
 from .pace import SHARE_OF_TIMEOUT
 from .trial import Trial
 
+_SLOW_SHARE = 1 / 8  # of the launches, for a slow kernel: enough to show one that is greedy
+
 
 def check_other_seeds(trial: Trial) -> None:
     job, kernel, library = trial.job, trial.kernel, trial.library
@@ -20,10 +22,11 @@ def check_other_seeds(trial: Trial) -> None:
         return
     # Far apart, since a kernel may start each row's stream at seed + row.
     seeds = np.random.default_rng(job.params["seed"] % 2**64).choice(2**31, job.other_seeds, False)
-    last_start = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
+    end = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
     with trial.guard(OTHER_SEEDS):
         for number, seed in enumerate(map(int, seeds)):
-            if time.perf_counter() + trial.seconds * (len(seeds) - number) > last_start:
+            ahead = 1 if number < _SLOW_SHARE * len(seeds) else len(seeds) - number
+            if time.perf_counter() + trial.seconds * ahead > end:  # the draws so far are judged
                 raise Unavailable("at the kernel's pace, they would take over a third of --timeout")
             trial.begin(NextLaunch(f"with the seed {seed}"))
             if not number or kernel.prepare or kernel.plan:  # which may take the seed
