@@ -161,3 +161,10 @@ def test_a_missing_extra_an_empty_folder_and_a_lone_prompt_are_refused(gate, tmp
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(GateError, match=r"kernelgate\[models\]"):
         from_model.read("any", None)
+
+
+def test_logits_of_nan_give_no_case(tmp_path):
+    model = tiny_model("llama")
+    model.lm_head.weight.data.fill_(torch.nan)
+    model.save_pretrained(tmp_path)
+    assert not ops_of(from_model.read(str(tmp_path), None)) & {"sample", "filter_logits", "softmax"}

@@ -221,3 +221,29 @@ def test_padding_may_hold_nan():
 def test_a_batch_of_nothing_but_nan_is_refused():
     with pytest.raises(GateError, match="any output would pass"):
         case_from("rmsnorm", x=X * np.nan, weight=WEIGHT, eps=1e-5)
+
+
+def sampler_case(row, top_k=0, seed=1):
+    zeros = np.zeros(256, F32)
+    settings = {"temperature": zeros + 1, "top_p": zeros + 1, "min_p": zeros, "seed": seed}
+    logits = np.tile(np.array(row, F32), (256, 1))
+    return case_from("sample", logits=logits, top_k=np.full(256, top_k, "i4"), **settings)
+
+
+@pytest.mark.parametrize(("logit", "top_k"), [(np.nan, 0), (-np.inf, 0), (0, 2)])
+def test_a_sampler_that_may_draw_any_token_is_refused(logit, top_k):
+    with pytest.raises(GateError, match="any token would pass"):
+        sampler_case([logit] * 5, top_k)
+
+
+@pytest.mark.parametrize("seed", [1.5, "a", 2**70])
+def test_a_seed_is_an_integer(seed):
+    with pytest.raises(GateError, match="sample: seed"):
+        sampler_case([1, 2], seed=seed)
+
+
+def test_a_case_that_is_in_the_file_may_be_added_again(tmp_path):
+    case, path = case_from("rmsnorm", x=X, weight=WEIGHT, eps=1e-5), tmp_path / "mine.h5"
+    save(path, case)
+    save(path, *kernelgate.load(path), case, case_from("softmax", x=X))
+    assert [one.op for one in kernelgate.load(path)] == ["rmsnorm", "softmax"]

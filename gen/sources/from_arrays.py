@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from kernelgate.case import Case
@@ -28,6 +29,11 @@ from ..registry import operations
 
 MOST_BATCH, MOST_ELEMENTS = 1 << 24, 1 << 28  # of an input that arrives with the batch; of any
 _OWN = {"arrays": "a user's own"}
+_KINDS: dict[str, dict[str, click.ParamType[Any]]] = {  # of parameters that no geometry has
+    "sample": {"seed": click.IntRange(-(2**63), 2**64 - 1)},
+    "gated_delta_rule": {"scale": click.FLOAT},
+    "scaled_quant": {"rule": click.Choice(["ceil"])},
+}
 
 
 def case_from(op: str | Operation, /, **inputs_and_parameters: Any) -> Case:
@@ -55,7 +61,7 @@ def case_from(op: str | Operation, /, **inputs_and_parameters: Any) -> Case:
     for name, array in draft.inputs(Draws(0, "")).items():
         digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
     try:
-        return build_case(operation, replace(draft, id=f"{draft.id}/{digest.hexdigest()[:8]}"), 0)
+        return own_case(operation, replace(draft, id=f"{draft.id}/{digest.hexdigest()[:8]}"))
     except Unbounded as error:
         raise GateError(f"{error}; zero any padding that holds NaN or huge values") from error
     except (AssertionError, LookupError, ValueError) as error:
@@ -74,10 +80,11 @@ def _array(name: str, tensor: Any) -> np.ndarray:
 
 def save(path: str | PathLike[str], *cases: Case) -> None:
     """Write cases to a vector file. It replaces only one that `save` wrote."""
-    is_right = not isinstance(path, Case) and cases and all(isinstance(c, Case) for c in cases)
-    require(is_right, "give a path, and then cases")
+    are_cases = cases and all(isinstance(case, Case) for case in cases)
+    require(isinstance(path, str | PathLike) and are_cases, "give a path, and then cases")
     check_vector_target(Path(path), "save", ())
-    write_vectors(Path(path), cases, _OWN)
+    alike = [replace(case, notes=[*case.notes]) for case in cases]  # as those that were loaded
+    write_vectors(Path(path), alike, _OWN)
 
 
 def own_draft(
@@ -91,14 +98,24 @@ def own_draft(
     return Draft(case_id, inputs=lambda _: arrays, params=params, **more)
 
 
+def own_case(operation: Operation, draft: Draft) -> Case:
+    """A sampler's case must tell some token from another."""
+    case = build_case(operation, draft, 0)
+    for rule in case.draw_rules(case.profiles[0]):
+        shape, tokens = case.outputs[rule.output].shape, rule.logits.shape[1]
+        ends = (rule.judge({rule.output: np.full(shape, end)}) for end in (0, tokens - 1))
+        cause = "every row is NaN, masked or wholly tied, so any token would pass"
+        require(not all(one.passed for one in ends), f"{cause}, in case {case.id}")
+    return case
+
+
 def _operation(op: str | Operation) -> Operation:
     if isinstance(op, Operation):
         if id(op) not in _COMPLETED:
             _COMPLETED[id(op)] = op, completed(op)  # the key stays taken while `op` lives
         return _COMPLETED[id(op)][1]
-    require(
-        op in operations(), f"no operation is called {op!r}; there are {', '.join(operations())}"
-    )
+    is_known = isinstance(op, str) and op in operations()
+    require(is_known, f"no operation is called {op!r}; there are {', '.join(operations())}")
     return operations()[op]
 
 
@@ -121,7 +138,7 @@ def _check_names(operation: Operation, given: Mapping[str, Any]) -> None:
 def _parameters(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
     """An option at its default is left out, so that a kernel without it takes the case."""
     signature, geometry = operation.signature, operation.geometry
-    kinds = kinds_of(geometry) if geometry else {}
+    kinds = _KINDS.get(operation.name, {}) | (kinds_of(geometry) if geometry else {})
     params = {name: signature.options[name] for name in signature.params if name not in given}
     for name, value in given.items():
         value = value.item() if getattr(value, "shape", None) == () else value

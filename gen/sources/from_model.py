@@ -16,11 +16,10 @@ from kernelgate.case import Case
 from kernelgate.errors import GateError
 from kernelgate.terminal import count, progress, say
 
-from ..build import build_case
 from ..define.geometry import require
 from ..define.operation import Arrays, Draft
 from ..registry import operations
-from .from_arrays import check_types, own_draft
+from .from_arrays import check_types, own_case, own_draft
 from .source import NEVER_COVERED, Source, labelled
 
 DECODE_STEPS, LONGEST_PROMPT = 4, 2048
@@ -133,7 +132,7 @@ def understood(seen: Any, known: list[Any]) -> tuple[list[Draft], str]:
             operation, reading.inputs, reading.params, seen.stage, hazard=hazard,
             repeated=reading.repeated,
         )  # fmt: skip
-        return draft, build_case(operation, draft, 0)
+        return draft, own_case(operation, draft)
 
     causes, fits = [], list[tuple[float, Any, list[Draft]]]()
     for reading in sorted(seen.readings, key=lambda one: (one.op, one.params) not in known):
