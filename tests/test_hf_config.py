@@ -362,6 +362,82 @@ def test_the_activations_scheme_counts_too(weights, inputs, ops, named):
     assert found == ops and named in left_out
 
 
+def scheme(weights, inputs=None, targets=("Linear",), **more):
+    def spelled(bits, kind, strategy, **own):
+        return {"num_bits": int(bits), "type": kind, "strategy": strategy, **own}
+
+    def of(text):
+        words = text.split()
+        return spelled(*words[:3], **json.loads(" ".join(words[3:]) or "{}"))
+
+    group = {"weights": of(weights), "input_activations": inputs and of(inputs)}
+    groups = {"0": group | {"targets": [*targets]}}
+    usual = {"quant_method": "compressed-tensors", "ignore": ["lm_head"], "config_groups": groups}
+    return usual | more
+
+
+INT4, BLOCKS = '4 int group {"group_size": 32}', '8 float block {"block_structure": [128, 128]}'
+MXFP8 = '8 float group {"group_size": 32}'
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        scheme(MXFP8, MXFP8),
+        scheme('8 int group {"group_size": 128}', "8 int token"),
+        scheme("8 int channel", '8 int token {"symmetric": false}'),
+        scheme('8 int channel {"symmetric": false}', "8 int token"),
+        scheme("8 int channel", "8 float token"),
+        scheme("8 float channel", '8 float group {"group_size": 128}'),
+        scheme(BLOCKS, "8 float token"),
+        scheme(BLOCKS, '8 float group {"group_size": 64}'),
+        scheme('4 float group {"group_size": 128}'),
+        scheme('4 int block {"block_structure": [128, 128]}'),
+        {"load_in_4bit": True},
+        {"bits": 4, "group_size": 64},
+    ],
+)
+def test_a_scheme_that_no_product_has_is_not_taken_for_another(given):
+    _, ops, left_out = quantized(given)
+    assert ops == {"gemm"} and "the quantized products" in left_out
+
+
+@pytest.mark.parametrize(
+    ("given", "ops"),
+    [
+        (scheme(INT4), "int4_gemm"),
+        (scheme(INT4, targets=["re:.*mlp.*"]), "int4_gemm gemm"),
+        (scheme(INT4, ignore=["re:.*(lm_head|self_attn).*"]), "int4_gemm gemm"),
+        (scheme(BLOCKS, '8 float group {"group_size": 128}'), "scaled_gemm scaled_quant"),
+        (scheme("8 float tensor", "8 float token"), "scaled_gemm scaled_quant"),
+        (scheme(INT4, config_groups={}, kv_cache_scheme={"type": "float"}), "gemm"),
+        (FP8 | {"kv_cache_scheme": "static"}, "scaled_gemm scaled_quant"),
+    ],
+)
+def test_a_scheme_is_made_with_nothing_left_out(given, ops):
+    _, found, left_out = quantized(given)
+    assert found == {*ops.split()} and not re.search("quantize|cache", left_out)
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        (scheme(INT4, ignore=[]), "product of the logits"),
+        (scheme(INT4, transform_config={"config_groups": {"u": {}}}), "transform_config"),
+        (scheme(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
+        (scheme(INT4, kv_cache_scheme={"type": "float", "strategy": "attn_head"}), "attn_head"),
+        (FP8 | {"ignored_layers": ["model.layers.0.mlp.experts"]}, "experts that are not quant"),
+    ],
+)
+def test_what_goes_with_a_scheme_is_named(given, named):
+    assert named in quantized(given)[2]
+
+
+def test_a_dynamic_order_is_that_of_groups():
+    given = scheme('4 int group {"group_size": 32, "actorder": "dynamic"}')
+    assert quantized(given)[0]["int4_gemm", "q"].g_idx
+
+
 def test_a_quantized_cache_or_head_is_made_or_named():
     for said in (
         {"kv_cache_scheme": {"num_bits": 8, "type": "float"}},

@@ -1,5 +1,6 @@
 """What a model does to each token alone: norms, projections, experts and sampling."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -126,8 +127,10 @@ def _layers(c: Config) -> Iterator[tuple[str, int, int, bool]]:
 
 def _products(c: Config, q: Quantization) -> Iterator[Part]:
     (op, options, quantizer), exempts_layers = q.product(), q.exempts_layers()
-    if op == "gemm" and q.method not in ("", "mxfp4"):  # that is of the experts alone
-        c.left_out.append(f"the quantized products of {q.method}: gemm is made in their place")
+    spares_products = {"mxfp4": _experts(c), "compressed-tensors": not q.groups}.get(q.method)
+    if op == "gemm" and q.tops and not spares_products:
+        method = q.method or "a method without a name"
+        c.left_out.append(f"the quantized products of {method}: gemm is made in their place")
     if op == "scaled_gemm" and not quantizer:
         c.left_out.append("the quantizer of the activations, with one scale for all of them")
     for label, n, k, bias in _layers(c):
@@ -147,12 +150,11 @@ def _products(c: Config, q: Quantization) -> Iterator[Part]:
 
 def _projections(c: Config) -> Iterator[Part]:
     hidden, q = c.need("hidden_size"), quantization_of(c.values, {})
+    c.left_out.extend(q.beyond())
     schemes = {repr(scheme.product()): scheme for scheme in q.schemes()}
     for number, scheme in enumerate(schemes.values(), 1):  # any layer may be in any of them
         end = f"-scheme{number}" * (number > 1)
         yield from (replace(part, label=part.label + end) for part in _products(c, scheme))
-    if q.first("lm_head") is True:
-        c.left_out.append("the quantized product of the logits: gemm is made in its place")
     plain = {"k": hidden, "dtype": dtype_of(c)}
     if experts := _experts(c):
         for dtype in dict.fromkeys([dtype_of(c), "f32"]):  # many models route in float32
@@ -216,6 +218,8 @@ def _mixture(c: Config) -> Iterator[Part]:
     form = next(filter(None, forms), "plain")
     if any(own != form for own in forms):
         c.left_out.append(f"the experts in {q.method}: moe is made with {form} weights")
+    if form != "plain" and any(re.search(r"\bexperts", name) for name in q.exempt()):
+        c.left_out.append(f"the experts that are not quantized: moe is made with {form} weights")
     dtype = c.architecture.narrow_type or (dtype_of(c) if form == "plain" else q.dtype)
     each = 2 * n * hidden * {"e4m3": 1, "mxfp4": 0.5}.get(form, 4 if dtype == "f32" else 2)
     while experts * each > _MOST_EXPERT_BYTES and experts > 2 * top_k:

@@ -5,7 +5,7 @@ whatever these files name must be a layout that is known.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,11 @@ _OWN_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+# By what shares a scale in the weights, and in the activations. Engines spread one over the rows.
+_GRANULARITIES = {
+    ("tensor", "tensor"): "tensor", ("tensor", "token"): "row", ("channel", "tensor"): "row",
+    ("channel", "token"): "row", ("block", "group"): "block",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Quantization:
         kind = self.first("kv_cache_scheme", "kv_cache_quant_algo")
         if isinstance(kind, dict):
             kind = f"{'fp' if kind.get('type') == 'float' else 'int'}{kind.get('num_bits', 8)}"
+        kind = "fp8" if (self.method, kind) == ("fp8", "static") else kind  # as AutoFP8 writes it
         return str(kind).lower() if kind and kind != "none" else None
 
     def _overrides(self) -> dict[str, Any]:
@@ -91,38 +97,66 @@ class Quantization:
         first, is_fp8 = self.first, self.method == "fp8"
         bits, inputs = 8 if is_fp8 else first("bits", "num_bits"), first("input_activations")
         is_float = is_fp8 or first("type") == "float"
-        of_inputs = next(iter(_objects(inputs)), {})
-        if self.unknown or not self.method or of_inputs.get("num_bits", bits) != bits:
+        of_inputs, of_weights = next(iter(_objects(inputs)), {}), first("strategy")
+        own = {"num_bits": bits, "type": first("type")}
+        is_mixed = any(of_inputs.get(key, value) != value for key, value in own.items())
+        if self.unknown or not self.method or is_mixed or of_inputs.get("symmetric") is False:
             return "gemm", {}, {}
-        if bits == 4 and is_float:
+        if bits == 4 and is_float and first("group_size") in (16, 32):
             is_nv = first("group_size") == 16
             format = {"format": "nvfp4" if is_nv else "mxfp4"}
             options = format | {"alpha": is_nv, "dtype": "e2m1" if inputs else self.dtype}
             return "fp4_gemm", options, format | {"global_scale": is_nv} if inputs else {}
-        if bits == 4 and not inputs:
+        if bits == 4 and not (inputs or is_float or of_weights == "block"):
             packing = "awq" if self.method == "awq" or first("symmetric") is False else "gptq"
-            options = {"group": first("group_size") or (-1 if first("strategy") else 128)}
-            options["g_idx"] = bool(first("desc_act")) or first("actorder") in ("group", True)
+            options = {"group": first("group_size") or (-1 if of_weights else 128)}
+            is_reordered = first("desc_act") or first("actorder") in ("group", "dynamic", True)
+            options["g_idx"] = bool(is_reordered)
             return "int4_gemm", options | {"packing": packing, "dtype": self.dtype}, {}
-        if not (is_fp8 or (bits == 8 and inputs)):
-            return "gemm", {}, {}
         has_blocks = first("weight_block_size", "block_structure")
+        weights = "block" if has_blocks else of_weights or "tensor"
+        usual = {"block": "group", "channel": "token"}.get(str(weights), "tensor")
+        pair = str(weights), str(of_inputs.get("strategy") or usual)
+        is_odd = first("symmetric") is False or of_inputs.get("group_size") not in (None, -1, 128)
+        if not (is_fp8 or (bits == 8 and inputs)) or is_odd or pair not in _GRANULARITIES:
+            return "gemm", {}, {}
         options = {"dtype": "e4m3" if is_float else "i8", "out_dtype": self.dtype}
-        if not has_blocks and first("strategy") != "channel":
-            return "scaled_gemm", options | {"granularity": "tensor"}, {}
-        options["granularity"] = "block" if has_blocks else "row"
-        if of_inputs.get("strategy") == "tensor":  # which an engine spreads over the rows
+        options["granularity"] = _GRANULARITIES[pair]
+        if pair[1] == "tensor":
             return "scaled_gemm", options, {}
         quantizer = {"format": "e4m3" if is_float else "int8", "group": 128 if has_blocks else -1}
         return "scaled_gemm", options, quantizer | {"ceil": first("scale_fmt") == "ue8m0"}
 
+    def _names(self, *keys: str) -> list[str]:
+        """Of layers, or patterns for them, each alternative apart."""
+        names = (name for one in self.said(*keys) if isinstance(one, list) for name in one)
+        return [part for name in names for part in str(name).split("|")]
+
+    def exempt(self) -> list[str]:
+        keys = "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
+        return self._names(*keys) + [one for one in self._overrides() if one.startswith("-:")]
+
     def exempts_layers(self) -> bool:
         """Besides those that every tool leaves as they are."""
-        lists = self.said("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
         usual = r"lm_head|embed|norm|gate\W*$|router|vis|multi_modal|conv1d"
-        names = [name for one in lists if isinstance(one, list) for name in one]
-        names += [pattern for pattern in self._overrides() if pattern.startswith("-:")]
-        return any(not re.search(usual, str(name)) for name in names)
+        chosen = self._names("targets", "modules_in_block_to_quantize")
+        is_choosy = bool(chosen) and "Linear" not in chosen
+        return is_choosy or any(not re.search(usual, name) for name in self.exempt())
+
+    def beyond(self) -> Iterator[str]:
+        """What no operation expresses, besides the layers' products."""
+        targets = self._names("targets")
+        has_head = "Linear" in targets and "lm_head" not in str(self.exempt())
+        if has_head or "lm_head" in str(targets) or self.first("lm_head") is True:
+            yield "the quantized product of the logits: gemm is made in its place"
+        if self.first("transform_config"):
+            yield "transform_config: the rotations around the products"
+        for sparsity in _objects(self.first("sparsity_config")):
+            if sparsity.get("format", "dense") != "dense":
+                yield "sparsity_config: the products are made with dense weights"
+        for cache in _objects(self.first("kv_cache_scheme")):
+            if (strategy := cache.get("strategy") or "tensor") != "tensor":
+                yield f"the cache's scales by {strategy}: it is made with one for all"
 
 
 def _json(path: Path) -> dict[str, Any]:
