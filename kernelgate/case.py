@@ -67,8 +67,9 @@ class Case:
 
     @cached_property
     def inputs(self) -> dict[str, np.ndarray]:
-        """The inputs at full size."""
-        return {name: tiled.whole() for name, tiled in self.tiles.items()}
+        """The inputs at full size. They are copies, since a kernel may work in place."""
+        wholes = ((name, tiled.tile, tiled.whole()) for name, tiled in self.tiles.items())
+        return {name: whole.copy() if whole is tile else whole for name, tile, whole in wholes}
 
     @property
     def unspecified(self) -> dict[str, Tiled]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # the worker is started before NumPy is imported
 LARGE_ELEMENTS = 1 << 27  # a case with more needs the device's memory as a huge batch does
 OTHER_SEEDS = "other-seeds"
 _POOLED_DRAWS = 512  # enough to show that one token of a dozen is never drawn
+_FEW_ROWS = 8
 
 # The guards in the order in which they run. Workers can share a case by these parts.
 Part = Literal["own size", "huge", "streams"]
@@ -88,9 +89,9 @@ def job_for(case: "Case", kernel: int = 0) -> Job:
 
 
 def _other_seeds(case: "Case") -> int:
-    """For a sampler's batch of a few copies of one row."""
+    """For a sampler's batch of a few copies of one row, or of a few rows."""
     for rule in case.draw_rules(case.profiles[0]):
-        (rows,) = case.outputs[rule.output].shape
-        if len(rule.specified) == 1 and 0 < rows < _POOLED_DRAWS:
-            return math.ceil(_POOLED_DRAWS / rows)
+        (rows,), period = case.outputs[rule.output].shape, len(rule.specified)
+        if 0 < rows < (_POOLED_DRAWS if period == 1 else _FEW_ROWS) and rows % period == 0:
+            return math.ceil(_POOLED_DRAWS * period / rows)
     return 0

@@ -23,6 +23,7 @@ from .verdict import Finished
 _NUMBERS = re.compile(r"\[[^\]]*\]|(?<![a-z\d])[-+]?(0x[\da-f]+|\d[\d,.e+-]*|nan\b|inf\b)( \w+)?")
 _MADE_UP = re.compile(r"(?<!\w)/\S+|\b(?=[a-f]*\d)[\da-f]{8,}\b")  # paths, and digests
 _GOT_WANT = re.compile(r"got (\S+), want ([-+]?(?:\d\S*|nan|inf))( for|$)")
+_DRAWS = re.compile(r"its (frequency|variety|independence) limit")
 _GAIN = re.compile(r"a constant gain: they are (\S+) times")
 _SLIGHT = 2.0**-21  # about the least share of its value that a bound is
 _ROUNDING = 0.01  # of a value, in the coarsest type
@@ -77,6 +78,8 @@ def without_numbers(line: str) -> str:
 
 def symptom_of(failure: Finished) -> Symptom:
     result, entry = failure.result, failure.task.entry
+    if _DRAWS.search(result.lines[0]):  # chance decides which of their tests fails worst
+        return Symptom((result.verdict, "draws"))
     if not (failure.wrong and result.error_map):
         return Symptom((result.verdict, without_numbers(result.lines[0])))
     headline, text = result.lines[0], "\n".join(result.lines[1:])

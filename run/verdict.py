@@ -125,8 +125,15 @@ def _culprit(case: Case, result: Result, outcome: Outcome) -> Outputs:
 def _passes_in(case: Case, profile: str, outcome: Outcome) -> list[str]:
     """A judgement speaks for one launch. The case needs them all to pass, and the guards too."""
     others = [] if outcome.verdict else [other for other in case.profiles if other != profile]
-    others = [one for one in others if not _pooled_fault(case, one, outcome.draws)]
-    return [one for one in others if all(case.judge_tiled(got, one) for got in outcome.outputs)]
+    return [other for other in others if not _fault_in(case, other, outcome)]
+
+
+def _fault_in(case: Case, profile: str, outcome: Outcome) -> str | None:
+    """The first in any launch, or in their pooled draws."""
+    for outputs in outcome.outputs:
+        if not (judgement := case.judge_tiled(outputs, profile)):
+            return judgement.lines[0]
+    return next(iter(_pooled_fault(case, profile, outcome.draws)), None)
 
 
 def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Finished:
@@ -153,11 +160,9 @@ def _result_of(task: Task, result: Result, case: Case, outcome: Outcome) -> Fini
         return Finished(task, result)
     if lines := _pooled_fault(case, result.profile, outcome.draws):
         return Finished(task, replace(result, verdict="fail", lines=lines))
-    for outputs in outcome.outputs if task.old_profile in case.rules else ():
-        if not (judgement := case.judge_tiled(outputs, str(task.old_profile))):
-            headline = f"it no longer passes in profile {task.old_profile!r}, as in the baseline"
-            lines = [headline, judgement.lines[0]]
-            return Finished(task, replace(result, verdict="fail", lines=lines))
+    if (old := task.old_profile or "") in case.rules and (fault := _fault_in(case, old, outcome)):
+        lines = [f"it no longer passes in profile {old!r}, as in the baseline", fault]
+        return Finished(task, replace(result, verdict="fail", lines=lines))
     trivial = is_trivial(case, outcome.outputs[0])
     return Finished(task, replace(result, verdict="pass", is_trivial=trivial))
 

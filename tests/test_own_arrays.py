@@ -247,3 +247,12 @@ def test_a_case_that_is_in_the_file_may_be_added_again(tmp_path):
     save(path, case)
     save(path, *kernelgate.load(path), case, case_from("softmax", x=X))
     assert [one.op for one in kernelgate.load(path)] == ["rmsnorm", "softmax"]
+
+
+def test_a_kernel_that_works_in_place_does_not_change_what_is_saved(gate, tmp_path):
+    case = case_from("rmsnorm", x=X, weight=WEIGHT, eps=0.25)
+    x = case.inputs["x"]
+    x[:] = normed(x, WEIGHT, F32.type(0.25))
+    case.check(y=x)
+    save(tmp_path / "mine.h5", case)
+    assert gate("run", "mine.h5", "--impl", "cpu").verdicts == ["pass"]

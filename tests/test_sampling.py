@@ -251,3 +251,10 @@ def test_a_token_that_may_be_cut_is_not_drawn_too_often(logits, options, share):
     ids[: int(4000 * share) + 8] = 2
     finding = rule.judge({"ids": ids})
     assert not finding.passed and "tokens that may be cut got" in finding.detail
+
+
+@pytest.mark.parametrize("name", ["", "logits", "temperature", "top_k", "top_p", "min_p"])
+def test_each_of_a_few_rows_has_its_own_inputs(gate, impl, vectors, name):
+    file, change = vectors("sample/f32/few-rows/*"), name and f"{name} = {name}[[0] * len({name})]"
+    ran = gate("run", file, "--impl", impl(SAMPLER.format(change, "")))
+    assert set(ran.verdicts) <= {"pass", "fail"} and ("fail" in ran.verdicts) == bool(name)

@@ -265,6 +265,13 @@ def _pooled(types: Sequence[np.dtype], n: int, rows: int) -> Iterator[Rows]:
             yield Rows(f"{prefix}-{name}", kind, dtype, n, [setting], rows, stored=1)
 
 
+def _few_rows() -> Iterator[Rows]:
+    own = "Each row of a small batch has its own logits and settings.", KINDS["leaders"][1]
+    settings = S(1, 40, 0.95), S(2.5, 12, 0.55), S(0.5, 0, 1, 0.3), S(0)
+    for dtype, rows, n in (F32, 2, 4096), (F32, 3, 1001), (BF16, 4, 20000), (BF16, 2, 151936):
+        yield Rows("few-rows", own, dtype, n, settings[:rows], rows, stored=rows)
+
+
 def filter_drafts() -> Iterator[Draft]:
     for dtype in TYPES:
         basic = "Two tokens of 0.6 and 0.4: the temperature comes first.", lambda v: -0.4 * v.column
@@ -280,6 +287,7 @@ def sample_drafts() -> Iterator[Draft]:
         *(own for dtype in TYPES for own in _few_copies(dtype)),
         *(own for n in (4096, 20000, 151936) for own in _pooled(TYPES, n, 512)),
         *(own for rows, n in _SMALL_BATCHES for own in _pooled(TYPES[::-1], n, rows)),
+        *_few_rows(),
         *(Rows("coin", coin, dtype, 2, [S()], 140000, stored=1) for dtype in TYPES),
         Rows("rare", _RARE, F32, 4, [S()], _MOST_ROWS, stored=1),
     ]
