@@ -1,6 +1,5 @@
 """CuPy arrays on a CUDA GPU. CuPy has no fp8 or fp4 arrays, so those are uint8."""
 
-import ctypes
 import itertools
 import math
 from collections.abc import Callable
@@ -31,7 +30,7 @@ IMMUTABLE = False
 OutOfMemory = cupy.cuda.memory.OutOfMemoryError
 _MOST_AXES, _SEGMENT = 6, 256  # as in cupy.cu
 _WARPS_A_BLOCK, _MOST_BLOCKS = 8, 8192
-_COPIED_BYTES = 1 << 20
+_STAGED_BYTES = 1 << 20
 
 
 @cache
@@ -54,24 +53,38 @@ def fenced(nbytes: int) -> cupy.ndarray:
 
 
 @cache
-def _filled(byte: int) -> cupy.cuda.PinnedMemoryPointer:
-    ctypes.memset((host := cupy.cuda.alloc_pinned_memory(_COPIED_BYTES)).ptr, byte, _COPIED_BYTES)
-    return host
+def _staging() -> np.ndarray:
+    """Two rows of pinned memory, longer than any that is copied."""
+    nbytes = _STAGED_BYTES + 2 * _SEGMENT
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), U8, nbytes).reshape(2, -1)
+
+
+def _can_stage(array: cupy.ndarray) -> bool:
+    """Not on a side stream, where the guards queue work behind a stall."""
+    fits = 0 < array.nbytes <= _STAGED_BYTES and array.nbytes % 2 == 0
+    return fits and not cupy.cuda.get_current_stream().ptr
+
+
+def _stage(array: cupy.ndarray, halves: np.ndarray | int) -> None:
+    """On a shared GPU, a memset or a small plain copy waits for the process's turn, as a kernel
+    does. A copy of rows with a gap between them goes to a copy engine, which does not."""
+    rows, half, runtime = _staging(), array.nbytes // 2, cupy.cuda.runtime
+    rows[:, :half] = halves
+    source = rows.ctypes.data, rows.strides[0]
+    runtime.memcpy2D(array.data.ptr, half, *source, half, 2, runtime.memcpyHostToDevice)
 
 
 def fill(array: cupy.ndarray, byte: int) -> None:
-    """A memset is a kernel. On a shared GPU it waits for the process's turn, and a copy does not.
-
-    On a side stream the guards queue fills behind a stall, where a copy could hold up others.
-    """
-    if array.nbytes <= _COPIED_BYTES and not cupy.cuda.get_current_stream().ptr:
-        array.data.copy_from_host_async(_filled(byte).ptr, array.nbytes)
+    if _can_stage(array):
+        _stage(array, byte)
     else:
         array.data.memset_async(byte, array.nbytes)
 
 
 def upload(array: cupy.ndarray, host: np.ndarray) -> None:
-    if host.size:
+    if _can_stage(array):
+        _stage(array, host.reshape(2, -1))
+    elif host.size:
         array.set(host)
 
 
