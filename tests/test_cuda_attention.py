@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from impls.gpus import GPUS
 
-from kernelgate.kernels.cuda.attention.plan import Shape, choose, widened
+from kernelgate.kernels.cuda.attention.plan import Shape, choose, needs_counter, widened
 
 # It lets the next kernel start, and only much later writes that kernel's indices.
 LATE_WRITER = """extern "C" __global__ void write_late(int* to, const int* from) {
@@ -57,6 +57,22 @@ def test_splits_fill_the_gpu_and_allow_for_one_long_sequence():
     assert 8 * alone.usual_splits >= 0.9 * gpu.multiprocessors
     assert full.splits == 1
     assert uneven.splits >= 8 and uneven.splits > uneven.usual_splits
+
+
+def test_tiles_are_folded_only_if_each_has_a_block_of_its_own():
+    assert choose(shape_of(512, 1, 512), GPUS[90]).is_folded
+    assert not choose(shape_of(1024, 1, 1024), GPUS[90]).is_folded
+    assert not choose(shape_of(512, 1, 512, window=128), GPUS[90]).is_folded
+    assert not choose(shape_of(512, 1, 512), GPUS[80]).is_folded
+
+
+@pytest.mark.parametrize("sequences", [1, 2, 9])
+def test_hopper_has_a_counter_for_more_than_two_rounds(sequences):
+    gpu = GPUS[90]
+    for tokens in range(100, 3000, 50):
+        plan = choose(shape := shape_of(tokens, sequences, tokens), gpu)
+        rounds = plan.tiles * shape.kv_heads * plan.splits / gpu.multiprocessors
+        assert rounds > 1 if needs_counter(shape, plan, gpu) else rounds <= 2
 
 
 def test_a_cache_is_widened_only_for_long_prompts_and_within_a_gibibyte():

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import cupy
@@ -17,11 +18,12 @@ from ..runtime.launch import gpu, launch
 from ..runtime.tensor_map import swizzled_rows_map
 from ..runtime.type_names import TYPE_NAMES
 from .merge import merge_splits
-from .plan import PLAIN_COLUMNS, PLAIN_WARPS, Plan, Shape, choose, widened
+from .plan import PLAIN_COLUMNS, PLAIN_WARPS, Plan, Shape, choose, needs_counter, widened
 
 _NO_WINDOW = 1 << 30
 _WIDEN_WARPS = 4
 Layout = tuple[tuple[int, ...], np.dtype]  # of a tensor in the scratch
+_COUNTER: Layout = (1,), np.dtype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Call:
     window: int | None = None
     softcap: float | None = None
     is_latent: bool = False
+    follows_widening: bool = False
 
     @property
     def rows(self) -> int:
@@ -93,7 +96,9 @@ class Call:
         shape, copies = self.shape, []
         if wide := widened(shape, gpu()):
             shape, copies = wide, self._copies(wide)
-        return sum(map(_bytes, copies + self._parts(choose(shape, gpu()))))
+        plan = choose(shape, gpu())
+        counters = [_COUNTER] * needs_counter(shape, plan, gpu())
+        return sum(map(_bytes, copies + self._parts(plan) + counters))
 
     def run(self, scratch: cupy.ndarray) -> None:
         if self.is_empty:
@@ -103,13 +108,13 @@ class Call:
             problem = self._problem(choose(self.shape, gpu()), self.out, self.lse)
             grid, name = (wide.page // _WIDEN_WARPS, wide.sequences), f"widen<{wide.dtype}>"
             copy = problem, k, v, table, wide.page
-            launch("attention/widen.cu", name, grid, 32 * _WIDEN_WARPS, *copy, overlap=True)
-            replace(self, k=k, v=v, page_table=table).run(rest)
+            launch("attention/widen.cu", name, grid, 32 * _WIDEN_WARPS, *copy)
+            replace(self, k=k, v=v, page_table=table, follows_widening=True).run(rest)
         elif (plan := choose(self.shape, gpu())).splits == 1:
-            self._attend(plan, self.out, self.lse)
+            self._attend(plan, scratch, self.out, self.lse)
         else:
-            (parts, part_lse), _ = _carved(scratch, self._parts(plan))
-            self._attend(plan, parts, part_lse)
+            (parts, part_lse), rest = _carved(scratch, self._parts(plan))
+            self._attend(plan, rest, parts, part_lse)
             merge_splits(parts, part_lse, self.out, self.lse)
 
     def _copies(self, wide: Shape) -> list[Layout]:
@@ -129,9 +134,10 @@ class Call:
         divisors = *_divisor(shape.group), *_divisor(shape.page or 1)
         sizes = self.rows, *divisors, shape.sequences, shape.kv_heads, shape.dim, shape.value_dim
         layout = self.v.shape[-1], len(self.k) * shape.has_mask, self.pages[1]
-        integers = *sizes, *layout, shape.is_e4m3, bool(self.causal), shape.window, *plan[:-1]
+        planned = *chain(*map(_divisor, plan[:3])), *plan[3:-1]
+        integers = *sizes, *layout, shape.is_e4m3, bool(self.causal), shape.window, *planned
         fields = *map(_address, (*inputs, out, lse)), *integers, self.scale, self.softcap or 0
-        return np.void(struct.pack("13P23I2f", *fields))
+        return np.void(struct.pack("13P30I2f", *fields))
 
     def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> np.void:
         if not box_keys:
@@ -139,17 +145,23 @@ class Call:
         pitch = self.shape.kv_heads * tensor.shape[-1] * tensor.itemsize
         return swizzled_rows_map(tensor.data.ptr, tensor.nbytes // pitch, pitch, pitch, box_keys)
 
-    def _attend(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> None:
+    def _attend(
+        self, plan: Plan, scratch: cupy.ndarray, out: cupy.ndarray, lse: cupy.ndarray | None
+    ) -> None:
         kernel, pieces = plan.kernel, plan.tiles * self.shape.kv_heads * plan.splits
-        arguments = [self._problem(plan, out, lse)]
+        arguments: list[Any] = [self._problem(plan, out, lse)]
+        counter, overlap = None, self.follows_widening  # a call's first launch gains nothing by it
         grid: int | tuple[int, int] = pieces
         if kernel.file == "attention/hopper.cu":
             grid = min(pieces, gpu().multiprocessors)
-            arguments += [self._tensor_map(x, plan.box_keys) for x in (self.k, self.v)]
+            if needs_counter(self.shape, plan, gpu()):
+                launch(kernel.file, "clear_counter", 1, 32, scratch, overlap=overlap)
+                counter, overlap = scratch, True
+            arguments += [counter, *(self._tensor_map(x, plan.box_keys) for x in (self.k, self.v))]
         elif kernel.file == "attention/plain.cu":
             grid = ceil_div(pieces, PLAIN_WARPS), ceil_div(self.shape.value_dim, PLAIN_COLUMNS)
         block = kernel.file, kernel.name, grid, kernel.threads
-        launch(*block, *arguments, shared_bytes=kernel.shared_bytes, overlap=True)
+        launch(*block, *arguments, shared_bytes=kernel.shared_bytes, overlap=overlap)
 
 
 def _address(tensor: cupy.ndarray | None) -> int:

@@ -2,13 +2,15 @@
 //
 //   warpgroup 2 finds the work, and fetches q, k and v into rings of stages
 //   warpgroups 0 and 1 have 64 rows each. One runs its softmax while the other has the tensor
-//     cores, and each starts q·k of a step before it sums the values of the step before
+//     cores, and each starts q·k of a step before it sums the values of the step before. After the
+//     first step, a softmax takes a maximum only if its weights came out too large without
 //
 // With LATENT a key holds its value, which is too wide for one warpgroup's registers. Both then
 // have the same 64 rows and half the columns, and warpgroup 0 posts its weights to warpgroup 1.
 //
 // compile-check: attend_on_hopper<BFloat16, 128, 128, 128, 3, 0>
 // compile-check: attend_on_hopper<Half, 576, 512, 64, 2, 1>
+// compile-check: clear_counter
 #include "../include/bulk_copy.cuh"
 #include "../include/tensor_map.cuh"
 #include "../include/wgmma16.cuh"
@@ -46,14 +48,8 @@ INLINE void pass_turn(int warpgroup) {
   warpgroup ? arrive_threads(1, 2 * WARPGROUP) : arrive_threads(2, 2 * WARPGROUP);
 }
 
-// A block's piece in each round. Rounds go back and forth, which evens out the falling sizes.
-INLINE u32 number_in(u32 round) {
-  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-}
-
 template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipeline {
   static constexpr int ROWS = LATENT ? 64 : 128, COLUMNS = LATENT ? DV / 2 : DV;
-  static constexpr bool HOLDS_Q = D <= 128;
   using Queries = Tile<ROWS, 2 * D, 4>;
   using KeyTile = Tile<KEYS, 2 * D, 4>;
   using ValueTile = Tile<KEYS, 2 * DV, 4>;
@@ -64,12 +60,15 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
   char stages[STAGES][KeyTile::BYTES + (LATENT ? 0 : ValueTile::BYTES)];
   uint4 posted_weights[KEYS / 16][LATENT ? WARPGROUP : 1];
   Factors posted_factors[WARPGROUP / 4];
-  Work work;  // travels with the queries; it has no rows after the last
+  Work work;  // its place is free when that of the queries is; it has no rows after the last
+  Barrier has_work;
+  u32 drawn;  // from the counter
   Ring<1> query_ring, post_ring;
   Ring<STAGES> key_ring, value_ring;
 
   INLINE void init() {
-    query_ring.init(WARPGROUP + 1, 2 * WARPGROUP);
+    has_work.init(1);
+    query_ring.init(WARPGROUP, 2 * WARPGROUP);
     key_ring.init(WARPGROUP, 8);
     value_ring.init(WARPGROUP, 8);
     post_ring.init(WARPGROUP, WARPGROUP);
@@ -139,23 +138,38 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     widen<KeyTile>(keys_at(turn), key_ring.filled(turn));
   }
 
-  INLINE void produce(const Problem& p, const TensorMap& k_map, const TensorMap& v_map) {
+  // The piece after `number`. Blocks draw them from the counter as they become free. Without one
+  // there are at most two rounds, and the second goes backwards, which evens out the falling sizes.
+  INLINE u32 next_number(u32 number, u32* counter) {
+    if (!counter) return number < gridDim.x ? 2 * gridDim.x - 1 - number : ~0u;
+    sync_threads(3, WARPGROUP);
+    if (threadIdx.x % WARPGROUP == 0) drawn = gridDim.x + atomicInc(counter, ~0u);
+    sync_threads(3, WARPGROUP);
+    return uniform(drawn);
+  }
+
+  INLINE void produce(const Problem& p, u32* counter, const TensorMap& k_map,
+                      const TensorMap& v_map) {
     keep_registers<40>();
     const u32 items = p.tiles * p.kv_heads * p.splits;
     u32 piece = 0, turn = 0;
-    for (u32 round = 0;; ++round) {
-      const bool is_over = number_in(round) >= items;
+    for (u32 number = blockIdx.x;; number = next_number(number, counter)) {
+      const bool is_over = number >= items;
       Work w{};
-      if (!is_over) w = find_work<ROWS, KEYS>(p, Item(p, number_in(round)));
+      if (!is_over) w = find_work<ROWS, KEYS>(p, Item(p, number));
+      if (number == blockIdx.x) sync_threads(0, 3 * WARPGROUP);  // the barriers are set up
       if (w.rows <= 0 && !is_over) continue;
+      // The mask hides the sequence's later keys, and with them the last step too goes in boxes.
+      if (p.box_keys) w.keys.end = min(w.start + w.steps * KEYS, w.kv_len);
       Place place = w.look_up(p, w.start + KeyTile::own_row());
       query_ring.wait_until_empty(piece);
-      if (threadIdx.x % WARPGROUP == 0) work = w, query_ring.filled(piece).arrive();
+      if (threadIdx.x % WARPGROUP == 0) work = w, has_work.arrive();
+      if (is_over) break;
+      const int row = Queries::own_row() + Queries::own_row() / 64 * rows_between_halves(w);
       if (w.steps)
         Queries::gather(shared_address(queries), p.q, 2 * p.dim, 2 * p.dim,
-                        Queries::spread(w.q_row(p, Queries::own_row())));
+                        Queries::spread(w.q_row(p, row)));
       arrive_after_copies(query_ring.filled(piece++));
-      if (is_over) break;
 
       const bool is_e4m3 = !LATENT && p.is_e4m3;
       for (int step = 0; step < w.steps + is_e4m3; ++step) {
@@ -187,20 +201,17 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     if (!is_fenced) publish_to_copy_engine();  // wgmma reads through the same proxy
   }
 
-  INLINE void start_scores(float (&s)[KEYS / 2], const u32 (&q)[D / 16][4], int first_row,
-                           u32 turn) {
-    const u64 a = swizzled_rows(shared_address(queries) + first_row * 128, 0);
-    const u64 b = swizzled_rows(keys_at(turn), 0);
+  INLINE void start_scores(float (&s)[KEYS / 2], int first_row, u32 turn) {
+    u32 own_rows = shared_address(queries) + first_row * 128;
+    if constexpr (D > 128) asm volatile("" : "+r"(own_rows));  // or its descriptors spill
+    const u64 a = swizzled_rows(own_rows, 0), b = swizzled_rows(keys_at(turn), 0);
     wgmma_begin();
 #pragma unroll
     for (int k = 0; k < D / 16; ++k) {
       u64 keys = b + (k / 4 * KeyTile::PANEL_BYTES + k % 4 * 32) / 16;
-      auto multiply = [&](const auto& left) {
-        if (k == 0) wgmma<T, false, false>(s, left, keys);
-        else wgmma<T>(s, left, keys);
-      };
-      if constexpr (HOLDS_Q) multiply(q[k]);
-      else multiply(a + (k / 4 * Queries::PANEL_BYTES + k % 4 * 32) / 16);
+      u64 rows = a + (k / 4 * Queries::PANEL_BYTES + k % 4 * 32) / 16;
+      if (k == 0) wgmma<T, false, false>(s, rows, keys);
+      else wgmma<T>(s, rows, keys);
     }
     wgmma_commit();
   }
@@ -236,55 +247,53 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     return factors;
   }
 
-  // A piece's steps when each warpgroup has rows of its own.
+  // A piece's steps when each warpgroup has rows of its own. Warpgroup 0 has the earlier rows, and
+  // takes only the first `common` steps.
   INLINE Factors in_turns(const Problem& p, const Work& w, int warpgroup, u32 piece, u32 turn,
-                          Softmax<T, false>& softmax, Sums& sums) {
-    u32 q[D / 16][4];
-    if constexpr (HOLDS_Q) {
-#pragma unroll
-      for (int k = 0; k < D / 16; ++k) {
-        u32 at =
-            Queries::offset(threadIdx.x / 32 * 16 + threadIdx.x % 16, 2 * k + lane_index() / 16);
-        load_matrices(q[k], shared_address(queries) + at);
-      }
-    }
-    if (HOLDS_Q || w.steps == 0) query_ring.release(piece);
-    if (w.steps == 0) return softmax.finish(p, w.split, true);
+                          int common, Softmax<T, false>& softmax, Sums& sums) {
+    if (w.steps == 0) return query_ring.release(piece), softmax.finish(p, w.split, true);
 
     float s[KEYS / 2];
     Weights weights;
-    auto weigh = [&](int step) {
+    const int steps = warpgroup ? w.steps : common;
+    auto prepare = [&](int step) {
       pin(s);
       release(key_ring, turn);
-      if (!HOLDS_Q && step == w.steps - 1) query_ring.release(piece);
-      return softmax.weigh(p, s, w.start + step * KEYS);
+      if (step == steps - 1) query_ring.release(piece);
+      return softmax.prepare(p, s, w.start + step * KEYS);
     };
     await(key_ring, turn, is_boxed(p, w, 0));
-    start_scores(s, q, 64 * warpgroup, turn);
+    wait_for_turn(warpgroup);
+    start_scores(s, 64 * warpgroup, turn);
+    pass_turn(warpgroup);
     wgmma_wait<0>();
-    weigh(0);
+    softmax.weigh(s, prepare(0));
     await(value_ring, turn, is_boxed(p, w, 0));
     round_weights<T>(weights, s);
 
-    for (int step = 1; step < w.steps; ++step) {
+    for (int step = 1; step < steps; ++step) {
       await(key_ring, ++turn, is_boxed(p, w, step));
-      wait_for_turn(warpgroup);
+      if (step < common) wait_for_turn(warpgroup);
       pin(sums);
-      start_scores(s, q, 64 * warpgroup, turn);
+      start_scores(s, 64 * warpgroup, turn);
       start_sums(sums, weights, 0, turn - 1);
-      pass_turn(warpgroup);
+      if (step < common) pass_turn(warpgroup);
       wgmma_wait<1>();
-      Factors shrink = weigh(step);
-      pin(s);
+      const float unit = prepare(step);
       await(value_ring, turn, is_boxed(p, w, step));  // for the next step
       wgmma_wait<0>();
-      pin(sums), pin(s);
+      pin(sums);
       release(value_ring, turn - 1);
-      round_weights<T>(weights, s);
-      rescale(sums, shrink);
+      const bool is_weighed = softmax.try_weighing(weights, s, unit);
+      if (!is_weighed) {
+        pin(s);
+        rescale(sums, softmax.weigh(s, unit));
+        round_weights<T>(weights, s);
+      }
     }
     pin(sums);
     start_sums(sums, weights, 0, turn);
+    asm volatile("" : "+r"(softmax.q_row[0]), "+r"(softmax.q_row[1]));  // or lse's addresses spill
     Factors factors = softmax.finish(p, w.split, true);
     wgmma_wait<0>();
     pin(sums);
@@ -303,11 +312,11 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
       Factors shrink;
       if (warpgroup == 0) {
         float s[KEYS / 2] = {};
-        start_scores(s, {}, 0, turn);
+        start_scores(s, 0, turn);
         wgmma_wait<0>();
         pin(s);
         if (step == w.steps - 1) query_ring.release(piece);
-        shrink = softmax.weigh(p, s, w.start + step * KEYS);
+        shrink = softmax.weigh(s, softmax.prepare(p, s, w.start + step * KEYS));
         round_weights<T>(weights, s);
         post(turn + piece, weights, shrink);
       } else {
@@ -328,39 +337,55 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
 
   INLINE void consume(const Problem& p, int warpgroup) {
     const float scale = product_scale(p);
-    if (!LATENT && warpgroup == 1) pass_turn(1);  // warpgroup 0 goes first
+    if (!LATENT && warpgroup == 0) pass_turn(0);  // the later rows go first
     for (u32 piece = 0, turn = 0;; ++piece) {
-      await(query_ring, piece, HOLDS_Q);
+      has_work.wait(piece % 2);
       Work w = work;
       if (uniform(w.rows) == 0) break;
       w.steps = uniform(w.steps);
-      Softmax<T, false> softmax(p, w, threadIdx.x / 32 * 16 % ROWS, scale);
+      const int first_row = threadIdx.x / 32 * 16 % ROWS + warpgroup * rows_between_halves(w);
+      Softmax<T, false> softmax(p, w, first_row, scale);
+      const int needed = (w.seen_by(p, 63).end - w.start + KEYS - 1) / KEYS;
+      const int common = LATENT ? w.steps : uniform(min(max(needed, 1), w.steps));
       Sums sums = {};
+      await(query_ring, piece, false);
       Factors factors;
       if constexpr (LATENT) factors = side_by_side(p, w, warpgroup, piece, turn, softmax, sums);
-      else factors = in_turns(p, w, warpgroup, piece, turn, softmax, sums);
+      else factors = in_turns(p, w, warpgroup, piece, turn, common, softmax, sums);
       if (w.steps || w.split == 0)
         store_rows<T>(p, w.split, softmax.q_row, LATENT * warpgroup * COLUMNS, sums, factors);
+      // The producer counts on both warpgroups to release every stage.
+      for (int step = common; warpgroup == 0 && step < w.steps; ++step) {
+        key_ring.wait_until_full(turn + step), release(key_ring, turn + step);
+        value_ring.wait_until_full(turn + step), release(value_ring, turn + step);
+      }
       turn += w.steps;
     }
   }
 };
 
+__global__ void clear_counter(u32* counter) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  *counter = 0;
+}
+
 template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT>
 __global__ void __launch_bounds__(3 * WARPGROUP, 1)
-    attend_on_hopper(const __grid_constant__ Problem p, const __grid_constant__ TensorMap k_map,
+    attend_on_hopper(const __grid_constant__ Problem p, u32* counter,
+                     const __grid_constant__ TensorMap k_map,
                      const __grid_constant__ TensorMap v_map) {
   extern __shared__ __align__(1024) char shared[];
   auto& pipeline = *reinterpret_cast<Pipeline<T, D, DV, KEYS, STAGES, LATENT>*>(shared);
   static_assert(sizeof pipeline <= 227 << 10);
   if (threadIdx.x == 0) pipeline.init();
   if (threadIdx.x == 32 && p.box_keys) k_map.prefetch(), v_map.prefetch();
-  __syncthreads();
 
   const int warpgroup = uniform(threadIdx.x / WARPGROUP);
+  if (warpgroup < 2) sync_threads(0, 3 * WARPGROUP);  // the third first looks for its work
   wait_for_previous_kernel();
   if (warpgroup == 2) {
-    pipeline.produce(p, k_map, v_map);
+    pipeline.produce(p, counter, k_map, v_map);
   } else {
     let_next_kernel_start();
     take_registers<232>();

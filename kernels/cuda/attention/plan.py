@@ -16,7 +16,7 @@ _STAGE_BYTES = 40 << 10  # past this a step has half the keys
 _BUSY_BYTES = 21 << 10  # the smallest step with which one decoding block keeps memory busy
 _CACHED_BYTES = 32 << 20  # of keys and values that blocks running together may read
 _WIDENED_ROWS, _WIDENED_BYTES = 4096, 1 << 30
-_LONG_SPLIT = 4096  # as in work.cuh
+_LONG_SPLIT, _FOLDED_ROWS = 4096, 128  # as in work.cuh
 _SMALLEST_BOX = 8  # keys that are worth a copy of their own
 PLAIN_WARPS, PLAIN_COLUMNS = 4, 256
 
@@ -72,11 +72,12 @@ class Plan(NamedTuple):
     """The numbers are those of work.cuh's Problem, in its order."""
 
     tiles: int
-    slack: int
     splits: int
-    usual_splits: int
     heads_together: int
+    slack: int
+    usual_splits: int
     box_keys: int
+    is_folded: bool
     kernel: Kernel
 
 
@@ -172,6 +173,13 @@ def _heads_together(shape: Shape, tiles: int) -> int:
     return next(n for n in range(max(fitting, 1), 0, -1) if shape.kv_heads % n == 0)
 
 
+def needs_counter(shape: Shape, plan: Plan, gpu: Gpu) -> bool:
+    """Whether blocks draw their pieces from a counter, which takes a launch to clear. Two rounds of
+    one sequence's pieces are even without it."""
+    pieces, rounds = plan.tiles * shape.kv_heads * plan.splits, 2 if shape.sequences == 1 else 1
+    return plan.kernel.file == "attention/hopper.cu" and pieces > rounds * gpu.multiprocessors
+
+
 def widened(shape: Shape, gpu: Gpu) -> Shape | None:
     """The shape with a 16-bit copy of its e4m3 cache, one page a sequence, if widen.cu pays."""
     if not (shape.is_e4m3 and shape.keys and _padded(shape, gpu)):
@@ -191,9 +199,8 @@ def choose(shape: Shape, gpu: Gpu) -> Plan:
     splits, usual = _splits(shape, kernel, tiles, gpu)
     box = math.gcd(kernel.keys, shape.page)
     is_boxed = kernel.may_box and _SMALLEST_BOX <= box <= shape.keys
-    load = tiles * shape.kv_heads * splits / gpu.multiprocessors
-    if gpu.arch >= 90 and 0.5 < load <= 1 and kernel.rows > 1:
-        # Or blocks that start early could pair up, and leave other multiprocessors idle.
-        kernel = replace(kernel, shared_bytes=max(kernel.shared_bytes, gpu.shared_bytes // 2))
     together = _heads_together(shape, tiles)
-    return Plan(tiles, slack, splits, usual, together, box * is_boxed, kernel)
+    is_one_round = tiles * shape.kv_heads * splits <= gpu.multiprocessors
+    # Under a window the tiles are alike as they are.
+    is_folded = kernel.rows == _FOLDED_ROWS and is_one_round and shape.window >= shape.keys
+    return Plan(tiles, splits, together, slack, usual, box * is_boxed, is_folded, kernel)

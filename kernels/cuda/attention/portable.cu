@@ -120,6 +120,7 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   constexpr int WARPS = ROW_WARPS * KEY_WARPS * SLICES, ROWS = 16 * ROW_WARPS, SIZE = sizeof(C);
   constexpr int OWN_KEYS = KEYS / KEY_WARPS, OWN_D = D / SLICES, OWN_DV = DV / SLICES;
   constexpr bool IS_E4M3 = SIZE == 1;
+  constexpr bool STREAMS = ROW_WARPS == 1 && TARGET_ARCH == 90;  // decoding reads a key once
   using Queries = Tile<ROWS, 2 * D, WARPS>;
   using KeyTile = Tile<KEYS, SIZE * D, WARPS>;
   using ValueTile = Tile<KEYS, SIZE * DV, WARPS>;
@@ -152,10 +153,10 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
     if (step < w.steps) {
       if (step % AT_ONCE == 0) source = w.kv_row(p, next), next = look_up(step + AT_ONCE);
       const auto sources = KeyTile::spread(source, step % AT_ONCE * KeyTile::OF_A_WARP);
-      KeyTile::gather(stage(step), p.k, SIZE * p.dim, SIZE * p.dim, sources);
+      KeyTile::template gather<16, STREAMS>(stage(step), p.k, SIZE * p.dim, SIZE * p.dim, sources);
       if constexpr (!LATENT)
-        ValueTile::gather(stage(step) + VALUES_AT, p.v, SIZE * p.v_pitch, SIZE * p.value_dim,
-                          sources);
+        ValueTile::template gather<16, STREAMS>(stage(step) + VALUES_AT, p.v, SIZE * p.v_pitch,
+                                                SIZE * p.value_dim, sources);
     }
     commit_copies();
   };
@@ -209,7 +210,8 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
 #pragma unroll
       for (int i = 0; i < SLICES; ++i) add(s, scores + (warp - slice + i) * 4 * OWN_KEYS);
     }
-    rescale(sums, softmax.weigh(p, s, w.start + step * KEYS + own_key));
+    const float unit = softmax.prepare(p, s, w.start + step * KEYS + own_key);
+    rescale(sums, softmax.weigh(s, unit));
     u32 weights[OWN_KEYS / 16][4];
     round_weights<T>(weights, s);
     accumulate<T, IS_E4M3, ValueTile>(sums, weights, stage(step) + VALUES_AT, own_key,

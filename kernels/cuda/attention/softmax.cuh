@@ -9,6 +9,9 @@ constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
 // The peak is raised only by more than this, which spares most rescaling. Weights then reach 16.
 constexpr float TOLERATED_RISE = 4;
 
+// The most that a lane's weights of one step may add up to, if no maximum is taken. f16 holds it.
+constexpr float TOLERATED_SUM = 1024;
+
 // A number for each of a lane's rows.
 struct alignas(8) Factors {
   float of[2];
@@ -31,14 +34,18 @@ template <class T, bool TAKES_MASK> struct Softmax {
     }
   }
 
-  // Turns q·k for the keys from `key` on into weights. Earlier sums must shrink by the result.
-  template <int N> INLINE Factors weigh(const Problem& p, float (&s)[N], int key) {
+  // Caps and masks q·k for the keys from `key` on. Times the result, those are then the scores.
+  template <int N> INLINE float prepare(const Problem& p, float (&s)[N], int key) const {
     float unit = scale * LOG2_E;  // a plain, positive scale waits for the exponent's fma
     if (p.softcap != 0 || (TAKES_MASK && p.mask) || !(unit > 0))
       adjust(p, s, own_first(key)), unit = 1;
     if (__any_sync(ALL_LANES, key < seen[1].first || key + 2 * N > seen[0].end))
       hide(s, own_first(key));
+    return unit;
+  }
 
+  // Turns what was prepared into weights. Earlier sums must shrink by the result.
+  template <int N> INLINE Factors weigh(float (&s)[N], float unit) {
     Factors shrink;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -60,6 +67,24 @@ template <class T, bool TAKES_MASK> struct Softmax {
       sum[i / 2 % 2] += s[i];
     }
     return shrink;
+  }
+
+  // As weigh() and round_weights(), but under the peak as it stands, so that the powers need not
+  // wait for a maximum. False if that made some too large: then the step still has to be weighed.
+  template <int N>
+  INLINE bool try_weighing(u32 (&weights)[N / 8][4], const float (&s)[N], float unit) {
+    float added[2] = {};
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const float low = fast_exp2(fmaf(s[2 * i], unit, -peak[i % 2]));
+      const float high = fast_exp2(fmaf(s[2 * i + 1], unit, -peak[i % 2]));
+      added[i % 2] += low + high;
+      weights[i / 4][i % 4] = pack<T>(low, high);
+    }
+    // Under a peak of -inf, the weights are infinite or NaN.
+    if (!__all_sync(ALL_LANES, added[0] + added[1] <= TOLERATED_SUM)) return false;
+    sum[0] += added[0], sum[1] += added[1];
+    return true;
   }
 
   INLINE Factors finish(const Problem& p, int split, bool writes_lse) {

@@ -3,17 +3,19 @@
 #include "../include/mma.cuh"
 #include "work.cuh"
 
-// Copies BYTES, or with `is_wanted` false stores zeros and reads nothing.
-template <int BYTES> INLINE void copy_or_clear(u32 shared, const char* global, bool is_wanted) {
+// Copies BYTES, or with `is_wanted` false stores zeros and reads nothing. With STREAMS, L2 drops
+// these bytes first, and keeps the other data.
+template <int BYTES, bool STREAMS>
+INLINE void copy_or_clear(u32 shared, const char* global, bool is_wanted) {
 #if TARGET_ARCH >= 80
-#define COPY_OR_CLEAR(LEVEL)                                                      \
-  asm volatile(                                                                   \
-      "{ .reg .pred clear; setp.eq.u32 clear, %3, 0;"                             \
-      " cp.async." LEVEL ".shared.global [%0], [%1], %2, clear; }" ::"r"(shared), \
-      "l"(global), "n"(BYTES), "r"(u32(is_wanted))                                \
-      : "memory")
-  if constexpr (BYTES == 16) COPY_OR_CLEAR("cg");
-  else COPY_OR_CLEAR("ca");
+#define COPY_OR_CLEAR(COPY)                                                       \
+  asm volatile("{ .reg .pred clear; setp.eq.u32 clear, %3, 0; " COPY "; }"        \
+               ::"r"(shared), "l"(global), "n"(BYTES), "r"(u32(is_wanted)) : "memory")
+  if constexpr (STREAMS)
+    COPY_OR_CLEAR(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                  " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], %2, clear, policy");
+  else if constexpr (BYTES == 16) COPY_OR_CLEAR("cp.async.cg.shared.global [%0], [%1], %2, clear");
+  else COPY_OR_CLEAR("cp.async.ca.shared.global [%0], [%1], %2, clear");
 #else
   using Bytes = Vector<u32, BYTES / 4>;
   *static_cast<Bytes*>(__cvta_shared_to_generic(shared)) =
@@ -56,7 +58,7 @@ template <int ROWS, int ROW_BYTES, int WARPS> struct Tile {
 
   // Starts the copies. Rows of -1 and bytes past `row_bytes` become zeros: a weight of 0 would not
   // hide a NaN. Each chunk gets STEP bytes.
-  template <int STEP = 16>
+  template <int STEP = 16, bool STREAMS = false>
   static INLINE void gather(u32 tile, const void* tensor, int pitch_bytes, int row_bytes,
                             const Vector<int, OF_A_WARP / 4>& sources) {
     const int column = threadIdx.x % 8 * STEP;
@@ -67,8 +69,8 @@ template <int ROWS, int ROW_BYTES, int WARPS> struct Tile {
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
         bool is_wanted = sources.at[quad] >= 0 && panel * 8 * STEP < row_bytes - column;
-        copy_or_clear<STEP>(tile + own_chunk(quad) + panel * PANEL_BYTES, start + panel * 8 * STEP,
-                            is_wanted);
+        copy_or_clear<STEP, STREAMS>(tile + own_chunk(quad) + panel * PANEL_BYTES,
+                                     start + panel * 8 * STEP, is_wanted);
       }
     }
   }

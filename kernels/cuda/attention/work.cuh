@@ -30,14 +30,18 @@ struct Problem {
   int v_pitch, mask_pitch;  // elements from row to row
   int table_width;
   int is_e4m3, causal, window;
-  int tiles, slack;          // see first_tile()
-  int splits, usual_splits;  // the others serve only sequences that are unusually long
-  int heads_together;        // KV heads whose work is interleaved; few enough to share the L2 cache
-  int box_keys;              // of one copy by the copy engine, or 0 if it is not used
+  Divisor tiles, splits;
+  Divisor heads_together;  // KV heads whose work is interleaved; few enough to share the L2 cache
+  int slack;               // see first_tile()
+  int usual_splits;        // the others serve only sequences that are unusually long
+  int box_keys;            // of one copy by the copy engine, or 0 if it is not used
+  int is_folded;           // see fold()
   float scale, softcap;
 };
 
-constexpr int LONG_SPLIT = 4096;  // keys; plan.py has it too
+// plan.py has these too.
+constexpr int LONG_SPLIT = 4096;  // keys
+constexpr int FOLDED_ROWS = 128;  // of the only tiles that may be folded
 
 struct Keys {
   int first, end;
@@ -106,12 +110,11 @@ struct Item {
   int head, split, tile;
 
   // The last tiles come first, because under a causal mask they take longest.
-  INLINE Item(const Problem& p, u32 number) {
-    u32 rest = number / p.heads_together, of_section = p.splits * p.tiles;
-    head = rest / of_section * p.heads_together + number % p.heads_together;
-    rest %= of_section;
-    split = rest / p.tiles;
-    tile = p.tiles - 1 - rest % p.tiles;
+  INLINE Item(const Problem& p, int number) {
+    const int rest = number / p.heads_together, list = rest / p.tiles, section = list / p.splits;
+    head = number - (rest - section) * p.heads_together;
+    split = list - section * p.splits;
+    tile = (list + 1) * p.tiles - 1 - rest;
   }
 };
 
@@ -148,21 +151,35 @@ template <int ROWS> INLINE int find_sequence(const Problem& p, int tile, Extent&
   return low + found;
 }
 
+// Under a causal mask the last tile has twice the mean work, which shows if a block has only one.
+// Folded tiles each have an early and a late half. Their Work also spans the rows between those.
+//
+//   halves of tiles   0 1 2 3 4 5
+//   tile              2 1 0 0 1 2
+template <int ROWS> INLINE void fold(Work& w, int all_rows) {
+  const int span = w.first_row + ROWS;
+  w.first_row = ((all_rows - 1) / ROWS * ROWS - w.first_row) / 2;
+  w.rows = min(all_rows - w.first_row, span);
+}
+INLINE int rows_between_halves(const Work& w) { return (w.rows - 1) / FOLDED_ROWS * FOLDED_ROWS; }
+
 template <int ROWS, int KEYS>
 INLINE Work work_in(const Problem& p, Item item, int sequence, Extent extent) {
   Work w{item.head, item.split, extent.q_offset};
   const int q_len = extent.q_end - extent.q_offset;
   w.first_row = (item.tile - first_tile<ROWS>(p, sequence, w.q_offset)) * ROWS;
   w.rows = w.first_row < 0 ? 0 : min(q_len * p.group - w.first_row, ROWS);
+  if (ROWS == FOLDED_ROWS && p.is_folded && w.rows > 0) fold<ROWS>(w, q_len * p.group);
   w.origin = p.kv_offsets ? extent.kv_offset : sequence;
   w.kv_len = extent.kv_end - extent.kv_offset;
   w.shift = w.kv_len - q_len;
-  w.keys = {w.seen_by(p, 0).first, w.seen_by(p, ROWS).end};
+  w.keys = {w.seen_by(p, 0).first, w.seen_by(p, w.rows).end};
 
   u32 skipped = w.keys.first / KEYS, steps = (w.keys.end + KEYS - 1) / KEYS - skipped;
-  u32 used = min(max(int(steps / (LONG_SPLIT / KEYS)), p.usual_splits), p.splits);
+  u32 used = min(max(int(steps / (LONG_SPLIT / KEYS)), p.usual_splits), p.splits.value);
   if (w.rows <= 0 || w.keys.end <= w.keys.first || w.split >= used) steps = 0;
-  u32 each = steps / used, longer = steps % used;
+  u32 each = used == p.splits ? int(steps) / p.splits : steps / used;  // the first is quicker
+  u32 longer = steps - each * used;
   w.start = (skipped + each * w.split + min(u32(w.split), longer)) * KEYS;
   w.steps = each + (w.split < longer);
   return w;
