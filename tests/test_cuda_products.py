@@ -14,10 +14,17 @@ FORMATS = [
     *(formats.Format(formats.int4_layout(x, group), x) for x in WIDE for group in (32, 128)),
     *(formats.Format(w, x) for w in (*formats.FP4.values(), formats.E4M3_WEIGHTS) for x in WIDE),
 ]
+FEW_TILES = (5, 300, 7168), (13, 130, 7100), (40, 130, 300), (70, 251, 2040), (300, 256, 1024)
 
 
 def test_the_host_and_the_kernels_agree_on_sizes():
-    claims = [f"sizeof(Lines) == {plan._lines_bytes(128)}"]
+    narrow, gathered = plan.Plan(64, 0, 2, 2, is_narrow=True), plan.Plan(16, 0, 2, 0, 1, 1, 2)
+    boxes = {"Swap": narrow, "Inbox": gathered}
+    boxes |= {f"Outbox<{tokens}>": plan.Plan(tokens, 0, 1, 1) for tokens in (64, 128, 256)}
+    claims = [
+        f"sizeof({box}) == {plan._box_bytes(FORMATS[1], each)}" for box, each in boxes.items()
+    ]
+    claims += [f"sizeof(Stage<Narrow<Half>, 64>) == {plan.stage_bytes(FORMATS[1], 64, True)}"]
     for form in FORMATS:
         claims += [f"sizeof({form.name}::Chunk) == {form.layout.size}"]
         claims += [f"sizeof({form.layout.name}) == {form.layout.size}"]
@@ -25,7 +32,7 @@ def test_the_host_and_the_kernels_agree_on_sizes():
         for tokens in 16, 64, 128, 256:
             claims += [f"sizeof(Stage<{form.name}, {tokens}>) == {plan.stage_bytes(form, tokens)}"]
     text = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
-    compiled(source("gemm/lines.cuh") + text, [], 90)
+    compiled(source("gemm/boxes.cuh") + text, [], 90)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,13 +64,21 @@ def test_every_plan_deals_out_every_chunk(arch):
         plans = list(plan.candidates(GPUS[arch], form, rows, blocks, chunks))
         assert plans
         for each in plans:
-            assert each.whole_tiles + each.split_tiles == -(-rows // each.tokens) * blocks
+            tiles = -(-rows // each.tokens) * blocks << each.is_narrow
+            assert each.whole_tiles + each.split_tiles == tiles
             assert each.workers * each.share >= each.split_tiles * chunks
             assert each.cluster == 1 or each.is_paired or each.share * (each.cluster - 1) < chunks
 
 
+def test_block_scales_meet_only_tiles_that_take_them():
+    form = formats.Format(formats.ROWS, "E4m3", has_block_scales=True)
+    for rows, blocks in (64, 16), (256, 16), (4096, 112):
+        for each in plan.candidates(GPUS[90], form, rows, blocks, 56):
+            assert not each.is_narrow and not (each.tokens == 256 and each.split_tiles)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("m, n, k", [(70, 251, 2040), (300, 256, 1024), (2100, 2043, 256)])
+@pytest.mark.parametrize("m, n, k", [*FEW_TILES, (2100, 2043, 256), (2100, 2040, 384)])
 @pytest.mark.parametrize("granularity", ["tensor", "block"])
 def test_every_plan_gives_the_exact_product(m, n, k, granularity, monkeypatch):
     import cupy

@@ -40,6 +40,13 @@ template <class T> struct Plain {
 template <class T> struct Across : Plain<T> {};
 template <class Format> constexpr bool IS_ACROSS = IS_SAME<Format, Across<typename Format::X>>;
 
+// Hopper's tiles of half a block, by 64 tokens. A stage has that half of two chunks, one for each
+// warpgroup. So a product with few tiles fills the GPU, and no sum has to leave its multiprocessor.
+template <class T> struct Narrow : Plain<T> {
+  static constexpr int DEPTH = 2 * Plain<T>::DEPTH;
+};
+template <class Format> constexpr bool IS_NARROW = IS_SAME<Format, Narrow<typename Format::X>>;
+
 template <class T> struct PackedFormat {
   using X = T;
   using W = typename Choice<IS_SAME<T, BFloat16> && TARGET_ARCH >= 80, BFloat16, Half>::type;

@@ -9,9 +9,10 @@ template <bool IS_WIDE> struct Output {
   using Y = typename Choice<IS_WIDE, float, u16>::type;
   const Product& product;
 
-  // Loads what it needs, so make it before the sums.
-  INLINE Output(const Product& product, const Tile& tile, float unit) : product(product) {
-    const int pair = tile.block * PAIRS + own_pair(), token = threadIdx.x % 4 * 2;
+  // Loads what it needs, so make it before the sums. pairs: of rows, in a tile.
+  INLINE Output(const Product& product, const Tile& tile, float unit, int pairs = PAIRS)
+      : product(product), unit(unit) {
+    const int pair = tile.block * pairs + own_pair() % pairs, token = threadIdx.x % 4 * 2;
     const int column = product.is_gated ? pair : 2 * pair;
     y = static_cast<Y*>(product.y) + i64(tile.first_row + token) * product.y_pitch + column;
     rows = column < product.columns ? tile.rows - token : 0;
@@ -22,9 +23,9 @@ template <bool IS_WIDE> struct Output {
       const int last = product.columns - 1;
       const int row = product.is_gated ? min(column, last) + r * product.columns
                                        : min(column + r, last);
-      scales[r] = unit, biases[r] = Y{};
+      scales[r] = 1, biases[r] = Y{};
       if (product.channel_scales && !product.has_block_scales)
-        scales[r] *= product.channel_scales[row * product.channel_stride];
+        scales[r] = product.channel_scales[row * product.channel_stride];
       if (product.bias) biases[r] = static_cast<const Y*>(product.bias)[first + row];
     }
   }
@@ -33,11 +34,12 @@ template <bool IS_WIDE> struct Output {
   template <int SUMS, class Visit>
   INLINE void each_token(const float (&sums)[SUMS], Visit visit) const {
     const float bias[] = {widened(biases[0]), widened(biases[1])};
+    const float scale[] = {scales[0] * unit, scales[1] * unit};
 #pragma unroll
     for (int i = 0; i < SUMS / 2; ++i) {
       const int at = i / 2 * 4 + i % 2;
-      visit(i / 2 * 8 + i % 2, fmaf(sums[at], scales[0], bias[0]),
-            fmaf(sums[at + 2], scales[1], bias[1]));
+      visit(i / 2 * 8 + i % 2, fmaf(sums[at], scale[0], bias[0]),
+            fmaf(sums[at + 2], scale[1], bias[1]));
     }
   }
 
@@ -118,6 +120,6 @@ template <bool IS_WIDE> struct Output {
   Y* y;      // of this thread's first token
   int rows;  // from that one on
   bool has_second;
-  float scales[2];
+  float unit, scales[2];
   Y biases[2];
 };

@@ -1,7 +1,7 @@
 """Chooses how a product is tiled and dealt out. See include/schedule.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..runtime.gpu import Gpu, ceil_div
@@ -12,7 +12,7 @@ _FEWEST_STAGES = 2  # one is filled while another is read
 _MOST_STAGES = 12
 # The first chunk arrives only with all that were asked for beside it, so more stages start later.
 _BYTES_IN_FLIGHT = 9_000_000  # of weights, that keep the memory busy
-_PACKED_STAGES, _FEW_STAGES = 4, 3
+_PACKED_STAGES, _FEW_STAGES = 6, 3
 
 # Microseconds, or factors of them, from benchmarks/fit_plans.py on an H200.
 _CALL = 3.86
@@ -21,6 +21,7 @@ _SERVE_BYTE = 6.88e-08  # from L2, for the whole GPU
 _FETCH_BYTE = 6.76e-06  # for one multiprocessor
 _MULTIPLY_BYTE = 1.27e-05  # of x, by one block of weights
 _DECODE_CHUNK = 0.176
+_NARROW_CHUNK = 0.085
 _SCALE_TOKEN = 0.00134  # where a thread has many tokens, each with its own scale
 _WRITE_TOKEN = 0.0105
 _FINISH = 1.25  # the fit is as good from 1.06 to 1.4
@@ -40,10 +41,15 @@ class Plan:
     split_tiles: int = 0
     share: int = 0  # chunks of split tiles to a worker
     cluster: int = 1  # workers that gather a split tile, or else are paired: see hopper.cu
+    is_narrow: bool = False  # a tile has half a block, and a stage two chunks: see formats.cuh
 
     @property
     def is_paired(self) -> bool:
         return self.cluster > 1 and not self.split_tiles
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.cluster > 1 and self.split_tiles > 0
 
     @property
     def slot_bytes(self) -> int:
@@ -55,17 +61,24 @@ def uses_wgmma(gpu: Gpu, form: Format) -> bool:
     return gpu.arch == 90 and form.x_type != "float"
 
 
-def stage_bytes(form: Format, tokens: int) -> int:
-    scales_and_barriers = 4 * tokens + 24
-    return ceil_div(tokens * form.x_bytes + form.layout.size + scales_and_barriers, 1024) * 1024
+def stage_bytes(form: Format, tokens: int, is_narrow: bool = False) -> int:
+    x_bytes, scales_and_barriers = tokens * form.x_bytes << is_narrow, 4 * tokens + 24
+    return ceil_div(x_bytes + form.layout.size + scales_and_barriers, 1024) * 1024
 
 
-def _lines_bytes(tokens: int) -> int:
-    return 64 * (BLOCK + 8) * 2 if tokens >= 128 else 0
+def _box_bytes(form: Format, plan: Plan) -> int:
+    """Those of the Swap, the Inbox or the Outbox in boxes.cuh."""
+    if plan.is_narrow:
+        return 64 * 64 * 4
+    if plan.is_gathered:
+        return 16 + 14 * 1024 if plan.tokens == 16 else 0
+    has_outbox = plan.tokens >= (128 if form.is_packed else 64)
+    return 16 + plan.tokens * (BLOCK + 8) * 2 if has_outbox else 0
 
 
 def shared_bytes(gpu: Gpu, form: Format, plan: Plan) -> int:
-    needed = plan.stages * stage_bytes(form, plan.tokens) + _lines_bytes(plan.tokens)
+    needed = plan.stages * stage_bytes(form, plan.tokens, plan.is_narrow)
+    needed += _box_bytes(form, plan) if uses_wgmma(gpu, form) else 0
     # Two blocks on one multiprocessor are slow, unless they only wait for memory.
     is_busy = form.is_packed or plan.tokens > 16
     is_alone = uses_wgmma(gpu, form) and is_busy and plan.workers <= gpu.multiprocessors
@@ -77,37 +90,44 @@ def _resident(gpu: Gpu, form: Format, tokens: int) -> int:
     return 1 if uses_wgmma(gpu, form) and tokens > (16 if form.is_packed else 64) else 2
 
 
-def _stages(gpu: Gpu, form: Format, tokens: int, resident: int = 1) -> int:
+def _stages(gpu: Gpu, form: Format, plan: Plan) -> int:
+    """The most that fit."""
+    size = stage_bytes(form, plan.tokens, plan.is_narrow)
     if not uses_wgmma(gpu, form):
-        return min(gpu.shared_bytes // stage_bytes(form, tokens), 3)
-    room = (gpu.shared_bytes + 1024) // resident - 1024 - _lines_bytes(tokens)
-    return min(room // stage_bytes(form, tokens), _MOST_STAGES)
+        return min(gpu.shared_bytes // size, 3)
+    resident = ceil_div(plan.workers, gpu.multiprocessors)
+    room = (gpu.shared_bytes + 1024) // resident - 1024 - _box_bytes(form, plan)
+    return min(room // size, _MOST_STAGES)
 
 
 def heights(gpu: Gpu, form: Format) -> list[int]:
     """The tokens that a tile may have. Each is an instance to compile, so they are few."""
     wide = [128] if form.is_packed else [128, 256]
     offered = [16, 64, *wide] if uses_wgmma(gpu, form) else [16, 64]
-    return [tokens for tokens in offered if _stages(gpu, form, tokens) >= _FEWEST_STAGES]
+    return [n for n in offered if _stages(gpu, form, Plan(n, 0, 1, 1)) >= _FEWEST_STAGES]
 
 
 def _plan(gpu: Gpu, form: Format, tokens: int, blocks: int, deal: Deal, cluster: int = 1) -> Plan:
     workers, whole_tiles, split_tiles, _ = deal
-    stages = _stages(gpu, form, tokens, ceil_div(workers, gpu.multiprocessors))
+    can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
+    is_paired = can_pair and whole_tiles > workers and not split_tiles
+    plan = Plan(tokens, 0, *deal, 2 if is_paired else cluster)
+    stages = _stages(gpu, form, plan)
     if uses_wgmma(gpu, form) and form.is_packed:
         stages = min(stages, _PACKED_STAGES)
     elif uses_wgmma(gpu, form) and whole_tiles <= workers:
         enough = ceil_div(_BYTES_IN_FLIGHT, workers * form.layout.size)
-        stages = min(stages, _FEW_STAGES if tokens == 256 else max(enough, _FEW_STAGES))
-    can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
-    is_paired = can_pair and whole_tiles > workers and not split_tiles
-    return Plan(tokens, stages, *deal, 2 if is_paired else cluster)
+        stages = min(stages, max(enough, _FEW_STAGES))
+    return replace(plan, stages=stages)
 
 
 def _splits(
     gpu: Gpu, form: Format, tokens: int, tiles: int, chunks: int
 ) -> Iterator[tuple[Deal, int]]:
     """Deals, each with the size of the clusters that gather its tiles."""
+    if tokens == 256 and form.has_block_scales:  # only Across takes these, and it splits nothing
+        yield (min(gpu.multiprocessors, tiles), tiles, 0, 0), 1
+        return
     for resident in range(1, _resident(gpu, form, tokens) + 1):
         most = gpu.multiprocessors * resident
         equal_parts = [n for n in range(2, most // tiles + 1) if chunks % n == 0]
@@ -125,6 +145,11 @@ def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> I
         if rows > lower:
             for split in _splits(gpu, form, tokens, ceil_div(rows, tokens) * blocks, chunks):
                 yield _plan(gpu, form, tokens, blocks, *split)
+    workers = 2 * blocks * ceil_div(rows, 64)
+    can_narrow = uses_wgmma(gpu, form) and not form.is_packed and not form.has_block_scales
+    if can_narrow and rows > 16 and workers <= gpu.multiprocessors:
+        plan = Plan(64, 0, workers, workers, is_narrow=True)
+        yield replace(plan, stages=_stages(gpu, form, plan))
 
 
 def microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
@@ -133,6 +158,8 @@ def microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -
     if form.has_block_scales and (plan.tokens < 128 or plan.split_tiles):
         chunk += _SCALE_TOKEN * plan.tokens
     chunk += _DECODE_CHUNK * form.is_packed
+    if plan.is_narrow:
+        chunk, tiles = _NARROW_CHUNK, tiles // 2
     rounds = ceil_div(plan.whole_tiles, plan.workers)
     is_uneven = plan.slot_bytes > 0 and chunks % plan.share != 0
     share = plan.share * (_OUT_OF_STEP if is_uneven and tiles > blocks else 1)

@@ -65,6 +65,7 @@ struct Tile : ExpertTile {
 template <class Format, int TOKENS> struct alignas(1024) Stage {
   static constexpr int X_BYTES = Format::DEPTH * sizeof(typename Format::X), SLABS = X_BYTES / 128;
   static constexpr bool HAS_SCALES = sizeof(typename Format::X) == 1 && !IS_ACROSS<Format>;
+  static constexpr bool TAKES_BLOCK_SCALES = TOKENS < 256 && !IS_NARROW<Format>;  // as in plan.py
 
   u8 x[SLABS][TOKENS * 128];  // swizzled
   typename Format::Chunk weights;
@@ -99,7 +100,7 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
     if constexpr (!HAS_SCALES) {
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (i % 4 < 2 ? scales.x : scales.y);
-    } else if (product.has_block_scales) {
+    } else if (TAKES_BLOCK_SCALES && product.has_block_scales) {
       const float own = block_scale;
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (scale_of(token, i) * own);

@@ -73,6 +73,7 @@ def multiply(
     """slots: an address. expert_tiles: those of their count and their list, from sort_pairs."""
     x_bytes, x_pitch = x.width * form.x_itemsize, x.pitch * form.x_itemsize
     token_tiles = ceil_div(x.rows, plan.tokens)
+    blocks, chunks = (2 * w.blocks, ceil_div(w.chunks, 2)) if plan.is_narrow else w.data.shape[1:3]
     scale_strides = {"tensor": (0, 0), "row": (1, 1), "block": (w.chunks, 0)}[epilogue.granularity]
     is_read_once = plan.tokens < 128 if any(expert_tiles) else token_tiles == 1
     fields = struct.pack(
@@ -80,7 +81,7 @@ def multiply(
         *(address(w.data), x.address, y.address, slots),
         *map(address, (epilogue.bias, epilogue.token_scales, epilogue.channel_scales)),
         *expert_tiles,
-        *(token_tiles, w.blocks, w.chunks, plan.whole_tiles, plan.split_tiles, plan.share),
+        *(token_tiles, blocks, chunks, plan.whole_tiles, plan.split_tiles, plan.share),
         *(x.rows, x_bytes, x_pitch, y.width, y.pitch, *scale_strides),
         *(form.has_block_scales, y.dtype == np.float16, w.is_gated, is_read_once),
         *epilogue.glu,
@@ -88,7 +89,8 @@ def multiply(
     product, shared = np.void(fields), shared_bytes(gpu(), form, plan)
     if uses_wgmma(gpu(), form):
         is_across = plan.tokens >= 128 and not plan.split_tiles and form.has_block_scales
-        decoder = f"Across<{form.x_type}>" if is_across else form.name
+        variant = "Narrow" if plan.is_narrow else "Across" if is_across else None
+        decoder = f"{variant}<{form.x_type}>" if variant else form.name
         file, name = "gemm/hopper.cu", f"product<{decoder}, {plan.tokens}>"
         threads = 384 if plan.tokens >= 128 else 320
         more = [
