@@ -5,6 +5,7 @@ A test fails when its engine has been mended: then the finding leaves the page.
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from textwrap import dedent
 
@@ -151,6 +152,15 @@ def test_vllms_topk_softmax_chooses_its_padding_for_a_masked_row(cuda):
     assert topk_softmax(cuda, cuda.full((60,), -cuda.inf), 2) == [60, 60]
 
 
+@GPU
+@pytest.mark.parametrize(
+    ("experts", "bias", "is_right"), [(512, -2.0, True), (640, -0.5, True), (640, -2.0, False)]
+)
+def test_vllms_topk_softmax_of_many_experts_needs_keys_above_minus_1(cuda, experts, bias, is_right):
+    ids = topk_softmax(cuda, cuda.arange(experts) / 64, 2, cuda.full([experts], bias))
+    assert ids == ([experts - 1, experts - 2] if is_right else [0, 0])
+
+
 def all_but_one_excluded(torch):
     return torch.tensor([0, *[-torch.inf] * 15])
 
@@ -223,6 +233,15 @@ def test_flashinfers_router_ignores_the_groups_after_the_eighth(
 
 
 @GPU
+@pytest.mark.parametrize(("top_groups", "is_right"), [(4, True), (6, False)])
+def test_flashinfers_router_keeps_at_most_four_groups(torch, flashinfer, top_groups, is_right):
+    logits = torch.zeros(8, 8)
+    logits[:, 0] = 1 + torch.arange(8.0) / 8
+    ids = deepseek_ids(torch, logits.flatten(), torch.zeros(64), 8, top_groups, top_groups)
+    assert (ids == list(range(0, 64, 8))[-top_groups:]) == is_right
+
+
+@GPU
 def test_flashinfers_router_repeats_an_id_when_the_rest_are_excluded(torch, flashinfer):
     assert len(set(deepseek_ids(torch, torch.zeros(16), all_but_one_excluded(torch), 4, 2, 3))) < 3
 
@@ -236,6 +255,68 @@ def test_flashinfers_min_p_draws_a_token_of_probability_0(torch, flashinfer):
         probs / probs.sum(), 0.0, rows, seed=0, offset=0
     )
     assert (ids % 4 == 0).any()
+
+
+def left_an_error(torch):
+    """PyTorch's next launch reports the error of an earlier one that nobody asked about."""
+    try:
+        torch.ones(1)
+    except RuntimeError as error:
+        assert "invalid argument" in str(error)
+        return True
+    return False
+
+
+@GPU
+@pytest.mark.parametrize(("rows", "is_right"), [(65535, True), (65536, False)])
+def test_flashinfers_top_p_has_a_row_of_its_grid_for_each_row(torch, flashinfer, rows, is_right):
+    probs = torch.full((rows, 2048), 0.25 / 2047)
+    probs[:, 0] = 0.75
+    kept = flashinfer.sampling.top_p_renorm_probs(probs, 0.5)
+    assert left_an_error(torch) != is_right
+    assert (kept[0, 0].item() == pytest.approx(1)) == is_right
+
+
+@GPU
+@pytest.mark.parametrize(("n", "is_right"), [(24000, True), (24560, False), (24576, True)])
+def test_flashinfers_layernorm_is_not_launched_just_under_48_kib(torch, flashinfer, n, is_right):
+    y = flashinfer.norm.layernorm(torch.ones(1, n).bfloat16(), torch.ones(n), torch.full([n], 3.0))
+    assert left_an_error(torch) != is_right
+    assert (y == 3).all() == is_right
+
+
+def raises_unless(is_right):
+    return nullcontext() if is_right else pytest.raises(RuntimeError, match="invalid")
+
+
+@GPU
+@pytest.mark.parametrize(("n", "is_right"), [(58080, True), (58088, False)])
+def test_flashinfers_fused_norm_needs_a_row_in_shared_memory(torch, flashinfer, n, is_right):
+    x, residual, weight = torch.ones(3, 1, n).half()
+    with raises_unless(is_right):
+        flashinfer.norm.fused_add_rmsnorm(x, residual, weight[0])
+    left_an_error(torch)
+
+
+@GPU
+@pytest.mark.parametrize(
+    ("tokens", "heads", "is_right"), [(3, 64, True), (3, 128, False), (2, 128, True)]
+)
+def test_flashinfers_merge_has_all_heads_in_one_block(torch, flashinfer, tokens, heads, is_right):
+    parts, lse = torch.ones(tokens, 2, heads, 128).half(), torch.ones(tokens, 2, heads)
+    with raises_unless(is_right):
+        flashinfer.merge_states(parts, lse)
+    left_an_error(torch)
+
+
+@GPU
+@pytest.mark.parametrize(("heads", "is_right"), [(64, True), (72, False)])
+def test_flashinfers_append_has_all_heads_in_one_block(torch, flashinfer, heads, is_right):
+    k, cache = torch.ones(1, heads, 128).half(), torch.zeros(1, 2, 16, heads, 128).half()
+    zero, offsets, one = (torch.tensor(x, dtype=torch.int32) for x in ([0], [0, 1], [1]))
+    with raises_unless(is_right):
+        flashinfer.append_paged_kv_cache(k, k, zero, zero, cache, zero, offsets, one)
+    left_an_error(torch)
 
 
 @GPU

@@ -24,6 +24,7 @@ FINDINGS = [
     ("grouped_topk*", "*", "wrong group", "it ignores the groups after the eighth"),
     ("grouped_topk*", "*/paths/sigmoid*/biased/*", "ids[", "it excludes an infinite logit"),
     ("topk_softmax", "*/excluded/*", "repeated id", _REPEATS),
+    ("topk_softmax", "*negative-bias/*", "0 is chosen twice", "it never chooses a key below -1"),
     ("topk_softmax", "*", "id out of range", "a row of -inf gets ids out of range"),
     ("static_fp8", "*", "got 448, want nan", "it clamps a NaN to 448"),
     ("triton_awq", "*/same-sign/*", "its bound", "its accumulators are f16"),

@@ -113,14 +113,14 @@ def fa3_paged(
     return _attend(q, k_cache, v_cache, lengths=lengths, scale=scale, **batch)
 
 
-@kernelgate.kernel(
-    "mla",
-    arrays="torch",
-    takes=lambda q, cache, value_dim: (
-        takes_pages(q, cache) and _takes(q, cache[..., value_dim:], cache[..., :value_dim])
-    ),
-    plan=paged_plan,
-)
+def _mla_takes(q: Tensor, cache: Tensor, value_dim: int) -> bool:
+    latent, rotary = cache.tensor_split([value_dim], -1)
+    fits = rotary.shape[-1] <= 64 and value_dim >= 256  # flash_api.cpp checks both for q_v
+    require(fits, "the rotary part is at most 64 wide, and the latent at least 256")
+    return takes_pages(q, cache) and _takes(q, rotary, latent)
+
+
+@kernelgate.kernel("mla", arrays="torch", takes=_mla_takes, plan=paged_plan)
 def fa3_mla(
     q: Tensor,
     cache: Tensor,
