@@ -247,3 +247,17 @@ def test_tf32_admits_a_cut_operand_and_no_coarser_one(profile, admitted):
     assert [
         y for y in results if case.judge(y=np.full((1, 1), y, F32), profile=profile)
     ] == admitted
+
+
+def test_fp8_tensor_cores_may_cut_more_beside_a_subnormal_code():
+    """y is what an H200 gives. It aligns the sum to 416 * 2^-6, not to 416 * 2^-9."""
+    a, b = np.array([[-416, 72, -0.203125]]), np.array([[1, 2, -6]]) * 2.0**-9
+    scales = {"a_scale": F32.type([[-200285120]]), "b_scale": F32.type([[-1.61528256e-11]])}
+
+    def judged(b, scales):
+        codes = {"a": cast(a, E4M3), "b": cast(b, E4M3)}
+        case = case_from("scaled_gemm", **codes, **scales, granularity="row", out_dtype="f16")
+        return case.judge(y=F16.type([[-0.001713]]))
+
+    assert judged(b, scales)
+    assert not judged(8 * b, scales | {"b_scale": scales["b_scale"] / 8})

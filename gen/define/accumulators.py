@@ -14,6 +14,13 @@ from .roundings import truncated
 # The fp8 tensor cores of Hopper and Ada align each product to the running sum, and keep 13 bits
 # after that sum's leading one. The rest is cut off.
 FP8_SUM_STEP = 2.0**-13
+_LEAST_NORMAL_E4M3 = 2.0**-6
+
+
+def aligned_sizes(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
+    """Of e4m3 codes times a scale. They are aligned by their exponent fields, so a subnormal
+    counts as the least normal number."""
+    return np.where(values != 0, np.maximum(np.abs(values), _LEAST_NORMAL_E4M3 * scale), 0)
 
 
 def _slices(a: np.ndarray, b: np.ndarray, size: int) -> np.ndarray:
@@ -57,8 +64,11 @@ def tensor_cores(split: Callable[..., list[np.ndarray]], size: int, chain: int) 
     return multiply
 
 
-def fp8_tensor_cores(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """32 products at a time, in one chain that is never promoted to float32."""
+def fp8_tensor_cores(a: np.ndarray, b: np.ndarray, scale: float = 0) -> np.ndarray:
+    """32 products at a time, in one chain that is never promoted to float32.
+
+    scale: 1 if a and b are the codes themselves, whose subnormals are then known.
+    """
     if a.size * b.shape[1] > 20e6:
         raise Unsupported("too slow to emulate")
 
@@ -68,8 +78,10 @@ def fp8_tensor_cores(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
     total = np.zeros((len(a), b.shape[1]))
     for k in range(0, len(b), 32):
-        terms = np.concatenate([a.T[k : k + 32, :, None] * b[k : k + 32, None], total[None]])
-        total = cut(terms, np.abs(terms).max(axis=0)).sum(axis=0)
+        x, w = a.T[k : k + 32, :, None], b[k : k + 32, None]
+        peak = (aligned_sizes(x, scale) * aligned_sizes(w, scale)).max(axis=0)
+        terms = np.concatenate([x * w, total[None]])
+        total = cut(terms, np.maximum(peak, np.abs(total))).sum(axis=0)
         total = cut(total, total)
     return total
 

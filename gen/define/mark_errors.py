@@ -11,7 +11,7 @@ import numpy as np
 from kernelgate.dtypes import BF16, E4M3, F16, F32, rounded
 
 from ..formats import fp8
-from .accumulators import FP8_SUM_STEP
+from .accumulators import FP8_SUM_STEP, aligned_sizes
 from .bounds import U32, share_of
 from .estimate import Estimate, Shared
 from .trace import Step
@@ -79,7 +79,19 @@ def _in_parts(
     return each * np.sqrt((parts / 2 + 1) / 3), drift, np.where(np.isinf(drift), np.inf, worst)
 
 
-def _in_fp8_chains(a: np.ndarray, b: np.ndarray, chain: float) -> tuple[Any, Any, Any]:
+def _subnormal_peak(a: np.ndarray, b: np.ndarray, a_size: np.ndarray, b_size: np.ndarray) -> Any:
+    """At least the largest aligned size of a product that has a subnormal factor."""
+    a_low, b_low = a_size > np.abs(a), b_size > np.abs(b)
+    if not (a_low.any() or b_low.any()):
+        return 0.0
+    squares = (a_size * a_low) ** 2 @ b_size**2 + (a_size * ~a_low) ** 2 @ (b_size * b_low) ** 2
+    peaks = a_size.max(-1, keepdims=True) * b_size.max(-2, keepdims=True)
+    return np.minimum(np.sqrt(squares), peaks)
+
+
+def _in_fp8_chains(
+    a: np.ndarray, b: np.ndarray, a_size: np.ndarray, b_size: np.ndarray, chain: float
+) -> tuple[Any, Any, Any]:
     """Each product, and the sum after each instruction, is cut toward zero by under one step.
 
     The products' losses have their signs, so they cancel as far as the signs do.
@@ -93,11 +105,12 @@ def _in_fp8_chains(a: np.ndarray, b: np.ndarray, chain: float) -> tuple[Any, Any
 
     x, w = cut(a), cut(b.mT).mT
     t = _terms(x, w)
-    step = FP8_SUM_STEP * t.usual
+    peak = _subnormal_peak(x, w, cut(a_size), cut(b_size.mT).mT) * (t.count > 1)
+    step, largest = FP8_SUM_STEP * np.maximum(t.usual, peak), np.maximum(t.largest, peak)
     cuts, alike = np.minimum(t.count, math.ceil(length / _FP8_DEPTH)), t.count * t.one_way**2 / 2
     leaning = step * (np.sign(x) @ np.sign(w) / 2 + np.sign(t.total) * (alike + cuts))
     variance = step**2 * (t.count + alike**2 + cuts**2) / 3
-    worst = np.minimum(FP8_SUM_STEP * t.largest * np.maximum(t.count + 2 * cuts - 2, 0), t.sizes)
+    worst = np.minimum(FP8_SUM_STEP * largest * np.maximum(t.count + 2 * cuts - 2, 0), t.sizes)
     return np.sqrt(variance.sum(-3)), np.abs(leaning.sum(-3)), worst.sum(-3)
 
 
@@ -201,8 +214,11 @@ class Product:
         if not (left.sources or right.sources) and (_unit(a, -1) * 2**12 > np.abs(a)).all(-1).any():
             unit = _unit(a, -1) * _unit(b, -2)
         if chain:
-            is_cut = t.largest * FP8_SUM_STEP >= unit
-            errors = _in_fp8_chains(a, b, chain)
+            a_size = aligned_sizes(a, given.get("a_scale", 0.0))
+            b_size = aligned_sizes(b, given.get("b_scale", 0.0))
+            largest = np.maximum(t.largest, _subnormal_peak(a, b, a_size, b_size))
+            is_cut = largest * FP8_SUM_STEP >= unit
+            errors = _in_fp8_chains(a, b, a_size, b_size, chain)
             result = _with(result, (step, "fp8"), *(np.where(is_cut, e, 0) for e in errors))
         if parts:
             info = ml_dtypes.finfo(dtype)

@@ -32,6 +32,7 @@ def product(
     split: Sequence[str] = (),
     decoded_in: Sequence[str] = (),
     fp8_chain: Mapping[str, float] = {},
+    scales: tuple[Any, Any] = (None, None),
     cut_in: Sequence[str] = (),
     f16_chain: Sequence[str] = (),
 ) -> Any:
@@ -42,10 +43,12 @@ def product(
     split: here the parts of a split sum may be held in the tensors' type.
     decoded_in: here b, its scale and its two terms may be.
     fp8_chain: how many products each profile may sum in the short accumulator of fp8 tensor cores.
+    scales: those that a and b hold, if they are e4m3 codes times a scale.
     cut_in: here float32 operands may be cut to TF32, or rounded to f16 as far as they fit.
     f16_chain: here f16 tensors may have an accumulator of f16.
     """
-    given = {name: v for name, v in (("start", start), ("offset", offset)) if v is not None}
+    named = {"start": start, "offset": offset, "a_scale": scales[0], "b_scale": scales[1]}
+    given = {name: value for name, value in named.items() if value is not None}
     model = Product(split, decoded_in, fp8_chain, cut_in, f16_chain, [*given])
     return _marked(model, a @ b, a, b, *given.values())
 

@@ -11,6 +11,7 @@ fast:     it may sum all of K.
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import click
@@ -62,9 +63,11 @@ def scaled_gemm(
     out_dtype: str,
 ) -> Any:
     is_block = granularity == "block"
-    rows = a * (spread(a_scale, a.shape, 1) if is_block else a_scale)
-    weight = (b * (spread(b_scale, b.shape) if is_block else b_scale)).T
-    total = product(rows, weight, fp8_chain={} if a.dtype.kind == "i" else _CHAINS)
+    of_a = spread(a_scale, a.shape, 1) if is_block else a_scale
+    of_b = spread(b_scale, b.shape) if is_block else b_scale
+    rows, weight = a * of_a, (b * of_b).T
+    chains = {} if a.dtype.kind == "i" else _CHAINS
+    total = product(rows, weight, fp8_chain=chains, scales=(of_a, of_b.T))
     return total if bias is None else may_round(total) + bias
 
 
@@ -160,7 +163,8 @@ def _reread(dtype: np.dtype, factor: float = 1) -> Stage:
 
 _CORRECT = models.CORRECT | models.CORRECT_WITH_BIAS | {
     "exact sums of the codes, scaled last": _scaled_after(np.matmul, math.inf),
-    "fp8 tensor cores, promoted every 128 products": _scaled_after(fp8_tensor_cores, 128, "f"),
+    "fp8 tensor cores, promoted every 128 products":
+        _scaled_after(partial(fp8_tensor_cores, scale=1), 128, "f"),
 }  # fmt: skip
 _FAST = {"fp8 tensor cores, never promoted": {"total": _in_one_chain}}
 _WRONG = models.WRONG | models.WRONG_WITH_BIAS | {
