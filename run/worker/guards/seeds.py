@@ -1,19 +1,21 @@
 """A small batch has too few draws to show their frequencies, so it is launched under many seeds."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...job import OTHER_SEEDS
-from ...protocol import NextLaunch
+from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
-from ..buffers import NAN_POISON
+from ..buffers import NAN_POISON, Buffer, Placement
 from ..call import Launch, Resident
 from .pace import SHARE_OF_TIMEOUT
 from .trial import Trial
 
 _SLOW_SHARE = 1 / 8  # of the launches, for a slow kernel: enough to show one that is greedy
+_MOST_A_ROUND, _ROUND_SECONDS = 64, 0.1  # the deadline is for a whole round
 
 
 def check_other_seeds(trial: Trial) -> None:
@@ -21,18 +23,51 @@ def check_other_seeds(trial: Trial) -> None:
     if not job.other_seeds:
         return
     # Far apart, since a kernel may start each row's stream at seed + row.
-    seeds = np.random.default_rng(job.params["seed"] % 2**64).choice(2**31, job.other_seeds, False)
+    rng = np.random.default_rng(job.params["seed"] % 2**64)
+    seeds = rng.choice(2**31, job.other_seeds, False).tolist()
     end = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
+    is_set_up = kernel.prepare or kernel.plan  # which may take the seed
+    most = 1 if is_set_up or trial.waits_for_each else _MOST_A_ROUND
+    done, size = 0, 1
     with trial.guard(OTHER_SEEDS):
-        for number, seed in enumerate(map(int, seeds)):
-            ahead = 1 if number < _SLOW_SHARE * len(seeds) else len(seeds) - number
-            if time.perf_counter() + trial.seconds * ahead > end:  # the draws so far are judged
+        while some := seeds[done : done + size]:
+            ahead = 1 if done < _SLOW_SHARE * len(seeds) else len(seeds) - done
+            if (start := time.perf_counter()) + trial.seconds * ahead > end:
                 raise Unavailable("at the kernel's pace, they would take over a third of --timeout")
-            trial.begin(NextLaunch(f"with the seed {seed}"))
-            if not number or kernel.prepare or kernel.plan:  # which may take the seed
-                other = replace(job, params={**job.params, "seed": seed})
+            trial.begin(_words(some))
+            if not done or is_set_up:
+                other = replace(job, params={**job.params, "seed": some[0]})
                 resident = Resident(kernel, library, other)
                 launch = Launch(kernel, library, other, resident)
-            resident.arguments |= {"seed": seed, **resident.prepared}
-            launch.poison(NAN_POISON)
-            trial.draws.append(launch.run())
+            trial.draws += _round(trial, launch, resident, some)
+            done += len(some)
+            pace = (time.perf_counter() - start) / len(some)
+            size = int(np.clip(_ROUND_SECONDS / pace, 1, most))
+
+
+def _round(
+    trial: Trial, launch: Launch, resident: Resident, seeds: Sequence[int]
+) -> Iterator[Outputs]:
+    """Each launch has outputs of its own, so one wait serves them all."""
+    library, layouts = trial.library, trial.job.outputs
+    launches = [launch]
+    for _ in seeds[1:]:
+        own = {n: Buffer.blank(library, n, layouts[n], Placement()) for n in launch.outputs}
+        launches.append(launch.writing_to(launch.written | own))
+    for one in launches:
+        one.poison(NAN_POISON, scratch=one is launch)
+    library.synchronize()
+    results = []
+    for seed, one in zip(seeds, launches, strict=True):
+        resident.arguments |= {"seed": seed, **resident.prepared}
+        results.append(one.caller()())
+    library.synchronize()
+    for seed, one, result in zip(seeds, launches, results, strict=True):
+        trial.stage = _words([seed])
+        yield one.collect(result)
+
+
+def _words(seeds: Sequence[int]) -> NextLaunch:
+    if len(seeds) > 1:
+        return NextLaunch(f"with one of {len(seeds)} other seeds", vague=True)
+    return NextLaunch(f"with the seed {seeds[0]}")
