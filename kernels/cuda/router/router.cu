@@ -203,8 +203,9 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 #pragma unroll 1
     do {
       const u32 i = 31 - __clz(chosen);
-      list.listed[place++ % MOST_LISTED] = candidate(key_at(first, i), expert_at(first, i));
-      chosen ^= 1u << i;
+      const i64 found = candidate(key_at(first, i), expert_at(first, i));
+      if (place < MOST_LISTED) list.listed[place] = found;
+      chosen ^= 1u << i, ++place;
     } while (chosen);
   });
   __syncwarp();
