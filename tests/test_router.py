@@ -273,3 +273,18 @@ def test_pytorch_and_transformers_pass(gate, family):
     ran = gate("run", family("router"), "--impl", "transformers")
     assert ran.status == 0, ran.out + ran.err
     assert ran.verdicts.count("pass") >= 100
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fault"),
+    [
+        ("router/*/groups-6-of-8/*", lambda a: {"top_groups": 4}),
+        ("router/*/wide-*/negative-bias/*", lambda a: {"bias": np.maximum(a["bias"], -1)}),
+    ],
+)
+def test_a_limit_that_no_popular_model_reaches_is_caught(pattern, fault):
+    for case in cases(pattern):
+        for change in {}, fault(case.inputs):
+            outputs = {n: np.empty(one.shape, one.dtype) for n, one in case.outputs.items()}
+            cpu_router(**case.inputs | case.params | change, **outputs)
+            assert bool(case.judge(**outputs)) != bool(change), case.id

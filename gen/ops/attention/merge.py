@@ -103,6 +103,8 @@ def _cases() -> Iterator[Draft]:
             yield _draft(name, one, dtype, *shape)
     for shape in (2, 70001, 1, 64), (5, 3, 1100, 8), (4, 5, 3, 72), (3, 2, 2, 1100), (2, 3, 3, 7):
         yield _draft("tails", _KINDS["probes"], BF16, *shape)
+    for heads, dtype in product((96, 128), TYPES):  # more than one block's threads, in vectors
+        yield _draft("many-heads", _KINDS["probes"], dtype, 2, 3, heads, 128)
     for shape in (1100, 2, 2, 8), (65600, 1, 1, 2):
         yield _draft(
             "many-parts", _KINDS["probes"].plus(part_lse=lambda v: _aimed(v, 100)), F32, *shape

@@ -30,7 +30,7 @@ FINDINGS = [
     ("renorm*", "*", "needs more than 2^31", "top_p_renorm_probs finds a row by a 32-bit offset"),
     ("fused_topk_*", "*", "repeated id", "it repeats an id when fewer than k keys are finite"),
     ("fused_topk_*", "*", "wrong group", "it ignores the groups after the eighth"),
-    ("fused_topk_*", "*-e64-k8/shape*", "wrong choice", "it keeps at most 4 groups"),
+    ("fused_topk_*", "*/groups-6-of-8/*", "wrong choice", "it keeps at most 4 groups"),
     ("merge_states", "*", "MergeStates kernel launch failed: invalid", _ALL_HEADS),
     ("append", "*", "AppendPagedKVCache failed with error: invalid", _ALL_HEADS),
     ("fused_add_*", "*", "RMSNorm failed with error code invalid", "a row must fit shared memory"),
