@@ -1,5 +1,6 @@
 """A small batch has too few draws to show their frequencies, so it is launched under many seeds."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,10 +29,10 @@ def check_other_seeds(trial: Trial) -> None:
     end = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
     is_set_up = kernel.prepare or kernel.plan  # which may take the seed
     most = 1 if is_set_up or trial.waits_for_each else _MOST_A_ROUND
-    done, size = 0, 1
+    done, size, fewest = 0, 1, math.ceil(_SLOW_SHARE * len(seeds))
     with trial.guard(OTHER_SEEDS):
-        while some := seeds[done : done + size]:
-            ahead = 1 if done < _SLOW_SHARE * len(seeds) else len(seeds) - done
+        while some := seeds[done : fewest if done < fewest else None][:size]:
+            ahead = 1 if done < fewest else len(seeds) - done
             if (start := time.perf_counter()) + trial.seconds * ahead > end:
                 raise Unavailable("at the kernel's pace, they would take over a third of --timeout")
             trial.begin(_words(some))
