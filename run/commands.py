@@ -161,7 +161,7 @@ class _Bench(TakesProgram):
     "--workers",
     type=click.IntRange(1, 64),
     metavar="N",
-    help="Processes that launch cases side by side.  [default: 1, or more for --impl cuda]",
+    help="Processes that launch cases side by side.  [default: 1, or more for cuda and cpu]",
 )
 @device_option
 @timeout_option

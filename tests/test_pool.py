@@ -31,7 +31,7 @@ from kernelgate.run.protocol import KernelInfo, Loaded, Outcome
 from kernelgate.run.worker.loader import _free_gpu_bytes
 from kernelgate.tiled import Layout
 
-KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), free_gpu_bytes=80 << 30)
+KERNEL = KernelInfo("cast_e4m3", "cast", "GPU", Promises(), on_gpu=True, free_gpu_bytes=80 << 30)
 WRONG_ON_ODD_WIDTHS = """
 from kernelgate.kernels.cpu.act import cast_e4m3
 
@@ -127,6 +127,15 @@ def test_each_case_runs_once_and_the_workers_run_side_by_side(tasks, paces):
 def test_how_many_workers(tasks, given, cases, cores, gibibytes, size):
     task = replace(tasks[0], kernel=replace(KERNEL, free_gpu_bytes=gibibytes << 30))
     assert worker_count(Options([], **given), [task] * cases, cores) == size
+
+
+@pytest.mark.parametrize(("cores", "gibibytes", "size"), [(2, 16, 2), (16, 64, 10), (16, 4, 3)])
+def test_the_numpy_kernels_get_every_core_that_memory_allows(
+    monkeypatch, tasks, cores, gibibytes, size
+):
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": gibibytes << 18, "SC_PAGE_SIZE": 4096}.get)
+    task = replace(tasks[0], kernel=replace(KERNEL, on_gpu=False, free_gpu_bytes=0))
+    assert worker_count(Options([], impl="cpu"), [task] * 2000, cores) == size
 
 
 def test_large_cases_take_turns_and_leave_room_for_fewer_workers(tasks):

@@ -142,6 +142,8 @@ class Worker:
     def _spawn(self) -> None:
         options = self._options
         defaults = {} if options.program or options.is_timed else _THRIFTY
+        if defaults and options.is_bundled:  # there may be a worker on every core
+            defaults = defaults | {"OPENBLAS_NUM_THREADS": "1"}
         environment = defaults | dict(os.environ) | options.device_environment()
         tracing = ["-X", "faulthandler"] * (self._starts < _MOST_STACKS)
         ours, theirs = socket.socketpair()
