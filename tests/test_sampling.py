@@ -258,3 +258,10 @@ def test_each_of_a_few_rows_has_its_own_inputs(gate, impl, vectors, name):
     file, change = vectors("sample/f32/few-rows/*"), name and f"{name} = {name}[[0] * len({name})]"
     ran = gate("run", file, "--impl", impl(SAMPLER.format(change, "")))
     assert set(ran.verdicts) <= {"pass", "fail"} and ("fail" in ran.verdicts) == bool(name)
+
+
+def test_a_sampler_that_works_only_in_place_gets_its_input_back_for_each_seed(gate, impl, vectors):
+    source = SAMPLER.format("ids = top_k.copy()", "top_k[:] = ids").replace("ids, seed)", "seed)")
+    source = source.replace('"all_ties"', '"all_ties", only_in_place={"ids": "top_k"}')
+    ran = gate("run", vectors("sample/*/edge-top-k/1x4096"), "--impl", impl(source))
+    assert ran.verdicts == ["pass"] and "other-seeds" in ran.cases[0]["guards"], ran.out

@@ -11,7 +11,7 @@ from ...job import OTHER_SEEDS
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
 from ..buffers import NAN_POISON, Buffer, Placement
-from ..call import Launch, Resident
+from ..call import Launch, Resident, overwritten
 from .pace import SHARE_OF_TIMEOUT
 from .trial import Trial
 
@@ -28,7 +28,7 @@ def check_other_seeds(trial: Trial) -> None:
     seeds = rng.choice(2**31, job.other_seeds, False).tolist()
     end = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
     is_set_up = kernel.prepare or kernel.plan  # which may take the seed
-    most = 1 if is_set_up or trial.waits_for_each else _MOST_A_ROUND
+    most = 1 if is_set_up or trial.waits_for_each or overwritten(kernel, job) else _MOST_A_ROUND
     done, size, fewest = 0, 1, math.ceil(_SLOW_SHARE * len(seeds))
     with trial.guard(OTHER_SEEDS):
         while some := seeds[done : fewest if done < fewest else None][:size]:
@@ -51,6 +51,7 @@ def _round(
 ) -> Iterator[Outputs]:
     """Each launch has outputs of its own, so one wait serves them all."""
     library, layouts = trial.library, trial.job.outputs
+    launch.restore()
     launches = [launch]
     for _ in seeds[1:]:
         own = {n: Buffer.blank(library, n, layouts[n], Placement()) for n in launch.outputs}
