@@ -98,7 +98,7 @@ def _record(case: Case, tensors: _Tensors) -> dict[str, Any]:
         "id": case.id,
         "op": case.op,
         "hazard": case.hazard,
-        "notes": case.notes,
+        "notes": [*case.notes],
         "flops": case.flops,
         "moved": case.moved,
         "marks": [],

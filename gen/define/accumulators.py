@@ -8,19 +8,19 @@ import numpy as np
 from kernelgate.dtypes import F32, rounded, ulp
 from kernelgate.errors import Unsupported
 
+from ..formats import fp8
 from .operation import Stage
 from .roundings import truncated
 
 # The fp8 tensor cores of Hopper and Ada align each product to the running sum, and keep 13 bits
 # after that sum's leading one. The rest is cut off.
 FP8_SUM_STEP = 2.0**-13
-_LEAST_NORMAL_E4M3 = 2.0**-6
 
 
 def aligned_sizes(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
     """Of e4m3 codes times a scale. They are aligned by their exponent fields, so a subnormal
     counts as the least normal number."""
-    return np.where(values != 0, np.maximum(np.abs(values), _LEAST_NORMAL_E4M3 * scale), 0)
+    return np.where(values != 0, np.maximum(np.abs(values), fp8.SMALLEST_NORMAL * scale), 0)
 
 
 def _slices(a: np.ndarray, b: np.ndarray, size: int) -> np.ndarray:

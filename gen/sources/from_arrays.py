@@ -83,8 +83,7 @@ def save(path: str | PathLike[str], *cases: Case) -> None:
     are_cases = cases and all(isinstance(case, Case) for case in cases)
     require(isinstance(path, str | PathLike) and are_cases, "give a path, and then cases")
     check_vector_target(Path(path), "save", ())
-    alike = [replace(case, notes=[*case.notes]) for case in cases]  # as those that were loaded
-    write_vectors(Path(path), alike, _OWN)
+    write_vectors(Path(path), cases, _OWN)
 
 
 def own_draft(
