@@ -17,7 +17,7 @@ from kernelgate.errors import GateError
 from kernelgate.files import check_target, write_text
 from kernelgate.terminal import write_out
 
-from .options import DEFAULT_TIMEOUT_SECONDS, Options
+from .options import DEFAULT_TIMEOUT_SECONDS, ENGINE_TIMEOUT_SECONDS, Options
 from .report.commands import html_option, junit_option, report, shard_option
 from .report.targets import WritesReports
 
@@ -35,8 +35,8 @@ def _device(_: click.Context, __: click.Parameter, value: str | None) -> int | s
     return int(value)
 
 
-def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
-    if math.isnan(value):  # no range excludes it
+def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value and math.isnan(value):  # no range excludes it
         raise click.BadParameter("nan is no number of seconds")
     return value
 
@@ -66,10 +66,9 @@ timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0, 1e6, min_open=True),
     callback=_seconds,
-    default=DEFAULT_TIMEOUT_SECONDS,
-    show_default=True,
     metavar="S",
-    help="Seconds that one launch may take, compiling included.",
+    help="Seconds that one launch may take, compiling included.  "
+    f"[default: {DEFAULT_TIMEOUT_SECONDS:g}, or {ENGINE_TIMEOUT_SECONDS:g} for an engine]",
 )
 promise_option = click.option(
     "--promise",

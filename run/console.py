@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelgate.terminal import count
 
-from .options import DEFAULT_TIMEOUT_SECONDS, Options
+from .options import Options
 from .results import AT_EXIT, Result, counts
 
 _INDENT = " " * 6
@@ -49,7 +49,7 @@ def rerun_command(options: Options, result: Result) -> str:
         words.append("--stress")
     if options.device is not None:
         words += ["--device", str(options.device)]
-    if options.timeout != DEFAULT_TIMEOUT_SECONDS:
+    if options.timeout:
         words += ["--timeout", f"{options.timeout:g}"]
     return shlex.join([*words, "--", *options.program] if options.program else words)
 

@@ -15,6 +15,7 @@ from .protocol import Load
 from .shipped import BUNDLED, is_engine
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
+ENGINE_TIMEOUT_SECONDS = 900.0  # any launch may compile, and some kernels take minutes
 # NVIDIA's, which HIP reads too unless its own is set; HIP's; and Intel's.
 _CUDA, _HIP, _XPU = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 _ROCR = "ROCR_VISIBLE_DEVICES"  # AMD's driver applies it first, so HIP counts within what it leaves
@@ -35,7 +36,7 @@ class Options:
     known_failures: Path | None = None
     baseline: Path | None = None
     device: int | Literal["cpu"] | None = None
-    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    timeout: float | None = None  # None leaves it to `deadline`
     save_failures: Path | None = None
     in_process: bool = False
     workers: int | None = None  # None leaves it to the gate
@@ -55,6 +56,17 @@ class Options:
     def is_shipped(self) -> bool:
         """Bundled, or an engine's adapter."""
         return self.is_bundled or (is_engine(self.impl) and not (self.program or self.delivered))
+
+    @property
+    def deadline(self) -> float:
+        """The seconds that one launch may take."""
+        of_engine = self.is_shipped and not self.is_bundled
+        return self.timeout or (ENGINE_TIMEOUT_SECONDS if of_engine else DEFAULT_TIMEOUT_SECONDS)
+
+    @property
+    def pace(self) -> float:
+        """The deadline that guards fit their work to. Time for compiling is not theirs to spend."""
+        return self.timeout or DEFAULT_TIMEOUT_SECONDS
 
     @property
     def needs_one_worker(self) -> bool:

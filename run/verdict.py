@@ -66,7 +66,7 @@ def launch_parts(
     start, task, earlier = time.perf_counter(), so_far.task, so_far.outcome
     job = job_for(so_far.case, task.kernel_index)
     if not task.skip:
-        job = replace(job, stress=options.stress, timeout=options.timeout, parts=parts)
+        job = replace(job, stress=options.stress, timeout=options.pace, parts=parts)
         job = replace(job, keeps_reserve=keeps_reserve, earlier=earlier if earlier.guards else None)
         outcome = runner.run(job)
         outcome = replace(outcome, notes=[*earlier.notes, *outcome.notes])

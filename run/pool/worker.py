@@ -82,7 +82,7 @@ class Worker:
     def run(self, request: Request) -> Outcome:
         self.load()
         try:
-            outcome: Outcome = self._ask(request, self._options.timeout)
+            outcome: Outcome = self._ask(request, self._options.deadline)
         except _LOST as error:
             outcome = self._channel.next_launch.explain(self._lost(error))
         if outcome.verdict == "crash" or outcome.spoils_process:
@@ -98,7 +98,7 @@ class Worker:
         """Wait for a clean exit. A sanitizer reports then, and may take its time."""
         if self._stopped or not self._is_loaded:
             return Ending()
-        seconds = max(self._options.timeout, _LEAST_EXIT_SECONDS)
+        seconds = max(self._options.deadline, _LEAST_EXIT_SECONDS)
         hung = Outcome("timeout", [f"no exit within {seconds:g} s (--timeout sets it)"])
         try:
             ending: Ending = self._ask(Finish(), seconds)
@@ -122,7 +122,7 @@ class Worker:
     def _await_kernels(self) -> Loaded:
         # Importing a framework may well take longer than a short --timeout.
         least = _PROGRAM_START_SECONDS if self._options.program else DEFAULT_TIMEOUT_SECONDS
-        self._channel.socket.settimeout(max(self._options.timeout, least))
+        self._channel.socket.settimeout(max(self._options.deadline, least))
         try:
             return self._receive()
         except _LOST as error:
