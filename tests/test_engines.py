@@ -20,7 +20,9 @@ import kernelgate
 from kernelgate.gen.registry import operations
 from kernelgate.kernels.engines._engine import Engine
 from kernelgate.kernels.engines._sequences import runs_of
+from kernelgate.run.commands import parse_run
 from kernelgate.run.shipped import engines
+from kernelgate.run.worker.arrays import open_library
 
 ROOT = Path(__file__).parent.parent
 GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
@@ -169,7 +171,7 @@ def test_a_back_end_that_the_build_lacks_is_named(gate, vectors, tmp_path):
     ],
 )
 def test_an_engine_passes_or_its_failure_is_a_finding(gate, vectors, name, kernels):
-    ran = gate("run", vectors(*ATTENTION, *OTHERS), "--impl", name, "--timeout", 900)
+    ran = gate("run", vectors(*ATTENTION, *OTHERS), "--impl", name)
     if ran.status == 2 and ("pip install" in ran.err or "GGML_LIB_DIR" in ran.err):
         pytest.skip(ran.err)
     assert kernels <= {case["kernel"] for case in ran.cases if case["verdict"] == "pass"}, ran.err
@@ -280,3 +282,45 @@ def test_the_command_of_each_finding_selects_a_case():
     assert len(commands) > 10
     for name, glob in commands:
         assert name in engines() and fnmatch.filter(ids, glob), glob
+
+
+@pytest.mark.parametrize(
+    ("given", "deadline", "pace"),
+    [
+        (["--impl", "vllm"], 900, 60),
+        (["--impl", "ggml:vulkan"], 900, 60),
+        (["--impl", "vllm", "--timeout", "60"], 60, 60),
+        (["--impl", "cpu"], 60, 60),
+        (["--impl", "mine.py"], 60, 60),
+        (["--", "torch"], 60, 60),
+    ],
+)
+def test_an_engine_has_time_to_compile(given, deadline, pace):
+    options = parse_run([str(ROOT / "vectors"), *given])
+    assert (options.deadline, options.pace) == (deadline, pace)
+
+
+@GPU
+@NEEDS_TORCH
+def test_a_refused_call_leaves_no_error_for_the_next_case():
+    import torch
+
+    library = open_library("torch")
+    library.synchronize()
+    assert torch.cuda.cudart().cudaHostUnregister(1) != torch.cuda.cudart().cudaError.success
+    library.synchronize()
+    assert torch.ones(1, device="cuda").item() == 1
+
+
+@GPU
+@NEEDS_TORCH
+def test_a_capture_waits_for_the_calls_before_it():
+    import torch
+
+    library = open_library("torch")
+    made, seen = torch.zeros(2, 1, device="cuda")
+    library.captured(lambda: seen.copy_(made))  # a first use may wait by itself
+    library.stall(10**9)
+    made.fill_(1)
+    library.captured(lambda: seen.copy_(made))
+    assert seen.item() == 1

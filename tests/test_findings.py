@@ -122,6 +122,19 @@ def test_marlin_loses_a_subnormal_scale_beside_a_large_one(cuda):
 
 
 @GPU
+@pytest.mark.parametrize(("groups", "y"), [(2, 480), (1, float("inf"))])
+def test_marlin_rounds_its_sum_to_f16_before_a_scale_for_all_of_k(cuda, groups, y):
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    x, scales = cuda.full((1, 256), 32.0).half(), cuda.full((groups, 64), 2.0**-8).half()
+    fifteens, zeros = cuda.full((16, 128), -1).int(), cuda.zeros(groups, 8).int()
+    workspace = marlin_utils.marlin_make_workspace_new(x.device)
+    weights = fifteens, scales, zeros, workspace, scalar_types.uint4
+    assert (marlin_utils.apply_gptq_marlin_linear(x, *weights, 64, 256) == y).all()
+
+
+@GPU
 def test_vllms_scale_of_a_row_has_a_floor(cuda):
     from vllm._custom_ops import scaled_fp8_quant
 

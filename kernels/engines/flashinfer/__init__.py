@@ -1,12 +1,11 @@
 """FlashInfer, which compiles each kernel on first use: gate run vectors --impl flashinfer"""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import kernelgate
 
-from .._devices import TORCH, need_gpu
+from .._devices import need_gpu
 from .._engine import Engine
 
 FLASHINFER = Engine("flashinfer", "flashinfer-python==0.7.*")
@@ -18,10 +17,13 @@ FLASHINFER.find()
 _WHOLE_VECTORS = "it turns whole vectors of 8, whatever rotary_dim is"
 _FEW_CUT = "a token that is cut*\n[1-9] of *,??? elements out"
 _ALL_CUT = "a token that is cut*everywhere\n*that repeats the case's"
+_ALL_DROPPED = "must be kept*got 0;*a batch of 6?,??? that repeats the case's"
 _MANY_ROWS = "past 65,535 rows top_p_renorm_probs gives zeros"
 _ALL_HEADS = "it has all heads of a token in one block, of at most 1,024 threads"
 FINDINGS = [
     ("renorm*", "*", "CUDA error: invalid argument", _MANY_ROWS),
+    ("renorm", "*", "the output is all zeros", _MANY_ROWS),
+    ("renorm", "*", _ALL_DROPPED, _MANY_ROWS),
     ("renorm_then_min_p", "*", _ALL_CUT, _MANY_ROWS),
     ("renorm_then_min_p", "*", _FEW_CUT, "at min_p 0 it may draw a probability of 0"),
     ("rope_pos_ids", "rope/*/rotary-62/*", "", _WHOLE_VECTORS),
@@ -50,14 +52,7 @@ def call(entry: str | Callable[..., Any], /, *arguments: Any, **named: Any) -> A
     except RuntimeError as error:
         if "Buffer overflow when allocating memory" in str(error):
             raise kernelgate.Unsupported("the plan does not fit its workspace") from error
-        _clear_launch_error()
         raise
-
-
-def _clear_launch_error() -> None:
-    """It leaves a refused launch's error pending, and PyTorch would raise that in the next case."""
-    with suppress(RuntimeError):
-        TORCH.find().ones(1, device="cuda")
 
 
 from . import attention, cache, rope, router, rows, sampling  # noqa: E402, F401

@@ -12,6 +12,9 @@ VLLM.find()
 
 _LOST_SCALES = "subnormal scales become 0 when the layer also has large ones"
 _REPEATS = "it repeats an id when fewer than k keys are finite"
+_INFINITE = "it excludes an infinite logit"
+_BELOW_MINUS_1 = "it never chooses a key below -1"
+_NARROW_SUM = "it rounds the sum to f16 before it applies a scale for all of K"
 FINDINGS = [
     ("triton_unified", "*", "never written", "its split path leaves padding's output unwritten"),
     ("triton_mla", "*", "got nan, want 0", "a row without keys is 0 / 0"),
@@ -19,12 +22,16 @@ FINDINGS = [
     ("fa3_*", "*/stale-nan/*", "got nan", "it multiplies the unused slots of a last page by 0"),
     ("marlin_fp4", "*/one-hot/*-nvfp4*", "", _LOST_SCALES),
     ("marlin_fp4", "*/holes/*-nvfp4*", "", _LOST_SCALES),
+    ("marlin", "int4_gemm/f16/*", "they are all infinite", _NARROW_SUM),
     ("quantize", "*-e4m3-*", "got 4.3596542e-06", "a row's scale is at least 1 / (448 · 512)"),
-    ("grouped_topk*", "*/excluded/*", "repeated id", _REPEATS),
+    ("grouped_topk*", "*excluded/*", "repeated id", _REPEATS),
     ("grouped_topk*", "*", "wrong group", "it ignores the groups after the eighth"),
-    ("grouped_topk*", "*/paths/sigmoid*/biased/*", "ids[", "it excludes an infinite logit"),
-    ("topk_softmax", "*/excluded/*", "repeated id", _REPEATS),
-    ("topk_softmax", "*negative-bias/*", "0 is chosen twice", "it never chooses a key below -1"),
+    ("grouped_topk*", "*/paths/sigmoid*/biased/*", "ids[", _INFINITE),
+    ("grouped_topk*", "*masked/*", "wrong choice", _INFINITE),
+    ("grouped_topk*", "*/non-finite-rows/*", "wrong choice", _INFINITE),
+    ("topk_softmax", "*negative-bias/*", "the output is all zeros", _BELOW_MINUS_1),
+    ("topk_softmax", "*excluded/*", "the output is all zeros", _BELOW_MINUS_1),
+    ("topk_softmax", "*excluded/*", "repeated id", _REPEATS),
     ("topk_softmax", "*", "id out of range", "a row of -inf gets ids out of range"),
     ("static_fp8", "*", "got 448, want nan", "it clamps a NaN to 448"),
     ("triton_awq", "*/same-sign/*", "its bound", "its accumulators are f16"),

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
@@ -86,6 +86,17 @@ def form(array: Any, want: np.dtype) -> tuple[str, Shape] | None:
 
 
 def synchronize() -> None:
+    """Also clears the error of a refused launch, which PyTorch would raise in some later case.
+
+    That launch wrote nothing, so its own case fails by its outputs. A fault is still raised.
+    """
+    if ON_GPU:
+        with suppress(RuntimeError):
+            stall(0)
+    _wait()
+
+
+def _wait() -> None:
     if not _ON_HOST:
         torch.accelerator.synchronize()
 
@@ -120,6 +131,7 @@ def stall(cycles: int) -> None:
 
 def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
     graph = torch.cuda.CUDAGraph()
+    synchronize()  # the side stream does not wait for earlier calls, whose results these may use
     with side_stream():
         calls()  # libraries set up their state for this stream
         synchronize()
@@ -136,12 +148,12 @@ def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
 
 def stopwatch(calls: Callable[[], None], capture: bool = True) -> tuple[str, Callable[[], float]]:
     if not ON_GPU:
-        return host_library.stopwatch(finished(calls, synchronize))
+        return host_library.stopwatch(finished(calls, _wait))
     return event_stopwatch(
         calls,
         captured(calls) if capture else None,
         event=lambda: torch.cuda.Event(enable_timing=True),
         elapsed_ms=torch.cuda.Event.elapsed_time,
         stall=stall,
-        synchronize=synchronize,
+        synchronize=_wait,
     )
