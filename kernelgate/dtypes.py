@@ -103,7 +103,9 @@ def rounded(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
     least, greatest = element.limits
     if not element.has_infinity:
         return np.clip(nearest, least, greatest)
-    return np.where(np.abs(nearest) > greatest, np.copysign(np.inf, nearest), nearest)
+    if (overflows := np.abs(nearest) > greatest).any():
+        return np.where(overflows, np.copysign(np.inf, nearest), nearest)
+    return np.asarray(nearest)
 
 
 def cast(values: ArrayLike, dtype: DTypeLike) -> np.ndarray:

@@ -35,11 +35,16 @@ def is_telling(case: Case) -> bool:
             sample = tiled.tile.flat[:: 1 + tiled.tile.size // _SAMPLE | 1]
             with np.errstate(invalid="ignore"):
                 is_finite = np.isfinite(sample).all()
-            if not is_finite or len(np.unique(bits_of(sample))) < min(sample.size // 2, 16):
+            if not is_finite or _distinct(bits_of(sample)) < min(sample.size // 2, 16):
                 return False
-        elif case.roles[name].kind == "index" and len(np.unique(tiled.tile[tiled.tile >= 0])) < 2:
+        elif case.roles[name].kind == "index" and _distinct(tiled.tile[tiled.tile >= 0]) < 2:
             return False
     return _has_varied_lengths(case)
+
+
+def _distinct(values: np.ndarray) -> int:
+    """Sorting is several times as fast as the hashing of `np.unique`."""
+    return int(np.count_nonzero(np.diff(np.sort(values)))) + bool(values.size)
 
 
 def _has_varied_lengths(case: Case) -> bool:

@@ -64,7 +64,9 @@ class Estimate:
 
     def erring(self, absolute: Any, relative: Any = 0.0) -> "Estimate":
         """With the error of one more step."""
-        drift = self.drift + absolute + relative * np.abs(self.value)
+        drift = self.drift + absolute
+        if np.ndim(relative) or relative:
+            drift = drift + relative * np.abs(self.value)
         return replace(self, drift=drift, ends=self._wider(absolute, relative))
 
     def noisy(self, source: Hashable, noise: Any, cap: Any, ends: Any = None) -> "Estimate":

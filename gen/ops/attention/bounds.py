@@ -8,6 +8,7 @@ Equal keys are computed once, with their number, and share their errors.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,7 @@ class _Rows:
     def _measure_values(self) -> None:
         w, v, out = self.w, self.v, self.out
         self.w2, self.v2, self.v_sizes = w * w, v * v, np.abs(v)
+        self.is_term = (v != 0).astype(F64)
         self.sizes, self.squares = w @ self.v_sizes, self.w2 @ self.v2
         self.deviation = np.minimum(np.sqrt(self._centred(w)), self.sizes + np.abs(out))
         self.centred_squares = self._centred(self.w2)
@@ -178,7 +180,10 @@ class _Rows:
         """Σ weights · (v - out)²."""
         weights, out = weights[..., keys], self.out
         mean, squares = weights @ self.v[:, keys], weights @ self.v2[:, keys]
-        return np.maximum(squares - out * (2 * mean - out * row_sum(weights)), 0)
+        mean *= 2
+        mean -= out * row_sum(weights)
+        squares -= np.multiply(mean, out, out=mean)
+        return np.maximum(squares, 0, out=squares)
 
     def _measure_scores(self, scores: np.ndarray) -> None:
         s = self.s
@@ -202,7 +207,6 @@ class _Rows:
         self.common_size = row_sum(self.q_sizes * np.abs(mean))
         own = self.slope * (self.slope * squares - 2 * mixed) + common
         self.own_norm = np.sqrt(np.maximum(own, 0))
-        self.systematic = self._beyond_chance()
         products = row_sum((self.q != 0) * s.repeats)
         self.dot_error = 2 * U32 * products * np.sqrt(squares + self.scaled**2)
         self.records = sum(
@@ -210,22 +214,23 @@ class _Rows:
             for order in (self.p, self.p[..., ::-1])
         )
 
+    @cached_property
     def _beyond_chance(self) -> np.ndarray:
         """What errors of q, of relative size 1, do to out where k and v go together, as in mla.
 
         Channel d brings its error times q_d · Cov(k_d, v). Chance alone is counted key by key.
         """
-        w, slopes = self.w, self.w * self.slope
+        w, slopes, v = self.w, self.w * self.slope, self.v
         sizes, squares, alike = np.zeros((3, *self.out.shape))
-        step = max(16 * _CHUNK // w.size, 1)
+        step = max(4 * _CHUNK // max(w.size, self.out.size), 1)
         for some in (slice(d, d + step) for d in range(0, self.q.shape[-1], step)):
             terms = slopes[:, :, None] * self.k.mT[:, None, some]
-            sums = (terms.reshape(len(self.v), -1, w.shape[-1]) @ self.v).reshape(
-                *terms.shape[:3], -1
-            )
-            each = self.q_sizes[..., some, None] * (sums - row_sum(terms) * self.out[:, :, None])
-            sizes, squares = sizes + np.abs(each).sum(axis=2), squares + (each**2).sum(axis=2)
-            alike += (np.sign(self.q[..., some, None]) * each).sum(axis=2)  # equal q round alike
+            each = (terms.reshape(len(v), -1, w.shape[-1]) @ v).reshape(*terms.shape[:3], -1)
+            each -= row_sum(terms) * self.out[:, :, None]
+            q, q_sizes = self.q[:, :, None, some], self.q_sizes[:, :, None, some]
+            alike += (np.sign(q) * q_sizes @ each)[:, :, 0]  # equal q round alike
+            sizes += (q_sizes @ np.abs(each, out=each))[:, :, 0]
+            squares += (q_sizes**2 @ np.square(each, out=each))[:, :, 0]
         by_chance = self._centred((w * self.own_norm) ** 2)
         reach = np.minimum(sizes, SIGMAS * np.sqrt(squares / 3) + np.abs(alike))
         return np.maximum(reach - SIGMAS * np.sqrt(by_chance / 3), 0)
@@ -296,9 +301,10 @@ class _Rows:
         gain = unit * self._alike(unit) if unit else 0.0
         noise, drift = _noise_or_drift(variance, cap, in_few, gain * self.coherent)
         apart = (drift - gain * self.coherent * (gain >= unit)) * (noise > 0)
-        apart = (apart + unit * self.systematic) * self.rows_differ
+        systematic = unit * self._beyond_chance if unit else 0.0
+        apart = (apart + systematic) * self.rows_differ
         drift += row_sum(w * typical) * self.leaning + row_sum(w * self.dot_error) * size
-        drift += unit * self.systematic
+        drift += systematic
         if s.sinks is not None:  # all keys may err one way against it
             against = _ratio(row_sum((w * even)[..., :-1]), row_sum(w[..., :-1])) + even[..., -1:]
             drift += size * w[..., -1:] * np.expm1(np.minimum(against, _VAST))
@@ -322,7 +328,7 @@ class _Rows:
 
         # The running sums. Tensor cores cut theirs after every 8 keys.
         counted = counts * self.n
-        terms, cuts = counted @ (self.v != 0), row_sum(self.n) / 8 * bool(unit)
+        terms, cuts = counted @ self.is_term, row_sum(self.n) / 8 * bool(unit)
         in_series = U32 * (row_sum(counted) + cuts + 8 * self.records + 16)
         one_way = np.minimum(_ratio(self.coherent, self.sizes), 1)
         drift += self.partial * (
@@ -330,7 +336,7 @@ class _Rows:
         )
         drift += terms * floor * a.sums_in_f16
         sum_noise = (
-            0.85 * add * self.partial * np.sqrt(counted**2 @ (self.v != 0) * (1 - one_way**2))
+            0.85 * add * self.partial * np.sqrt(counted**2 @ self.is_term * (1 - one_way**2))
         )
         noise = np.sqrt(noise**2 + own_noise**2 + sum_noise**2)
 
