@@ -13,7 +13,7 @@ from kernelgate.run.hunt.held import entry_of
 from kernelgate.run.hunt.order import Order
 from kernelgate.run.hunt.points import Points
 from kernelgate.run.hunt.ranges import ranges_of
-from kernelgate.run.hunt.region import edges
+from kernelgate.run.hunt.region import among, edges
 from kernelgate.space import Dimension, Offer, Space
 
 
@@ -149,3 +149,8 @@ def test_a_domain_of_a_few_usual_sizes_is_found_soon():
 
     space = toy(a=range(1, 1 << 20), b=range(1, 1 << 20))
     assert sum(takes(one.point) for one in drawn(space, 200, takes)) > 20
+
+
+def test_a_fault_that_did_not_come_back_names_no_choice():
+    assert among("values", {"tiny": False, "large": None}) is None
+    assert among("values", {"tiny": False, "large": True}).words == "values large only"

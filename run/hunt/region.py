@@ -55,9 +55,10 @@ def _value(point: Point, name: str) -> Any:
 
 
 def among(name: str, fails: Mapping[Any, bool | None]) -> Condition | None:
-    """For an option. None if it fails with every choice that could be tried."""
+    """For an option. None if it fails with every choice that could be tried or, by chance, none."""
     failing = [value for value in fails if fails[value]]
-    if not (passing := [value for value in fails if fails[value] is False]):
+    passing = [value for value in fails if fails[value] is False]
+    if not (failing and passing):
         return None
 
     def listed(values: Sequence[Any]) -> str:
