@@ -318,6 +318,7 @@ def sparse_safetensors(layers, parts, path):
     return end
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "write", "cap"),
     [

@@ -129,6 +129,7 @@ def q8_0_rounding_down(x, qtype):
     return np.hstack([d.view(np.uint8), codes.view(np.uint8)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "profile", "kernel", "name"),
     [
@@ -139,7 +140,7 @@ def q8_0_rounding_down(x, qtype):
         ("softmax", "f32", truncating_softmax, "truncated"),
         ("rope", "f32", always_interleaved, "interleaved, not half-split"),
         ("router", "ordered", last_of_ties, "ties go to the largest index"),
-        pytest.param("act", "e4m3", prefill_forgets_s_out, "s_out is ig", marks=pytest.mark.slow),
+        ("act", "e4m3", prefill_forgets_s_out, "s_out is ig"),
         ("quantize", "minmax", q8_0_rounding_down, "rounded down"),
     ],
 )
@@ -196,6 +197,7 @@ def test_one_tiny_case_is_no_evidence(names_given, spoil):
     assert names_given("rmsnorm", "f32", spoiled("rmsnorm", spoil), most=8) == {None}
 
 
+@pytest.mark.slow
 def test_twins_are_told_apart_by_passing_cases_or_not_at_all(names_given, monkeypatch):
     operation = operations()["cast_e4m3"]
 

@@ -50,6 +50,7 @@ def is_small(draft, most=3000):
     return sum(np.prod(shape) for shape in draft.tiles.values()) < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMULAS)
 def test_the_variants_pass_a_sample_of_the_cases(name):
     found = list(built(name, [d for d in drafts(name) if is_small(d, 12000)][::11]))

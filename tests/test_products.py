@@ -158,6 +158,7 @@ def test_a_tiny_group_may_have_any_scale_but_must_decode():
     assert not judged([1.1e-4], [0], 7).passed
 
 
+@pytest.mark.slow
 def test_a_users_formula_gets_the_marks():
     @operation(x="rows k", w=tensor("n k", "u8"), y="rows n")
     def fp4_linear(x, w):

@@ -122,8 +122,8 @@ def test_the_gate_fails_rope_in_the_wrong_mode(gate, vectors, impl):
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs torch and transformers")
-@pytest.mark.parametrize("ids", ["rope*-s[78]-*", pytest.param("rope*", marks=pytest.mark.slow)])
-def test_transformers_passes_in_both_profiles(gate, vectors, ids):
-    ran = gate("run", vectors(ids), "--impl", "transformers", "--strict")
+@pytest.mark.slow
+def test_transformers_passes_in_both_profiles(gate, vectors):
+    ran = gate("run", vectors("rope*"), "--impl", "transformers", "--strict")
     assert ran.status == 0, ran.out + ran.err
     assert {case["profile"] for case in ran.cases} == {"f32", "half"}

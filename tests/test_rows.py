@@ -171,9 +171,9 @@ def test_scaling_in_the_tensors_type_passes_only_as_half():
 
 
 @needs_torch
-@pytest.mark.parametrize("pattern", ["*x[237]?", pytest.param("*", marks=pytest.mark.slow)])
-def test_pytorch_and_transformers_pass(gate, vectors, pattern):
-    path = vectors(f"rmsnorm/{pattern}", f"softmax/{pattern}")
+@pytest.mark.slow
+def test_pytorch_and_transformers_pass(gate, vectors):
+    path = vectors("rmsnorm/*", "softmax/*")
     ran = gate("run", path, "--impl", "torch", "--strict")
     assert ran.status == 0, ran.out + ran.err
     ran = gate("run", path, "--impl", "transformers")
