@@ -31,8 +31,8 @@ class Functions:
         impl = load.impl
         find = _bundled if impl in BUNDLED else _adapted if is_engine(impl) else _from_file
         try:
-            self._kernels, self._notes = find(impl)
-            for kernel in self._kernels:
+            self.kernels, self._notes = find(impl)
+            for kernel in self.kernels:
                 _check_library(kernel, load.needs_gpu)
         except GateError as error:
             raise GateError(f"{impl}: {error}") from error
@@ -44,20 +44,20 @@ class Functions:
             for note in notes:
                 failure.add_note(note)
             raise failure from error
-        if not self._kernels:
+        if not self.kernels:
             raise GateError(
                 f'{impl}: no kernels; decorate a function with @kernelgate.kernel("OP")'
             )
         self._sources = Sources(Path(impl) if find is _from_file else None)
-        self._timer, self._declared = Timer(self._kernels), len(DECLARED)
+        self._timer, self._declared = Timer(self.kernels), len(DECLARED)
         adapter = sys.modules[engines()[impl.partition(":")[0]]] if find is _adapted else None
         self._findings = [KnownFinding(*one) for one in getattr(adapter, "FINDINGS", ())]
 
     def load(self) -> Loaded:
-        names = numbered_apart([(kernel.op, _name(kernel)) for kernel in self._kernels])
+        names = numbered_apart([(kernel.op, _name(kernel)) for kernel in self.kernels])
         kernels = [
             replace(one, findings=[f for f in self._findings if fnmatchcase(one.name, f.kernel)])
-            for one in map(_describe, self._kernels, names)
+            for one in map(_describe, self.kernels, names)
         ]
         return Loaded(kernels, self._notes, self._sources.digests())
 
@@ -74,9 +74,9 @@ class Functions:
 
     def _answer(self, request: Request, announce: Announce) -> Outcome:
         if isinstance(request, Job):
-            return execute(self._kernels[request.kernel], request, announce)
+            return execute(self.kernels[request.kernel], request, announce)
         if isinstance(request, AskDomain):
-            return execute(self._kernels[request.job.kernel], request.job, announce, ask_domain)
+            return execute(self.kernels[request.job.kernel], request.job, announce, ask_domain)
         return self._timer.answer(request, announce)
 
     def finish(self) -> Ending:
