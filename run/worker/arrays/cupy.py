@@ -190,6 +190,7 @@ def stall(cycles: int) -> None:
 
 
 def captured(calls: Callable[[], object]) -> Callable[[], None] | None:
+    synchronize()  # the side stream does not wait for earlier calls, whose results these may use
     with side_stream() as stream:
         calls()  # fills this stream's memory pool, which cannot grow during a capture
         synchronize()
