@@ -193,6 +193,8 @@ def scaled_quant(kernel):
     for group, dtype in product((2, 16, 128, 1001, 1 << 20), (np.float32, np.float16, BF16)):
         for target in "e4m3", "nvfp4":
             kernel(Tensor((HUGE // group, group), dtype), None, None, format=target, group=group)
+    for group in 128, 1024, 1040, 32768, 32784:
+        kernel(Tensor((1, group), BF16), None, None, format="int8", group=group)
 
 
 def glu(kernel):
@@ -262,6 +264,8 @@ def router(kernel):
     shapes = (1 << 25, 256), (1 << 25, 16), (3, 64), (3, 1024), (3, 1 << 20)
     for shape, dtype, groups in product(shapes, (np.float32, BF16), (1, 8)):
         kernel(Tensor(shape, dtype), None, None, k=2, groups=groups)
+    for tokens, k in product((3, 1 << 20), (1, 10, 32, 33)):
+        kernel(Tensor((tokens, 512)), None, None, k=k)
 
 
 def _step(inputs, **params):
@@ -300,7 +304,7 @@ def gated_delta_rule(kernel):
 
 
 def causal_conv1d(kernel):
-    shapes = (1, 8192, 4), (HUGE // 128, 128, 2), (HUGE // 1001, 1001, 16)
+    shapes = (1, 8192, 4), (4, 1 << 22, 4), (HUGE // 128, 128, 2), (HUGE // 1001, 1001, 16)
     for (tokens, channels, width), dtype in product(shapes, (np.float32, np.float16, BF16)):
         x, other = Tensor((tokens, channels), dtype), Tensor((1,))
         kernel(x, Tensor((channels, width), dtype), *[other] * 3, x, silu=True)

@@ -1,8 +1,7 @@
 // `scaled_quant`: each group's peak, its scale, and its codes.
-// compile-check: scaled_quant<BFloat16, NVFP4, 16, 1>
-// compile-check: scaled_quant<Half, INT8, 16, 2>
-// compile-check: scaled_quant<float, E4M3, 1, 2>
-#include "../include/addresses.cuh"
+// compile-check: scaled_quant<BFloat16, NVFP4, 16, 1, 1, false>
+// compile-check: scaled_quant<Half, INT8, 8, 4, 0, true>
+// compile-check: scaled_quant<float, E4M3, 1, 0, 0, false>
 #include "../include/e4m3.cuh"
 #include "../include/fast_math.cuh"
 #include "../include/lanes.cuh"
@@ -42,6 +41,11 @@ template <class T, int V> INLINE float peak_of(Packed<T, V> packed) {
     for (float v : unpack(packed).at) peak = fmaxf(peak, fabsf(v));
   }
   return peak;
+}
+
+// Peaks are neither negative nor NaN, so their bits are in their order.
+template <int LANES> INLINE float highest_peak(float peak) {
+  return LANES == 32 ? __int_as_float(warp_highest(__float_as_int(peak))) : max_lanes(peak, LANES);
 }
 
 // Stores a group's scale, and returns what its values are multiplied by.
@@ -85,52 +89,53 @@ INLINE void store_codes(u8* to, const Vector<float, V>& x, float factor) {
   } else {
     for (int i = V - 1; i >= 0; --i) words.at[i / 8] = push_e2m1(words.at[i / 8], x.at[i], factor);
   }
-  store_vector(to, reinterpret_cast<Vector<u8, V / CODES_IN_A_BYTE<TARGET>>&>(words));
+  constexpr int BYTES = V / CODES_IN_A_BYTE<TARGET>;
+  if constexpr (BYTES == 1) *to = words.at[0];
+  else if constexpr (BYTES == 2) *reinterpret_cast<u16*>(to) = words.at[0];
+  else store_vector(reinterpret_cast<u32*>(to), reinterpret_cast<Vector<u32, BYTES / 4>&>(words));
 }
 
-// `lanes` threads take a group: a power of two within a warp, or the whole block. Each holds its
-// first N vectors of V values, and reads any others twice. With N = 1 there are no others.
-template <class T, Target TARGET, int V, int N>
+// LANES lanes of a warp take a group, or with LANES = 0 a block. Each holds N vectors of V values,
+// or with N = 0 reads any number twice.
+// SPREAD: N blocks each find the group's peak, and make the codes of one vector a thread.
+template <class T, Target TARGET, int V, int N, int LANES, bool SPREAD>
 __global__ void __launch_bounds__(1024)
-scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, i64 groups, int group,
-             int lanes, int is_ceil) {
-  __shared__ float peaks[32];
-  let_next_kernel_start();
-  const int shift = 31 - __clz(lanes), lane = lanes > 32 ? threadIdx.x : threadIdx.x & lanes - 1;
-  const i64 own = lanes > 32 ? blockIdx.x : i64(blockIdx.x) * blockDim.x + threadIdx.x >> shift;
-  const int step = lanes * V, remaining = own < groups ? group - lane * V : 0;
-  const i64 start = own * group + lane * V;
-  x = settled(x + start), a = settled(a + u64(start) / CODES_IN_A_BYTE<TARGET>);
-  float* own_warp = peaks + threadIdx.x / 32;
-  const float* other_warp = peaks + min(threadIdx.x % 32, blockDim.x / 32 - 1);
-  auto load = [&](int i) { return load_packed<V>(x + i); };
+scaled_quant(const T* x, const float* global_scale, u8* a, void* scales, u64 groups, u32 group,
+             int is_ceil) {
+  const u32 lanes = LANES ? LANES : blockDim.x, lane = LANES ? threadIdx.x % lanes : threadIdx.x;
+  const u64 own = LANES ? u64(blockIdx.x) * (blockDim.x / lanes) + threadIdx.x / lanes : blockIdx.x;
+  const u32 end = !LANES || own < groups ? group : 0;
+  x += own * group, a += own * (group / CODES_IN_A_BYTE<TARGET>);
+  auto column = [&](u32 i) {
+    if constexpr (SPREAD) i = (i + blockIdx.y) % N;
+    return (i * lanes + lane) * V;
+  };
 
-  wait_for_previous_kernel();
-  Packed<T, V> held[N] = {};
+  Packed<T, V> held[N ? N : 1] = {};
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    if (i * step < remaining) held[i] = load(i * step);
+    if (column(i) < end) held[i] = load_packed<V>(x + column(i));
   const float global = TARGET == NVFP4 && global_scale ? *global_scale : 1;
   float peak = 0;
 #pragma unroll
-  for (auto vector : held) peak = fmaxf(peak, peak_of(vector));
-#pragma unroll 1
-  for (int i = N * step; N > 1 && i < remaining; i += step) peak = fmaxf(peak, peak_of(load(i)));
-  if (lanes > 1) peak = max_lanes(peak, min(lanes, 32));
-  if (lanes > 32) {
-    if (threadIdx.x % 32 == 0) *own_warp = peak;
+  for (int i = 0; i < N; ++i) peak = fmaxf(peak, peak_of(held[i]));
+  for (u32 i = 0; !N && column(i) < end; ++i)
+    peak = fmaxf(peak, peak_of(load_packed<V>(x + column(i))));
+  peak = highest_peak<LANES ? LANES : 32>(peak);
+  if constexpr (!LANES) {
+    __shared__ float of_warp[32];
+    if (lane % 32 == 0) of_warp[lane / 32] = peak;
     __syncthreads();
-    peak = max_lanes(*other_warp, 32);
+    peak = highest_peak<32>(of_warp[min(lane % 32, lanes / 32 - 1)]);
   }
-  if (remaining <= 0) return;
 
-  const float factor = choose_scale<TARGET>(peak, is_ceil, global, scales, own, lane == 0);
+  const bool is_first = column(0) == 0 && (!LANES || end);
+  const float factor = choose_scale<TARGET>(peak, is_ceil, global, scales, own, is_first);
   auto store = [&](u32 i, Packed<T, V> vector) {
-    store_codes<TARGET>(a + i / CODES_IN_A_BYTE<TARGET>, unpack(vector), factor);
+    store_codes<TARGET>(a + column(i) / CODES_IN_A_BYTE<TARGET>, unpack(vector), factor);
   };
 #pragma unroll
-  for (int i = 0; i < N; ++i)
-    if (i * step < remaining) store(i * step, held[i]);
-#pragma unroll 1
-  for (int i = N * step; N > 1 && i < remaining; i += step) store(i, load(i));
+  for (int i = 0; i < (SPREAD ? 1 : N); ++i)
+    if (column(i) < end) store(i, held[i]);
+  for (u32 i = 0; !N && column(i) < end; ++i) store(i, load_packed<V>(x + column(i)));
 }

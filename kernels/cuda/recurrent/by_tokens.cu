@@ -6,16 +6,15 @@
 //
 // With N = 4, key_dim is a multiple of ROWS and value_dim of 4. N = 1 takes any.
 //
-// compile-check: by_tokens<BFloat16, 8, 4>
-// compile-check: by_tokens<float, 16, 4>
-// compile-check: by_tokens<Half, 16, 1>
+// compile-check: by_tokens<BFloat16, 8, 4, 8>
+// compile-check: by_tokens<float, 16, 4, 16>
+// compile-check: by_tokens<Half, 16, 1, 8>
 #include "../include/addresses.cuh"
 #include "../include/radix.cuh"
 #include "../include/packed.cuh"
 #include "delta_rule.cuh"
 
 constexpr int WARPS = 4;
-constexpr int ACROSS = 8;  // threads to a row, so that a warp moves whole lines
 
 template <class T, int ROWS, int N> struct Token {
   Packed<T, ROWS> q, k;
@@ -23,34 +22,40 @@ template <class T, int ROWS, int N> struct Token {
   float g, beta;
 };
 
-// slabs: the blocks of one state. group: the value heads of a key head.
-template <class T, int ROWS, int N>
-__global__ void __launch_bounds__(32 * WARPS, sizeof(T) * ROWS <= 16 ? 5 : 2)
-    by_tokens(Radix slabs, Radix heads, Radix group, DeltaRule<T> d) {
+// The grid is [heads · slabs, sequences from `first`]. slabs: the blocks of one state. group: the
+// value heads of a key head.
+template <class T, int ROWS, int N, int ACROSS>
+__global__ void __launch_bounds__(32 * WARPS, sizeof(T) > 2 || N == 1 ? 2 : ROWS == 8 ? 4 : 3)
+    by_tokens(u32 first, Radix slabs, Radix group, DeltaRule<T> d) {
   // kᵀS, qᵀS, and then q·q, k·k and q·k. Tokens take the two places in turn.
   using Sums = Vector<float, 2 * N + 4 + N % 2 * 2>;
   __shared__ Sums of_warp[2][WARPS][ACROSS];
-  let_next_kernel_start();
-  u32 sequence = blockIdx.x;
-  const int column = (slabs.take(sequence) * ACROSS + threadIdx.x % ACROSS) * N;
-  const int head = heads.take(sequence), row = threadIdx.x / ACROSS * ROWS;
+  const u32 sequence = first + blockIdx.y;
+  const int start = d.offsets[sequence], end = (d.offsets + sequence)[1], slot = d.slots[sequence];
+  u32 head = blockIdx.x;
+  const u32 column = (slabs.take(head) * ACROSS + threadIdx.x % ACROSS) * N;
+  const u32 row = threadIdx.x / ACROSS * ROWS, height = d.key_dim, width = d.value_dim;
   u32 key_head = head;
   group.take(key_head);
-  const bool has_column = column < d.value_dim;
-  auto has_row = [&](int i) { return row + (N > 1 ? 0 : i) < d.key_dim; };
-  wait_for_previous_kernel();
-  const int start = d.offsets[sequence], end = d.offsets[sequence + 1], slot = d.slots[sequence];
+  const bool has_column = column < width;
+  auto has_row = [&](int i) { return row + (N > 1 ? 0 : i) < height; };
+  // What an address has besides the slot or the token is worked out while those come.
+  const u32 keys_pitch = d.key_heads * height, first_key = key_head * height + row;
+  const u32 values_pitch = d.heads * width, first_value = head * width + column;
+  float* own = settled(d.state + u64(head * height + row) * width + column);
+  const T *own_q = settled(d.q + first_key), *own_k = settled(d.k + first_key);
+  const T* own_v = settled(d.v + first_value);
+  const float *own_g = settled(d.g + head), *own_beta = settled(d.beta + head);
   if ((slot < 0) | (end == start) | (end - start > d.few)) return;
 
-  float* own = settled(d.state_of(slot, head) + i64(row) * d.value_dim + column);
+  own += u64(u32(slot)) * values_pitch * height;
   Vector<float, N> s[ROWS] = {};
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
-    if (has_column && has_row(i)) s[i] = load_vector<N>(own + i * d.value_dim);
+    if (has_column && has_row(i)) s[i] = load_vector<N>(own + u64(width) * i);
 
-  auto load = [&](i64 token) {
-    const i64 keys = (token * d.key_heads + key_head) * d.key_dim + row;
-    const i64 at = token * d.heads + head;
+  auto load = [&](u32 token) {
+    const u64 keys = u64(token) * keys_pitch, at = u64(token) * u32(d.heads);
     auto rows_of = [&](const T* from) {
       Packed<T, ROWS> packed = {};
       if constexpr (N > 1) {
@@ -64,13 +69,13 @@ __global__ void __launch_bounds__(32 * WARPS, sizeof(T) * ROWS <= 16 ? 5 : 2)
       }
       return packed;
     };
-    Token<T, ROWS, N> next = {rows_of(d.q), rows_of(d.k), {}, d.g[at], d.beta[at]};
-    if (has_column) next.v = load_packed<N>(d.v + at * d.value_dim + column);
+    Token<T, ROWS, N> next = {rows_of(own_q), rows_of(own_k), {}, own_g[at], own_beta[at]};
+    if (has_column) next.v = load_packed<N>(own_v + u64(token) * values_pitch);
     return next;
   };
   Token<T, ROWS, N> next = load(start);
 #pragma unroll 1
-  for (int token = start; token < end; ++token) {
+  for (u32 token = start; token < end; ++token) {
     const Token<T, ROWS, N> now = next;
     if (token + 1 < end) next = load(token + 1);
     const Vector<float, ROWS> q = unpack(now.q), k = unpack(now.k);
@@ -105,10 +110,10 @@ __global__ void __launch_bounds__(32 * WARPS, sizeof(T) * ROWS <= 16 ? 5 : 2)
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) s[i].at[j] = decay * s[i].at[j] + k.at[i] * u;
     }
-    T* to = d.out + (i64(token) * d.heads + head) * d.value_dim + column;
+    T* to = d.out + (u64(token) * values_pitch + first_value);
     if (has_column && row == 0) store_packed(to, pack<T>(out));
   }
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
-    if (has_column && has_row(i)) store_vector(own + i * d.value_dim, s[i]);
+    if (has_column && has_row(i)) store_vector(own + u64(width) * i, s[i]);
 }

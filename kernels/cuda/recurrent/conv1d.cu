@@ -5,7 +5,7 @@
 //
 // compile-check: convolve_vectors<BFloat16, 4>
 // compile-check: convolve_vectors<float, 2>
-// compile-check: convolve_sequences<BFloat16, 4>
+// compile-check: convolve_sequences<BFloat16, 4, 4>
 // compile-check: convolve_any<Half>
 #include "../include/fast_math.cuh"
 #include "../include/packed.cuh"
@@ -53,8 +53,8 @@ template <class T> struct Convolution {
   }
 };
 
-// COUNT values for each of N channels, which move as COUNT vectors.
-template <class T, int N, int COUNT> struct alignas(sizeof(T) * N) PerChannel {
+// COUNT values for each of N channels, which move in vectors of V.
+template <class T, int N, int COUNT, int V = N> struct alignas(Vector<T, V>) PerChannel {
   T at[N][COUNT];
 };
 
@@ -138,41 +138,75 @@ __global__ void __launch_bounds__(128, 6) convolve_vectors(Convolution<T> c) {
   });
 }
 
-// For decoding, where the wait for each load counts. A thread takes all of one sequence's tokens.
-template <class T, int W>
-__global__ void __launch_bounds__(128) convolve_sequences(Convolution<T> c) {
-  constexpr int N = 8 / sizeof(T);
-  const u32 vector = blockIdx.y * blockDim.x + threadIdx.x, vectors = u32(c.channels) / N;
-  let_next_kernel_start();
-  if (vector >= vectors) return;
-  wait_for_previous_kernel();
-  const int start = c.offsets[blockIdx.x], end = c.offsets[blockIdx.x + 1];
-  const int slot = c.slots[blockIdx.x];
-  const auto taps = reinterpret_cast<const PerChannel<T, N, W>*>(c.weight)[vector];
-  const auto bias = c.bias ? load_vector<N>(c.bias + N * vector) : Vector<T, N>{};
-  auto* own = reinterpret_cast<PerChannel<T, N, W - 1>*>(c.state) + i64(slot) * vectors + vector;
-  if (slot < 0 || start == end) return;
-  i64 at = i64(start) * vectors + vector;
-  auto now = load_vector<N>(c.x + N * at);
-  auto past = *own;
-#pragma unroll 1
-  for (int token = start;; now = load_vector<N>(c.x + N * (at += vectors))) {
-    Vector<float, N> sums;
+// A decoding thread's N channels, which are number `vector` of a row's vectors.
+template <class T, int W, int N> struct Channels {
+  using Row = Packed<T, N>;
+  template <int COUNT> using Widest = PerChannel<T, N, COUNT, N * (COUNT & -COUNT)>;
+  using Past = Widest<W - 1>;
+  const Convolution<T>& c;
+  u32 vector, vectors = u32(c.channels) / N;
+  Widest<W> taps = reinterpret_cast<const Widest<W>*>(c.weight)[vector];
+  Row bias = c.bias ? load_packed<N>(c.bias + N * vector) : Row{};
+
+  INLINE u64 place(u32 row) const { return u64(row) * vectors + vector; }
+  INLINE const Row& x(int token) const { return reinterpret_cast<const Row*>(c.x)[place(token)]; }
+  INLINE Row& y(int token) const { return reinterpret_cast<Row*>(c.y)[place(token)]; }
+  INLINE Past& state(int slot) const { return reinterpret_cast<Past*>(c.state)[place(slot)]; }
+
+  // input(i, j) is what tap j of channel i multiplies.
+  template <class Input> INLINE Row convolved(Input input) const {
+    Vector<float, N> sums = unpack(bias);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      float sum = to_float(bias.at[i]);
+      float& sum = sums.at[i];
 #pragma unroll
-      for (int j = 0; j < W; ++j) {
-        const T input = j < W - 1 ? past.at[i][j % (W - 1)] : now.at[i];
-        sum = fmaf(to_float(taps.at[i][j]), to_float(input), sum);
-        if (j) past.at[i][j - (j > 0)] = input;
-      }
-      sums.at[i] = c.activated(sum);
+      for (int j = 0; j < W; ++j) sum = fmaf(to_float(taps.at[i][j]), input(i, j), sum);
+      sum = c.activated(sum);
     }
-    store_packed(c.y + N * at, pack<T>(sums));
-    if (++token == end) break;
+    return pack<T>(sums);
   }
-  *own = past;
+
+  // Takes at least one token, AHEAD loads at a time, and moves each into `past`.
+  template <int AHEAD> INLINE void convolve(Past& past, int from, int to) const {
+    Row rows[AHEAD];
+    auto load = [&] {
+#pragma unroll
+      for (int a = 0; a < AHEAD; ++a) rows[a] = x(a ? from + min(a, to - 1 - from) : from);
+    };
+    load();
+#pragma unroll 1
+    for (;; load())
+#pragma unroll
+      for (int a = 0; a < AHEAD; ++a) {
+        Vector<T, N> row;
+        memcpy(&row, rows + a, sizeof row);
+        y(from) = convolved([&](int i, int j) {
+          return to_float(j < W - 1 ? past.at[i][j % (W - 1)] : row.at[i]);
+        });
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+#pragma unroll
+          for (int j = 1; j < W - 1; ++j) past.at[i][j - 1] = past.at[i][j];
+          past.at[i][W - 2] = row.at[i];
+        }
+        if (++from == to) return;
+      }
+  }
+};
+
+// For decoding, where the wait for each load counts. A thread takes all of one sequence's tokens,
+// in 4 bytes of channels.
+template <class T, int W, int AHEAD>
+__global__ void __launch_bounds__(256, 1) convolve_sequences(Convolution<T> c) {
+  constexpr int N = 4 / sizeof(T);
+  const u32 vector = blockIdx.y * blockDim.x + threadIdx.x;
+  const int sequence = blockIdx.x;
+  const int start = c.offsets[sequence], end = c.offsets[sequence + 1], slot = c.slots[sequence];
+  if ((slot < 0) | (start == end) | (vector >= u32(c.channels) / N)) return;
+  const Channels<T, W, N> own = {c, vector};
+  auto past = own.state(slot);
+  own.template convolve<AHEAD>(past, start, end);
+  own.state(slot) = past;
 }
 
 // For any number of channels and any width.

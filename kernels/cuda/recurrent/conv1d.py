@@ -12,6 +12,8 @@ from ..runtime.launch import gpu, launch
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
+_DRAFTED = 4  # tokens a sequence, up to which a batch is decoding
+_MOST_DRAFTS = 32  # in such a batch, since they may all be one thread's
 _MOST_DECODED = 1 << 22  # channels, whose blocks fit a grid's second axis
 _VECTOR_BYTES = 8
 _LONGEST_RUN = 32  # each run reads W - 1 rows that are not its own
@@ -40,8 +42,15 @@ def causal_conv1d(
     element, blocks = TYPE_NAMES[x.dtype.name], ceil_div(across, threads)
     name = f"convolve_vectors<{element}, {width}>" if has_vectors else f"convolve_any<{element}>"
     grid = ceil_div(tokens, run) * blocks, 1
-    if has_vectors and tokens <= slots.size and channels <= _MOST_DECODED:
-        name, grid = f"convolve_sequences<{element}, {width}>", (slots.size, blocks)
+    is_decoding = tokens <= min(_DRAFTED * slots.size, slots.size + _MOST_DRAFTS)
+    if has_vectors and is_decoding and channels <= _MOST_DECODED:
+        ahead = 1 if tokens <= slots.size else _DRAFTED
+        across *= 2  # its vectors are half as wide
+        # Starting a block takes time, which counts once every multiprocessor has one.
+        is_crowded = slots.size * across > _THREADS * gpu().multiprocessors
+        threads = min(2 * _THREADS if is_crowded else _THREADS, 32 * ceil_div(across, 32))
+        name = f"convolve_sequences<{element}, {width}, {ahead}>"
+        grid = slots.size, ceil_div(across, threads)
     pointers = (0 if a is None else a.data.ptr for a in (x, weight, bias, offsets, slots, state, y))
     sizes = tokens, slots.size, channels, width, run, silu
     arguments = np.void(struct.pack("7Q6i", *pointers, *sizes))

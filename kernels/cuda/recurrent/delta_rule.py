@@ -16,7 +16,9 @@ from ..runtime.type_names import TYPE_NAMES
 
 _CHUNK = 64
 _FEW = 16  # tokens, which take as long one at a time as a chunk does
-_THREADS, _ACROSS = 128, 8  # of by_tokens: a block's, and those that share a row
+_THREADS = 128  # of by_tokens
+_MOST_SEQUENCES = 65535  # along a grid's second axis
+_MANY_STEPS = 4  # tokens times heads, on each multiprocessor
 _ALL = 2**31 - 1
 _MOST_KEY_DIM = 256
 _GATES_BYTES = 2 * 20 * 256 + 3 * 4 * _CHUNK
@@ -55,6 +57,18 @@ def _chunks(k: cupy.ndarray, v: cupy.ndarray, sequences: int) -> _Chunks | None:
     return chunks if chunks.scan_bytes(1, 2) <= gpu().shared_bytes else None
 
 
+def _share(steps: int, key_dim: int, value_dim: int) -> tuple[int, int, int]:
+    """Of by_tokens: a thread's rows and columns, and the threads that share a row."""
+    rows = 8 if key_dim <= 128 else 16
+    if key_dim % rows or value_dim % 4:
+        return 16, 1, 8
+    # Two lines of a row stream faster from memory than one, but keep fewer multiprocessors busy.
+    is_crowded = steps > _MANY_STEPS * gpu().multiprocessors
+    if is_crowded and rows == 8 and key_dim % 16 == 0 and value_dim % 64 == 0:
+        return 16, 4, 16
+    return rows, 4, 8
+
+
 def _scratch_bytes(k: cupy.ndarray, v: cupy.ndarray, slots: cupy.ndarray) -> int:
     chunks = _chunks(k, v, slots.size)
     return chunks.starts(k.shape[1], v.shape[1], slots.size)[-1] if chunks else 0
@@ -88,13 +102,13 @@ def gated_delta_rule(
     arguments = np.void(struct.pack("9Q7if", *pointers, *sizes, l2norm, scale))
     element, states = TYPE_NAMES[v.dtype.name], slots.size * heads
 
-    rows, columns = 8 if key_dim <= 128 else 16, 4
-    if key_dim % rows or value_dim % columns:
-        rows, columns = 16, 1
-    slabs = ceil_div(value_dim, _ACROSS * columns)
-    name, counts = f"by_tokens<{element}, {rows}, {columns}>", (slabs, heads, heads // key_heads)
-    given = *map(radix, counts), arguments
-    launch("recurrent/by_tokens.cu", name, states * slabs, _THREADS, *given)
+    rows, columns, across = _share(len(v) * heads, key_dim, value_dim)
+    slabs = ceil_div(value_dim, across * columns)
+    name = f"by_tokens<{element}, {rows}, {columns}, {across}>"
+    given = radix(slabs), radix(heads // key_heads), arguments
+    for first in range(0, slots.size, _MOST_SEQUENCES):
+        grid = heads * slabs, min(slots.size - first, _MOST_SEQUENCES)
+        launch("recurrent/by_tokens.cu", name, grid, _THREADS, first, *given)
     if not chunks or scratch is None:
         return
 
@@ -110,7 +124,7 @@ def gated_delta_rule(
     wants_four = is_crowded or (gpu().arch == 90 and chunks.padded == 128)
     pairs = 4 if wants_four and chunks.scan_bytes(1, 4) <= gpu().shared_bytes else 2
     stages = next(n for n in (3, 2, 1) if chunks.scan_bytes(n, pairs) <= gpu().shared_bytes)
-    name, grid = f"scan_chunks{instance}", states * ceil_div(slabs, pairs)
+    name, blocks = f"scan_chunks{instance}", states * ceil_div(slabs, pairs)
     shared = chunks.scan_bytes(stages, pairs)
     file = "recurrent/scan_chunks.cu"
-    launch(file, name, grid, 64 * pairs, *both, stages, shared_bytes=shared, overlap=True)
+    launch(file, name, blocks, 64 * pairs, *both, stages, shared_bytes=shared, overlap=True)

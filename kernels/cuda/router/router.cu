@@ -1,262 +1,250 @@
 // Mixture-of-experts routing in one launch. A token has LANES lanes of a warp.
 //
-// At least k experts are as good as the kth of the lanes' best, and seldom many more. Those are
-// listed in shared memory, where each finds its slot by counting the stronger ones. If too many or
-// too few are listed, as with a row of ties or a large k, the winners are found one at a time.
+// An expert's ticket is its key in 32 bits, with ~index in place of the last ones. The highest
+// ticket wins, and each round finds the next winner with one instruction for each ticket.
 //
-// compile-check: route<float, false, 32, 4, 2>
-// compile-check: route<BFloat16, true, 16, 4, 4>
-// compile-check: route<BFloat16, false, 32, 1, 8>
-#include "../include/addresses.cuh"
+// A bf16 logit loses no bits that way. Other keys do, so winners whose tickets differ only in the
+// index are then sorted by their whole keys. If there are more of those than lanes, as in a row of
+// ties, or if the lanes cannot hold a row, each round reads the whole keys from memory instead.
+//
+// compile-check: route<float, SIGMOID, false, 8, 32, 4, 4, 2>
+// compile-check: route<BFloat16, POWER, true, 8, 8, 8, 4, 4>
+// compile-check: route<float, POWER, true, 10, 32, 32, 4, 4>
+// compile-check: route<BFloat16, SOFTMAX, false, 0, 32, 2, 1, 0>
 #include "../include/fast_math.cuh"
 #include "../include/lanes.cuh"
 #include "../include/packed.cuh"
 
-constexpr int THREADS = 128;
-constexpr int MOST_LISTED = 64;
-constexpr int FEW_KEYS = 12;  // of a lane, among which a chain of selects is quick
+// POWER is softmax without its denominator, for where that cancels.
+enum Scoring { SIGMOID, SOFTMAX, POWER };
+
+constexpr u32 NO_TICKET = 0, SIGN = 0x80000000;
 constexpr i64 NOBODY = -0x7fffffffffffffff - 1;
-constexpr int NO_RANK = NOBODY >> 32;
+constexpr int FEW = 4;  // a lane seldom has so many of the winners
 
 struct Routing {
   u32 tokens, experts, k;
-  u32 groups, top_groups, group_size;  // at most 32 groups
-  u32 group_shift;                     // 2^group_shift lanes share one group's experts
-  int sigmoid, renormalize;
-  int needs_total;  // 0 where softmax's denominator cancels
+  u32 groups, top_groups, group_size;
+  int renormalize;
   float floor, scale;
 };
 
-// An expert as one number, which is larger for the one that wins.
+// An expert with its whole key, as one number that is larger for the one that wins.
 INLINE i64 candidate(float key, u32 index) { return i64(u64(rank_of(key)) << 32 | ~index); }
 INLINE u32 index_of(i64 candidate) { return ~u32(candidate); }
 
-struct alignas(16) Shortlist {
-  i64 listed[MOST_LISTED];  // NOBODY past the count
-  int of_lane[32];          // the groups' ranks, then the lanes', then the winners
-  u32 count;
-};
-
-// count += a > b, for which the compiler spends one more instruction.
-INLINE void count_if_larger(u32& count, i64 a, i64 b) {
-  asm("{ .reg .pred p; setp.gt.s64 p, %1, %2; @p add.u32 %0, %0, 1; }"
-      : "+r"(count) : "l"(a), "l"(b));
-}
-
 // Whether this lane's group is among the best, by the sum of each group's two largest keys.
-INLINE bool in_top_group(float first, float second, u32 group, const Routing& r, Shortlist& list) {
-#pragma unroll 1
-  for (u32 step = 1; step >> r.group_shift == 0; step *= 2) {
+template <int SHARING> INLINE bool in_top_group(float first, float second, const Routing& r) {
+#pragma unroll
+  for (int step = 1; step < SHARING; step *= 2) {
     const float other = __shfl_xor_sync(ALL_LANES, first, step);
     second = fmaxf(fminf(first, other), fmaxf(second, __shfl_xor_sync(ALL_LANES, second, step)));
     first = fmaxf(first, other);
   }
   const int own = rank_of(r.group_size > 1 ? first + second : first);
-  if (threadIdx.x % 32 == group << r.group_shift && group < r.groups) list.of_lane[group] = own;
-  __syncwarp();
+  // Each of a group's lanes compares it with another group.
+  const u32 group = threadIdx.x % 32 / SHARING;
+  const u32 lanes = ALL_LANES >> 32 - SHARING << group * SHARING;
   u32 stronger = 0;
-#pragma unroll 2
-  for (u32 i = 0; i < r.groups; i += 4)
 #pragma unroll
-    for (u32 j = 0; j < 4; ++j)
-      stronger += load_vector<4>(list.of_lane + i).at[j] > own - (i + j < group);
-  __syncwarp();
+  for (u32 base = 0; base < 32 / SHARING; base += SHARING) {
+    const u32 i = base + threadIdx.x % SHARING;
+    const bool loses = __shfl_sync(ALL_LANES, own, i * SHARING) > own - (i < group);
+    stronger += __popc(__ballot_sync(ALL_LANES, loses && i < r.groups) & lanes);
+  }
   return stronger < r.top_groups;
 }
 
-// A finite value just under the kth largest `best` of a token's lanes.
-template <int LANES> INLINE float under_kth(u32 k, float best, Shortlist& list) {
-  const u32 lane = threadIdx.x % LANES;
-  // No two are equal, and no difference overflows.
-  const int own = (rank_of(best) >> 1 & -LANES) + lane;
-  list.of_lane[lane] = own;
-  __syncwarp();
-  u32 stronger[2] = {};
+// The highest ticket under `last` that LANES lanes hold, or the highest of all after NO_TICKET.
+// ticket - last wraps around for the lower ones, and is largest for the nearest.
+template <int LANES, int COUNT> INLINE u32 ticket_after(u32 last, const u32 (&tickets)[COUNT]) {
+  constexpr int CHAINS = COUNT >= 8 ? 2 : 1;
+  u32 steps[2] = {};
 #pragma unroll
-  for (int i = 0; i < LANES; ++i)
-    stronger[i % 2] += u32(own - load_vector<4>(list.of_lane + i / 4 * 4).at[i % 4]) >> 31;
-  const bool is_kth = stronger[0] + stronger[1] == k - 1;
-  int kth;
-  if constexpr (LANES == 32) {
-    kth = warp_highest(is_kth ? own : NO_RANK / 2 + LANES);
-  } else {
-    const u32 found = __ballot_sync(ALL_LANES, is_kth) >> (threadIdx.x % 32 - lane);
-    kth = __shfl_sync(ALL_LANES, own, __ffs(found) - 1, LANES);
+  for (int i = 0; i < COUNT; ++i) steps[i % CHAINS] = max(steps[i % CHAINS], tickets[i] - last);
+  const u32 step = max(steps[0], steps[1]);
+#if TARGET_ARCH >= 80
+  if (LANES == 32) return last + __reduce_max_sync(ALL_LANES, step);
+#endif
+  return last + reduce_lanes(step, LANES, [](u32 a, u32 b) { return max(a, b); });
+}
+
+// A token's highest tickets. Lane i has the ith.
+struct Leaders {
+  u32 own, first, last, count;
+  bool is_open;  // whether an expert that is not among them may be a winner
+};
+
+// K of them. If tickets have LOST those bits of the keys, it goes on while the next may be as good,
+// up to `most`.
+template <int K, int LANES, u32 LOST, int COUNT>
+INLINE Leaders leaders_of(const u32 (&tickets)[COUNT], u32 most) {
+  Leaders found = {};
+  auto add = [&](u32 ticket) {
+    if (found.last = ticket; threadIdx.x % LANES == found.count++) found.own = ticket;
+  };
+  add(found.first = ticket_after<LANES>(NO_TICKET, tickets));
+#pragma unroll
+  for (int i = 1; i < K; ++i) add(ticket_after<LANES>(found.last, tickets));
+#pragma unroll 1
+  while (LOST) {
+    const u32 next = ticket_after<LANES>(found.last, tickets);
+    found.is_open = __any_sync(ALL_LANES, (next ^ found.last) <= LOST);
+    if (!found.is_open || found.count == most) break;
+    add(next);
   }
-  return fmaxf(value_of(2 * (kth & -LANES) - 1) - 1e-30f, LOWEST);  // under both zeros
+  return found;
+}
+
+// The same, from each lane's FEW highest tickets, if that saves instructions and they are enough.
+template <int K, int LANES, u32 LOST, int COUNT>
+INLINE Leaders sifted_leaders_of(const u32 (&tickets)[COUNT], u32 most) {
+  if constexpr (LANES == 32 && K * COUNT > FEW * (K + COUNT) + LANES) {
+    u32 few[FEW], least = NO_TICKET;
+#pragma unroll
+    for (u32& ticket : few) ticket = least = ticket_after<1>(least, tickets);
+    const Leaders found = leaders_of<K, LANES, LOST>(few, most);
+    if (__all_sync(ALL_LANES, least < found.last)) return found;
+  }
+  return leaders_of<K, LANES, LOST>(tickets, most);
+}
+
+// Sorts the candidates of a token's lanes, which are nearly in order, by swapping neighbours.
+template <int LANES> INLINE i64 sort_lanes(i64 own) {
+  const u32 lane = threadIdx.x % LANES;
+  for (bool has_moved = true; __any_sync(ALL_LANES, has_moved);) {
+    has_moved = false;
+#pragma unroll
+    for (u32 parity = 0; parity < 2; ++parity) {
+      const u32 partner = (lane + parity ^ 1) - parity;
+      const i64 other = __shfl_sync(ALL_LANES, own, partner, LANES);
+      if (partner < LANES && (partner > lane ? other > own : other < own))
+        own = other, has_moved = true;
+    }
+  }
+  return own;
 }
 
 // logits [tokens, experts]; bias [experts] or null; ids and weights [tokens, k].
 // BY_LOGIT: without bias or groups, scores rise with logits, so only the winners need a score.
-// A lane holds N vectors of V keys. With V = 1 and a larger N it streams any number, N at a time.
-// Groups, and a k over 16, need 32 lanes.
-template <class T, bool BY_LOGIT, int LANES, int V, int N>
-__global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+// SHARING lanes take one group's experts; with groups, LANES is 32.
+// A lane holds N vectors of V keys, and K is k. With both 0 it holds none, and takes any sizes.
+template <class T, Scoring SCORING, bool BY_LOGIT, int K, int LANES, int SHARING, int V, int N>
+__global__ void __launch_bounds__(256)
     route(Routing r, const T* logits, const float* bias, int* ids, float* weights) {
-  constexpr bool STREAMS = V == 1 && N > 1;
-  __shared__ Shortlist lists[THREADS / LANES];
-  Shortlist& list = lists[threadIdx.x / LANES];
-  const u32 lane = threadIdx.x % LANES;
+  constexpr int HELD = N ? N * V : 1, STEP = V * SHARING;
+  constexpr bool IS_EXACT = BY_LOGIT && sizeof(T) == 2 && N;  // a ticket has the whole logit
+  constexpr u32 INDEX = IS_EXACT ? 0xffff : LANES * V * (N == 3 ? 4 : N) - 1;  // a ticket's bits
+  const u32 lane = threadIdx.x % LANES, k = K ? K : r.k;
   // Spare lanes repeat the last token.
-  const u32 token = min(blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, r.tokens - 1);
-  // This lane's vectors, all in one group: start, start + step, ... before end.
-  u32 group = 0, start = V * lane, step = V * LANES, end = r.experts;
-  if constexpr (!BY_LOGIT && LANES == 32) {
-    group = lane >> r.group_shift, step = V << r.group_shift;
-    start = group * r.group_size + (start & step - 1);
-    end = min(group + 1, r.groups) * r.group_size;
-  }
-  logits = settled(logits + i64(token) * r.experts);
-  ids = settled(ids + i64(token) * r.k), weights = settled(weights + i64(token) * r.k);
-#pragma unroll
-  for (int i = 0; i < MOST_LISTED; i += 2 * LANES)
-    store_vector<2>(list.listed + i + 2 * lane, {NOBODY, NOBODY});
-  if (!BY_LOGIT) list.of_lane[lane] = NO_RANK;
-  if (lane == 0) list.count = 0;
-  __syncwarp();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  const u32 token = min(blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES, r.tokens - 1);
+  logits += u64(token) * r.experts, ids += u64(token) * k, weights += u64(token) * k;
+  // This lane's vectors, all in one group: start, start + STEP, ... before end.
+  const u32 group = lane / SHARING, start = group * r.group_size + lane % SHARING * V;
+  u32 end = SHARING == LANES ? r.experts : min(group + 1, r.groups) * r.group_size;
 
   const float none = __int_as_float(0xff800000);  // -inf
-  float peak = none, per_total = 1, held[N * V], biases[N * V];
+  float peak = none, per_total = 1;
   auto logit = [&](u32 expert) { return to_float(logits[expert]); };
-  auto sigmoid = [](float x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); };
   auto power = [&](float x) { return fast_exp2((x - peak) * LOG2_E); };
-  auto score = [&](float x) { return r.sigmoid ? sigmoid(x) : __fmul_rn(power(x), per_total); };
-  auto load = [&](u32 first) {  // past the end, logits and biases are -inf
-    Packed<T, V> loaded[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const u32 expert = first + i * step;
-      Vector<float, V> added;
-      for (float& value : added.at) value = none;
-      loaded[i] = pack<T>(added);
-      if (expert < end) loaded[i] = load_packed<V>(logits + expert), added = {};
-      if (!BY_LOGIT && expert < end && bias) added = load_vector<V>(bias + expert);
-#pragma unroll
-      for (int j = 0; j < V; ++j) biases[i * V + j] = added.at[j];
-    }
-#pragma unroll
-    for (int i = 0; i < N * V; ++i) held[i] = unpack(loaded[i / V]).at[i % V];
+  auto score = [&](float x) {
+    if (SCORING == SIGMOID) return fast_reciprocal(1 + fast_exp2(x * -LOG2_E));
+    return SCORING == POWER ? power(x) : __fmul_rn(power(x), per_total);
   };
-  auto make_keys = [&] {
-    if constexpr (!BY_LOGIT) {
-      if (r.sigmoid) for (float& x : held) x = sigmoid(x);
-      else for (float& x : held) x = __fmul_rn(power(x), per_total);
-#pragma unroll
-      for (int i = 0; i < N * V; ++i) held[i] += biases[i];
-    }
+  auto key = [&](u32 expert) {
+    return BY_LOGIT ? logit(expert) : score(logit(expert)) + (bias ? bias[expert] : 0);
   };
-  // Calls use(its first expert) for each part of this lane's logits or keys, with that in `held`.
-  auto for_each_part = [&](bool keys, auto use) {
-    if constexpr (!STREAMS) {
-      use(start);
-    } else {
-#pragma unroll 1
-      for (u32 first = start; first < end; first += N * step) {
-        load(first);
-        if (keys) make_keys();
-        use(first);
-      }
-    }
+  auto for_each_expert = [&](auto use) {
+#pragma unroll(N ? 1 : 4)
+    for (u32 first = start; first < end; first += STEP)
+#pragma unroll
+      for (u32 i = 0; i < V; ++i) use(first + i);
   };
 
-  auto expert_at = [&](u32 first, u32 i) { return first + i / V * step + i % V; };
-  // held[i] for an i that is no constant. Among many, it is quicker to make the key again.
-  auto key_at = [&](u32 first, u32 i) {
-    if constexpr (N * V <= FEW_KEYS) {
-      float key = held[0];
+  // Past the end, logits and biases are -inf.
+  Packed<T, V> loaded[HELD];
+  Vector<float, V> biases[HELD];
 #pragma unroll
-      for (int j = 1; j < N * V; ++j) key = i == j ? held[j] : key;
-      return key;
-    } else {
-      const u32 expert = expert_at(first, i);
-      return BY_LOGIT ? logit(expert) : score(logit(expert)) + (bias ? bias[expert] : 0);
-    }
+  for (int i = 0; i < N; ++i) {
+    const bool is_there = start + i * STEP < end;
+    for (float& value : biases[i].at) value = none;
+    loaded[i] = pack<T>(biases[i]);
+    for (float& value : biases[i].at) value = is_there ? 0 : none;
+    if (is_there) loaded[i] = load_packed<V>(logits + start + i * STEP);
+    if (!BY_LOGIT & is_there & bool(bias)) biases[i] = load_vector<V>(bias + start + i * STEP);
+  }
+  float held[HELD];  // logits, and then keys
+#pragma unroll
+  for (int i = 0; i < N * V; ++i) held[i] = unpack(loaded[i / V]).at[i % V];
+  auto for_each = [&](auto from_memory, auto use) {
+    if constexpr (N) for (float x : held) use(x);
+    else for_each_expert([&](u32 expert) { use(from_memory(expert)); });
   };
 
-  if constexpr (!STREAMS) load(start);
-  if (r.needs_total) {
+  if constexpr (SCORING == SOFTMAX) {
     float total = 0;
-    for_each_part(false, [&](u32) { for (float x : held) peak = fmaxf(peak, x); });
+    for_each(logit, [&](float x) { peak = fmaxf(peak, x); });
     peak = max_lanes(peak, LANES);
-    for_each_part(false, [&](u32) { for (float x : held) total += power(x); });
+    for_each(logit, [&](float x) { total += power(x); });
     per_total = fast_reciprocal(sum_lanes(total, LANES));
   }
-  if constexpr (!STREAMS) make_keys();
-  float best = none, second = none;
-  for_each_part(true, [&](u32) {
-    for (float key : held) second = fmaxf(second, fminf(best, key)), best = fmaxf(best, key);
-  });
-  if constexpr (!BY_LOGIT && LANES == 32)
-    if (r.top_groups < r.groups && !in_top_group(best, second, group, r, list))
-      best = none, end = 0;
-
-  const float cut = under_kth<LANES>(r.k, best, list);
-  for_each_part(true, [&](u32 first) {
-    u32 chosen = 0;
 #pragma unroll
-    for (int i = N * V - 1; i >= 0; --i)  // shifts in the sign
-      chosen = __funnelshift_l(__float_as_uint(cut - held[i]), chosen, 1);
-    if (!chosen || !end) return;
-    u32 place = atomicAdd(&list.count, __popc(chosen));
-#pragma unroll 1
-    do {
-      const u32 i = 31 - __clz(chosen);
-      const i64 found = candidate(key_at(first, i), expert_at(first, i));
-      if (place < MOST_LISTED) list.listed[place] = found;
-      chosen ^= 1u << i, ++place;
-    } while (chosen);
-  });
-  __syncwarp();
+  for (int i = 0; i < N * V; ++i)
+    if (!BY_LOGIT) held[i] = score(held[i]) + biases[i / V].at[i % V];
+  if constexpr (SHARING < LANES) {
+    float best = none, second = none;
+    for_each(key, [&](float x) { second = fmaxf(second, fminf(best, x)), best = fmaxf(best, x); });
+    if (!in_top_group<SHARING>(best, second, r)) end = 0;
+  }
 
-  u32 own = 0;  // lane i owns slots i, i + LANES, ..., and holds the first
-  const u32 count = list.count;
-  if (__all_sync(ALL_LANES, r.k <= min(count, LANES) && count <= MOST_LISTED)) {
-#pragma unroll 1
-    for (u32 place = lane; place < count; place += LANES) {
-      const i64 listed = list.listed[place];
-      u32 stronger = 0;
-#pragma unroll 1
-      for (u32 i = 0; i < count; i += 4)
-        for (i64 other : load_vector<4>(list.listed + i).at)
-          count_if_larger(stronger, other, listed);
-      if (stronger < r.k) list.of_lane[stronger] = index_of(listed);
+  u32 own = 0;  // lane i owns slots i, i + LANES, ..., and this is the expert of the first
+  Leaders leaders = {};
+  if constexpr (N) {
+    u32 tickets[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      const u32 first = start + i / V * STEP;
+      tickets[i] = (rank_of(held[i]) | INDEX) + (SIGN - first - i % V);
+      if (!BY_LOGIT && first >= end) tickets[i] = NO_TICKET;  // a logit of -inf is last anyway
     }
-    __syncwarp();
-    if (lane < r.k) ids[lane] = own = list.of_lane[lane];
-  } else {
+    const u32 most = min(LANES, r.top_groups * r.group_size);
+    leaders = sifted_leaders_of<K, LANES, IS_EXACT ? 0 : INDEX>(tickets, most);
+    const bool has_leader = lane < leaders.count;
+    if (IS_EXACT || has_leader) own = ~leaders.own & INDEX;
+    if constexpr (!IS_EXACT) {
+      const bool is_close = (__shfl_up_sync(ALL_LANES, leaders.own, 1) ^ leaders.own) <= INDEX;
+      if (__any_sync(ALL_LANES, is_close && lane && has_leader))
+        own = index_of(sort_lanes<LANES>(has_leader ? candidate(key(own), own) : NOBODY | ~0u));
+    }
+  }
+  if (!N || leaders.is_open) {
     i64 last = ~NOBODY;
 #pragma unroll 1
-    for (u32 slot = 0; slot < r.k; ++slot) {
+    for (u32 slot = 0; slot < k; ++slot) {
       i64 next = NOBODY;
-      for_each_part(true, [&](u32 first) {
-#pragma unroll(N * V <= FEW_KEYS ? N * V : V)
-        for (u32 i = 0; i < N * V; ++i) {
-          if (expert_at(first, i / V * V) >= end) continue;
-          const i64 other = candidate(key_at(first, i), expert_at(first, i));
-          if (other <= last) next = max(next, other);
-        }
+      for_each_expert([&](u32 expert) {
+        const i64 other = candidate(key(expert), expert);
+        if (other <= last) next = max(next, other);
       });
       next = reduce_lanes(next, LANES, [](i64 a, i64 b) { return max(a, b); });
-      if (slot % LANES == lane) ids[slot] = index_of(next);
       if (slot == lane) own = index_of(next);
+      else if (!N && slot % LANES == lane) ids[slot] = index_of(next);
       last = next - 1;
     }
   }
 
-  // Scores over any shared factor will do, as long as exp cannot overflow.
-  const float own_logit = logit(own);
-  if (!r.needs_total) peak = __shfl_sync(ALL_LANES, own_logit, 0, LANES);
-  const float own_score = lane < r.k ? score(own_logit) : 0;
-  float sum = own_score;
+  auto logit_in = [](u32 ticket) { return __uint_as_float(flip_negative(ticket ^ SIGN) & ~INDEX); };
+  const float own_logit = IS_EXACT ? logit_in(leaders.own) : logit(own);
+  if (SCORING == POWER)
+    peak = IS_EXACT ? logit_in(leaders.first) : __shfl_sync(ALL_LANES, own_logit, 0, LANES);
+  const float own_score = score(own_logit);
+  float sum = lane < k ? own_score : 0;
 #pragma unroll 1
-  for (u32 slot = lane + LANES; STREAMS && slot < r.k; slot += LANES)
-    sum += score(logit(ids[slot]));
-  float factor = r.scale;
-  if (r.renormalize) factor *= fast_reciprocal(fmaxf(sum_lanes(sum, LANES), r.floor));
-  if (lane < r.k) weights[lane] = own_score * factor;
+  for (u32 slot = lane + LANES; !N && slot < k; slot += LANES) sum += score(logit(ids[slot]));
+  sum = fmaxf(sum_lanes(sum, K ? K : LANES), r.floor);
+  const float factor = r.scale * fast_reciprocal(r.renormalize ? sum : 1);
+  if (lane < k) ids[lane] = own, weights[lane] = own_score * factor;
 #pragma unroll 1
-  for (u32 slot = lane + LANES; STREAMS && slot < r.k; slot += LANES)
+  for (u32 slot = lane + LANES; !N && slot < k; slot += LANES)
     weights[slot] = score(logit(ids[slot])) * factor;
 }

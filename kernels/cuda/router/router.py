@@ -13,25 +13,30 @@ from ..runtime.type_names import TYPE_NAMES
 
 _WARP = 32
 _THREADS = 128
-_VECTOR = 4
+_VECTORS = 4, 2, 1
 _MOST_HELD = 8  # vectors
-_MANY_TOKENS = 16  # on each multiprocessor
+_FEW_KEYS = 16  # of a lane
+_MANY_TOKENS = 4  # on each multiprocessor, for each lane that a token needs
 _CLAMP = 2.0**-14
 _GUARD = 1e-20  # where the clamp is no part of the contract, this only keeps 0 / 0 away
 
 
-def _split(tokens: int, experts: int, k: int, groups: int) -> tuple[int, int, int]:
-    """A token's lanes, the keys in a vector, and the vectors that a lane holds."""
-    # Half a warp takes longer over a token, but spends fewer instructions on it.
-    is_crowded = tokens > _MANY_TOKENS * gpu().multiprocessors
-    fits_half = groups == 1 and k <= 10 and experts <= 256
-    for lanes in (_WARP // 2, _WARP) if is_crowded and fits_half else (_WARP,):
-        size, sharing = experts // groups, lanes >> (groups - 1).bit_length()
-        vector = next((n for n in (1, 2) if size <= n * sharing), _VECTOR)
-        held = ceil_div(size, vector * sharing)
-        if size % vector == 0 and held <= _MOST_HELD and k <= lanes:
-            return lanes, vector, held if held <= 4 else _MOST_HELD
-    return _WARP, 1, _MOST_HELD
+def _lanes(tokens: int, experts: int, k: int, is_exact: bool) -> int:
+    """Of a token without groups. Part of a warp spends fewer instructions on it, but each of its
+    shuffles takes as long as a whole warp's reduction."""
+    wanted = max(k + (not is_exact), ceil_div(experts, _FEW_KEYS), 2)
+    fewest = min(1 << (wanted - 1).bit_length(), _WARP)
+    is_crowded = tokens > _MANY_TOKENS * fewest * gpu().multiprocessors
+    return fewest if is_crowded or (fewest == 2 and experts <= _FEW_KEYS) else _WARP
+
+
+def _holding(size: int, sharing: int, k: int) -> tuple[int, int]:
+    """The keys in a vector and the vectors that a lane holds, of a group that some lanes share."""
+    vector = next((n for n in _VECTORS if size % n == 0 and 2 * size > n * sharing), 1)
+    held = ceil_div(size, vector * sharing)
+    if held > _MOST_HELD or k > _WARP:
+        return 1, 0
+    return vector, held if held <= 4 else _MOST_HELD
 
 
 @kernelgate.kernel("router", arrays="cupy")
@@ -55,15 +60,19 @@ def router(
     # The k largest scores sum to at least k / experts. Unless that is under the clamp,
     # renormalising cancels softmax's denominator.
     cancels = by_logit and renormalize and k / experts >= _CLAMP
-    lanes, vector, held = _split(tokens, experts, k, groups)
+    is_exact = by_logit and logits.itemsize == 2
+    lanes = _lanes(tokens, experts, k, is_exact) if groups == 1 else _WARP
+    sharing = lanes >> (groups - 1).bit_length()
+    vector, held = _holding(experts // groups, sharing, k)
     routing = struct.pack(
-        "7I3i2f",
+        "6Ii2f",
         *(tokens, experts, k, groups, top_groups, experts // groups),
-        5 - (groups - 1).bit_length(),
-        *(sigmoid, renormalize, not (sigmoid or cancels)),
-        *(_CLAMP if by_logit and not sigmoid else _GUARD, scale),
+        *(renormalize, _CLAMP if by_logit and not sigmoid else _GUARD, scale),
     )
-    name = f"route<{TYPE_NAMES[logits.dtype.name]}, {by_logit:d}, {lanes}, {vector}, {held}>"
+    method = f"{'SIGMOID' if sigmoid else 'POWER' if cancels else 'SOFTMAX'}, {by_logit:d}"
+    split = f"{k if held else 0}, {lanes}, {sharing}, {vector}, {held}"
+    name = f"route<{TYPE_NAMES[logits.dtype.name]}, {method}, {split}>"
+    # Starting a block takes time, which counts once every multiprocessor has one.
+    threads = _THREADS * (2 if tokens * lanes > _THREADS * gpu().multiprocessors else 1)
     arguments = np.void(routing), logits, bias, ids, weights
-    grid = ceil_div(tokens * lanes, _THREADS)
-    launch("router/router.cu", name, grid, _THREADS, *arguments)
+    launch("router/router.cu", name, ceil_div(tokens * lanes, threads), threads, *arguments)
