@@ -48,6 +48,48 @@ def test_every_sequence_has_numbers_for_its_tiles(queries, group, gpu):
         assert (end - first) * rows >= count * group
 
 
+@settings(max_examples=200, derandomize=True)
+@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 20))
+def test_likely_and_spare_tiles_have_every_number_once(sequences, tokens, group):
+    plan = choose(shape_of(tokens, sequences, 4096, group=group), GPUS[90])
+    rows = plan.kernel.rows  # as in find_item()
+    likely = [n * plan.spacing // rows for n in range(plan.tiles - plan.spare_tiles)]
+    spare = [
+        n + min((n * rows + rows - 1) // (plan.spacing - rows) + 1, sequences)
+        for n in range(plan.spare_tiles)
+    ]
+    assert sorted(likely + spare) == list(range(plan.tiles))
+
+
+def test_splits_are_counted_without_the_spare_tiles():
+    plan = choose(shape_of(20, 5, 10000), GPUS[90])
+    assert (plan.tiles, plan.spare_tiles, plan.splits) == (8, 3, 3)
+
+
+@pytest.mark.parametrize("queries, rows", [(1, 16), (4, 16), (8, 32), (16, 64), (17, 128)])
+def test_a_few_queries_get_the_smallest_tile_that_holds_them(queries, rows):
+    for sequences in 1, 100:
+        assert choose(shape_of(queries * sequences, sequences, 4096), GPUS[90]).kernel.rows == rows
+
+
+def test_one_prompt_among_decoding_sequences_goes_to_hoppers_kernel():
+    assert "hopper" in choose(shape_of(99 + 500, 100, 4096), GPUS[90]).kernel.file
+
+
+def test_many_heads_of_mla_take_tall_tiles_unless_there_are_few_keys():
+    mla = {"is_latent": True, "kv_heads": 1, "group": 128, "dim": 576, "value_dim": 512}
+    brief, long = (choose(shape_of(1, 1, keys, **mla), GPUS[90]) for keys in (1024, 8192))
+    assert (brief.kernel.rows, long.kernel.rows) == (16, 64)
+
+
+def test_only_keys_that_are_read_once_and_are_not_likely_in_l2_are_streamed():
+    def streams(*sizes, page):
+        return choose(shape_of(*sizes, page=page), GPUS[90]).streams
+
+    assert streams(1, 1, 8192, page=16) and streams(1, 1, 131072, page=0)
+    assert not streams(1, 1, 8192, page=0) and not streams(4096, 1, 4096, page=16)
+
+
 def test_splits_fill_the_gpu_and_allow_for_one_long_sequence():
     gpu = GPUS[90]
     alone, full, uneven = (
@@ -55,7 +97,7 @@ def test_splits_fill_the_gpu_and_allow_for_one_long_sequence():
         for batch, keys in ((1, 131072), (64, 4096), (64, 131072))
     )
     assert 8 * alone.usual_splits >= 0.9 * gpu.multiprocessors
-    assert full.splits == 1
+    assert full.splits == 1 and choose(shape_of(24, 24, 700), gpu).splits == 1
     assert uneven.splits >= 8 and uneven.splits > uneven.usual_splits
 
 

@@ -1,13 +1,12 @@
 // `kv_append`. A thread moves N elements of a token's keys, and N of its values.
 // C is the caches' type: T, or u8 for e4m3.
 //
-// compile-check: append<BFloat16, u8, 8>
-// compile-check: append<Half, Half, 8>
-// compile-check: append<float, u8, 1>
+// compile-check: append<BFloat16, u8, 8, 1>
+// compile-check: append<Half, Half, 8, 8>
+// compile-check: append<float, u8, 1, 1>
 #include "../include/e4m3.cuh"
 #include "../include/fast_math.cuh"
 #include "../include/packed.cuh"
-#include "../include/radix.cuh"
 
 template <class C, class T, int N> INLINE void store(C* to, Packed<T, N> values, float factor) {
   if constexpr (sizeof(C) > 1) {
@@ -31,25 +30,27 @@ INLINE float reciprocal_of(const float* scale) {
   return fast_reciprocal(value);
 }
 
-// The widths are a token's elements, over all heads. `threads` are a token's.
-template <class T, class C, int N>
-__global__ void append(Radix threads, const T* k, const T* v, const i64* slots,
-                       const float* k_scale, const float* v_scale, C* k_cache, C* v_cache,
-                       i64 tokens, int k_width, int v_width) {
-  i64 token = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const int column = threads.take(token) * N;
+// The widths are a token's elements, over all heads. A block has TOKENS of them, and a piece of
+// their columns. What is always read comes first: past 48 bytes, arguments cost 0.05 us.
+template <class T, class C, int N, int TOKENS>
+__global__ void append(const T* k, const T* v, const i64* slots, u32 k_width, u32 v_width,
+                       C* k_cache, C* v_cache, const float* k_scale, const float* v_scale,
+                       i64 tokens) {
+  constexpr int ACROSS = 128 / TOKENS;  // threads of a token; append.py has this too
+  const u64 token = u64(blockIdx.x) * TOKENS + (TOKENS > 1 ? threadIdx.x / ACROSS : 0);
+  const u32 column = (blockIdx.y * ACROSS + threadIdx.x % ACROSS) * N;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (token >= tokens) return;
+  if (TOKENS > 1 && token >= tokens) return;
 
   const i64 slot = slots[token];
   Packed<T, N> key, value;
-  if (column < k_width) key = load_packed<N>(k + token * k_width + column);
-  if (column < v_width) value = load_packed<N>(v + token * v_width + column);
+  if (column < k_width) key = load_packed<N>(k + (token * k_width + column));
+  if (column < v_width) value = load_packed<N>(v + (token * v_width + column));
   float k_factor = 1, v_factor = 1;
   if constexpr (sizeof(C) == 1)
     k_factor = reciprocal_of(k_scale), v_factor = reciprocal_of(v_scale);
   if (slot < 0) return;
-  if (column < k_width) store(k_cache + slot * k_width + column, key, k_factor);
-  if (column < v_width) store(v_cache + slot * v_width + column, value, v_factor);
+  if (column < k_width) store(k_cache + (slot * k_width + column), key, k_factor);
+  if (column < v_width) store(v_cache + (slot * v_width + column), value, v_factor);
 }

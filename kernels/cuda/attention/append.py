@@ -9,7 +9,6 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import launch
-from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
@@ -27,9 +26,10 @@ def kv_append(
 ) -> None:
     widths = math.prod(k.shape[1:]), math.prod(v.shape[1:])
     vector = 1 if math.gcd(*widths) * k.itemsize % 16 else 16 // k.itemsize
-    dtype = TYPE_NAMES[k.dtype.name]
-    name = f"append<{dtype}, {dtype if k_scale is None else 'u8'}, {vector}>"
-    tensors = k, v, slots, k_scale, v_scale, k_cache, v_cache
-    if grid := ceil_div(len(k) * max(widths) // vector, _THREADS):
-        arguments = radix(max(widths) // vector), *tensors, np.int64(len(k)), *widths
+    vectors, dtype = max(widths) // vector, TYPE_NAMES[k.dtype.name]
+    tokens = 1 if vectors > _THREADS // 2 else 8  # of a block
+    name = f"append<{dtype}, {dtype if k_scale is None else 'u8'}, {vector}, {tokens}>"
+    grid = ceil_div(len(k), tokens), ceil_div(vectors, _THREADS // tokens)
+    if all(grid):
+        arguments = k, v, slots, *widths, k_cache, v_cache, k_scale, v_scale, np.int64(len(k))
         launch("attention/append.cu", name, grid, _THREADS, *arguments)

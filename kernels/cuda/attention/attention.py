@@ -129,15 +129,20 @@ class Call:
     def _problem(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> np.void:
         """work.cuh's Problem."""
         shape = self.shape
-        indices = self.q_offsets, self.kv_offsets, self.kv_lens, self.page_table
-        inputs = self.q, self.k, self.v, self.mask, *indices, self.sinks, self.k_scale, self.v_scale
-        divisors = *_divisor(shape.group), *_divisor(shape.page or 1)
+        kv_ends = _address(self.kv_lens) if shape.page else _address(self.kv_offsets) + 4
+        inputs = self.q, self.k, self.v, self.mask, self.q_offsets, self.kv_offsets
+        others = self.page_table, self.sinks, self.k_scale, self.v_scale, out, lse
+        pointers = *map(_address, inputs), kv_ends, *map(_address, others)
+        divisors = chain(*map(_divisor, (self.q.shape[1], shape.group, shape.page)))
         sizes = self.rows, *divisors, shape.sequences, shape.kv_heads, shape.dim, shape.value_dim
         layout = self.v.shape[-1], len(self.k) * shape.has_mask, self.pages[1]
-        planned = *chain(*map(_divisor, plan[:3])), *plan[3:-1]
-        integers = *sizes, *layout, shape.is_e4m3, bool(self.causal), shape.window, *planned
-        fields = *map(_address, (*inputs, out, lse)), *integers, self.scale, self.softcap or 0
-        return np.void(struct.pack("13P30I2f", *fields))
+        window = shape.window if shape.window < _NO_WINDOW else 2**31 - 1
+        options = shape.is_e4m3, bool(self.causal), window
+        likely = plan.tiles - plan.spare_tiles
+        pieces = (tiles * shape.kv_heads * plan.splits for tiles in (likely, plan.tiles))
+        planned = *chain(*map(_divisor, (likely, *plan[1:5]))), *pieces, *plan[5:-1]
+        fields = *pointers, *sizes, *layout, *options, *planned, self.scale, self.softcap or 0
+        return np.void(struct.pack("13P43I2f4x", *fields))
 
     def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> np.void:
         if not box_keys:
@@ -187,7 +192,7 @@ def _carved(
 def _divisor(value: int) -> tuple[int, int, int]:
     """work.cuh's Divisor."""
     shift = 31 + (value - 1).bit_length()
-    return value, ceil_div(1 << shift, value), shift
+    return value, value and ceil_div(1 << shift, value), shift
 
 
 def _paged_call(k_cache: cupy.ndarray, v_cache: cupy.ndarray, **others: Any) -> Call:

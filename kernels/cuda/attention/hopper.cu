@@ -7,6 +7,7 @@
 //
 // With LATENT a key holds its value, which is too wide for one warpgroup's registers. Both then
 // have the same 64 rows and half the columns, and warpgroup 0 posts its weights to warpgroup 1.
+// The "values" are then warpgroup 1's columns, which come first, and the "keys" are the rest.
 //
 // compile-check: attend_on_hopper<BFloat16, 128, 128, 128, 3, 0>
 // compile-check: attend_on_hopper<Half, 576, 512, 64, 2, 1>
@@ -50,14 +51,15 @@ INLINE void pass_turn(int warpgroup) {
 
 template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipeline {
   static constexpr int ROWS = LATENT ? 64 : 128, COLUMNS = LATENT ? DV / 2 : DV;
+  static constexpr int KEYS_FROM = LATENT ? COLUMNS : 0;  // the first column of KeyTile
   using Queries = Tile<ROWS, 2 * D, 4>;
-  using KeyTile = Tile<KEYS, 2 * D, 4>;
-  using ValueTile = Tile<KEYS, 2 * DV, 4>;
+  using KeyTile = Tile<KEYS, 2 * (D - KEYS_FROM), 4>;
+  using ValueTile = Tile<KEYS, 2 * COLUMNS, 4>;
   using Weights = u32[KEYS / 16][4];
   using Sums = float[COLUMNS / 2];
 
   char queries[Queries::BYTES];
-  char stages[STAGES][KeyTile::BYTES + (LATENT ? 0 : ValueTile::BYTES)];
+  char stages[STAGES][KeyTile::BYTES + ValueTile::BYTES];
   uint4 posted_weights[KEYS / 16][LATENT ? WARPGROUP : 1];
   Factors posted_factors[WARPGROUP / 4];
   Work work;  // its place is free when that of the queries is; it has no rows after the last
@@ -69,13 +71,13 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
   INLINE void init() {
     has_work.init(1);
     query_ring.init(WARPGROUP, 2 * WARPGROUP);
-    key_ring.init(WARPGROUP, 8);
-    value_ring.init(WARPGROUP, 8);
+    key_ring.init(WARPGROUP, LATENT ? 4 : 8);
+    value_ring.init(WARPGROUP, LATENT ? 4 : 8);
     post_ring.init(WARPGROUP, WARPGROUP);
   }
 
   INLINE u32 keys_at(u32 turn) { return shared_address(stages) + turn % STAGES * sizeof stages[0]; }
-  INLINE u32 values_at(u32 turn) { return keys_at(turn) + (LATENT ? 0 : KeyTile::BYTES); }
+  INLINE u32 values_at(u32 turn) { return keys_at(turn) + KeyTile::BYTES; }
 
   // A tile with no key to clear goes through the copy engine, in boxes; any other is gathered.
   static INLINE bool is_boxed(const Problem& p, const Work& w, int step) {
@@ -99,23 +101,24 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     done.arrive();
   }
 
-  // `place` is that of own_row(), and `pitch` and `width` count elements.
-  template <class Shape>
-  static INLINE void fetch(const Problem& p, const Work& w, Place place, int box,
+  // `key` is that of own_row(). `pitch`, `width` and the first column FROM count elements.
+  template <class Shape, int FROM = 0>
+  static INLINE void fetch(const Problem& p, const Work& w, int key, int page, int box,
                            Ring<STAGES>& ring, u32 turn, u32 tile, const void* tensor, int pitch,
                            int width, const TensorMap& map) {
     Barrier& done = ring.filled(turn);
     ring.wait_until_empty(turn);
     if (!box) {
-      Shape::gather(tile, tensor, 2 * pitch, 2 * width, Shape::spread(w.kv_row(p, place)));
+      Shape::gather(tile, static_cast<const T*>(tensor) + FROM, 2 * pitch, 2 * (width - FROM),
+                    Shape::spread(w.kv_row(p, key, page)));
       arrive_after_copies(done);
     } else if (lane_index() < Shape::OF_A_WARP && (Shape::own_row() & box - 1) == 0) {
       done.arrive_expecting(box * Shape::PANELS * 128);
 #pragma unroll
       for (int panel = 0; panel < Shape::PANELS; ++panel) {
         u32 to = tile + panel * Shape::PANEL_BYTES + Shape::own_row() * 128;
-        map.copy(__cvta_shared_to_generic(to), 2 * w.head * pitch + 128 * panel, place.token(p),
-                 done);
+        map.copy(__cvta_shared_to_generic(to), 2 * (w.head * pitch + FROM) + 128 * panel,
+                 w.token(p, key, page), done);
       }
     } else {
       done.arrive();
@@ -150,18 +153,17 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
 
   INLINE void produce(const Problem& p, u32* counter, const TensorMap& k_map,
                       const TensorMap& v_map) {
-    keep_registers<40>();
-    const u32 items = p.tiles * p.kv_heads * p.splits;
+    keep_registers<LATENT ? 56 : 40>();
     u32 piece = 0, turn = 0;
     for (u32 number = blockIdx.x;; number = next_number(number, counter)) {
-      const bool is_over = number >= items;
+      const bool is_over = number >= p.pieces;
       Work w{};
-      if (!is_over) w = find_work<ROWS, KEYS>(p, Item(p, number));
+      if (!is_over) w = find_work<ROWS, KEYS>(p, find_item<ROWS>(p, number));
       if (number == blockIdx.x) sync_threads(0, 3 * WARPGROUP);  // the barriers are set up
       if (w.rows <= 0 && !is_over) continue;
       // The mask hides the sequence's later keys, and with them the last step too goes in boxes.
       if (p.box_keys) w.keys.end = min(w.start + w.steps * KEYS, w.kv_len);
-      Place place = w.look_up(p, w.start + KeyTile::own_row());
+      int key = w.start + KeyTile::own_row(), page = page_of(p, w.sequence, key);
       query_ring.wait_until_empty(piece);
       if (threadIdx.x % WARPGROUP == 0) work = w, has_work.arrive();
       if (is_over) break;
@@ -173,18 +175,18 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
 
       const bool is_e4m3 = !LATENT && p.is_e4m3;
       for (int step = 0; step < w.steps + is_e4m3; ++step) {
-        const Place next = w.look_up(p, w.start + (step + 1) * KEYS + KeyTile::own_row());
+        const int next = p.page_table ? page_of(p, w.sequence, key + KEYS) : 0;
         const u32 now = turn + step;
         if (is_e4m3) {
-          fetch_e4m3(p, now, w.kv_row(p, place), step, w.steps);
+          fetch_e4m3(p, now, w.kv_row(p, key, page), step, w.steps);
         } else {
           const int box = is_boxed(p, w, step) ? p.box_keys : 0;
-          fetch<KeyTile>(p, w, place, box, key_ring, now, keys_at(now), p.k, p.dim, p.dim, k_map);
-          if constexpr (!LATENT)
-            fetch<ValueTile>(p, w, place, box, value_ring, now, values_at(now), p.v, p.v_pitch,
-                             p.value_dim, v_map);
+          fetch<KeyTile, KEYS_FROM>(p, w, key, page, box, key_ring, now, keys_at(now), p.k, p.dim,
+                                    p.dim, k_map);
+          fetch<ValueTile>(p, w, key, page, box, value_ring, now, values_at(now), p.v, p.v_pitch,
+                           LATENT ? p.dim : p.value_dim, v_map);
         }
-        place = next;
+        key += KEYS, page = next;
       }
       turn += w.steps;
     }
@@ -201,23 +203,24 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     if (!is_fenced) publish_to_copy_engine();  // wgmma reads through the same proxy
   }
 
-  INLINE void start_scores(float (&s)[KEYS / 2], int first_row, u32 turn) {
-    u32 own_rows = shared_address(queries) + first_row * 128;
+  // The tile has the keys' columns from FROM on.
+  template <class Shape = KeyTile, int FROM = KEYS_FROM, bool ACCUMULATE = false>
+  INLINE void start_scores(float (&s)[KEYS / 2], int first_row, u32 tile) {
+    u32 own_rows = shared_address(queries) + FROM / 64 * Queries::PANEL_BYTES + first_row * 128;
     if constexpr (D > 128) asm volatile("" : "+r"(own_rows));  // or its descriptors spill
-    const u64 a = swizzled_rows(own_rows, 0), b = swizzled_rows(keys_at(turn), 0);
+    const u64 a = swizzled_rows(own_rows, 0), b = swizzled_rows(tile, 0);
     wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < D / 16; ++k) {
-      u64 keys = b + (k / 4 * KeyTile::PANEL_BYTES + k % 4 * 32) / 16;
+    for (int k = 0; k < 4 * Shape::PANELS; ++k) {
+      u64 keys = b + (k / 4 * Shape::PANEL_BYTES + k % 4 * 32) / 16;
       u64 rows = a + (k / 4 * Queries::PANEL_BYTES + k % 4 * 32) / 16;
-      if (k == 0) wgmma<T, false, false>(s, rows, keys);
+      if (k == 0) wgmma<T, false, ACCUMULATE>(s, rows, keys);
       else wgmma<T>(s, rows, keys);
     }
     wgmma_commit();
   }
 
-  INLINE void start_sums(Sums& sums, const Weights& weights, int first_column, u32 turn) {
-    const u32 values = values_at(turn) + first_column / 64 * ValueTile::PANEL_BYTES;
+  INLINE void start_sums(Sums& sums, const Weights& weights, u32 values) {
     const u64 b = swizzled_columns(values, ValueTile::PANEL_BYTES);
     wgmma_begin();
 #pragma unroll
@@ -251,7 +254,8 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
   // takes only the first `common` steps.
   INLINE Factors in_turns(const Problem& p, const Work& w, int warpgroup, u32 piece, u32 turn,
                           int common, Softmax<T, false>& softmax, Sums& sums) {
-    if (w.steps == 0) return query_ring.release(piece), softmax.finish(p, w.split, true);
+    auto finish = [&] { return softmax.finish(p, w.split, load_scale(p.v_scale), true); };
+    if (w.steps == 0) return query_ring.release(piece), finish();
 
     float s[KEYS / 2];
     Weights weights;
@@ -264,7 +268,7 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
     };
     await(key_ring, turn, is_boxed(p, w, 0));
     wait_for_turn(warpgroup);
-    start_scores(s, 64 * warpgroup, turn);
+    start_scores(s, 64 * warpgroup, keys_at(turn));
     pass_turn(warpgroup);
     wgmma_wait<0>();
     softmax.weigh(s, prepare(0));
@@ -275,8 +279,8 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
       await(key_ring, ++turn, is_boxed(p, w, step));
       if (step < common) wait_for_turn(warpgroup);
       pin(sums);
-      start_scores(s, 64 * warpgroup, turn);
-      start_sums(sums, weights, 0, turn - 1);
+      start_scores(s, 64 * warpgroup, keys_at(turn));
+      start_sums(sums, weights, values_at(turn - 1));
       if (step < common) pass_turn(warpgroup);
       wgmma_wait<1>();
       const float unit = prepare(step);
@@ -292,51 +296,62 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
       }
     }
     pin(sums);
-    start_sums(sums, weights, 0, turn);
+    start_sums(sums, weights, values_at(turn));
+    __syncwarp();  // or the compiler puts what follows between the products, and delays them
     asm volatile("" : "+r"(softmax.q_row[0]), "+r"(softmax.q_row[1]));  // or lse's addresses spill
-    Factors factors = softmax.finish(p, w.split, true);
+    Factors factors = finish();
     wgmma_wait<0>();
     pin(sums);
     release(value_ring, turn);
     return factors;
   }
 
-  // A piece's steps when the warpgroups share their rows. There is room for only two stages, so
-  // steps do not overlap: one is loaded while the other is used.
+  // A piece's steps when the warpgroups share their rows. Warpgroup 1 puts off its product until
+  // the next step's scores have started, and so has the tensor cores during their softmax.
   INLINE Factors side_by_side(const Problem& p, const Work& w, int warpgroup, u32 piece, u32 turn,
                               Softmax<T, false>& softmax, Sums& sums) {
     if (warpgroup || w.steps == 0) query_ring.release(piece);
+    Ring<STAGES>& own_ring = warpgroup ? value_ring : key_ring;
     Weights weights = {};
     for (int step = 0; step < w.steps; ++step, ++turn) {
-      await(key_ring, turn, is_boxed(p, w, step));
-      Factors shrink;
+      await(own_ring, turn, is_boxed(p, w, step));
       if (warpgroup == 0) {
-        float s[KEYS / 2] = {};
-        start_scores(s, 0, turn);
+        float s[KEYS / 2];
+        start_scores(s, 0, keys_at(turn));
+        await(value_ring, turn, is_boxed(p, w, step));
+        start_scores<ValueTile, 0, true>(s, 0, values_at(turn));
+        if (step > 0) pass_turn(0);
         wgmma_wait<0>();
         pin(s);
         if (step == w.steps - 1) query_ring.release(piece);
-        shrink = softmax.weigh(s, softmax.prepare(p, s, w.start + step * KEYS));
-        round_weights<T>(weights, s);
-        post(turn + piece, weights, shrink);
+        const float unit = softmax.prepare(p, s, w.start + step * KEYS);
+        if (step > 0 && softmax.try_weighing(weights, s, unit)) {
+          post(turn + piece, weights, {1, 1});
+        } else {
+          pin(s);
+          const Factors shrink = softmax.weigh(s, unit);
+          round_weights<T>(weights, s);
+          post(turn + piece, weights, shrink);
+          rescale(sums, shrink);
+        }
       } else {
-        shrink = collect(turn + piece, weights);
+        rescale(sums, collect(turn + piece, weights));
+        if (step < w.steps - 1) wait_for_turn(1);
       }
-      rescale(sums, shrink);
       pin(sums);
-      start_sums(sums, weights, warpgroup * COLUMNS, turn);
+      start_sums(sums, weights, warpgroup ? values_at(turn) : keys_at(turn));
       wgmma_wait<0>();
       pin(sums);
-      release(key_ring, turn);
+      release(own_ring, turn);
     }
     if (warpgroup) return collect(turn + piece, weights);
-    Factors factors = softmax.finish(p, w.split, true);
+    Factors factors = softmax.finish(p, w.split, 1, true);
     post(turn + piece, weights, factors);
     return factors;
   }
 
   INLINE void consume(const Problem& p, int warpgroup) {
-    const float scale = product_scale(p);
+    const float scale = p.scale * load_scale(p.k_scale);
     if (!LATENT && warpgroup == 0) pass_turn(0);  // the later rows go first
     for (u32 piece = 0, turn = 0;; ++piece) {
       has_work.wait(piece % 2);
@@ -353,7 +368,7 @@ template <class T, int D, int DV, int KEYS, int STAGES, bool LATENT> struct Pipe
       if constexpr (LATENT) factors = side_by_side(p, w, warpgroup, piece, turn, softmax, sums);
       else factors = in_turns(p, w, warpgroup, piece, turn, common, softmax, sums);
       if (w.steps || w.split == 0)
-        store_rows<T>(p, w.split, softmax.q_row, LATENT * warpgroup * COLUMNS, sums, factors);
+        store_rows<T>(p, w.split, softmax.q_row, warpgroup ? 0 : KEYS_FROM, sums, factors);
       // The producer counts on both warpgroups to release every stage.
       for (int step = common; warpgroup == 0 && step < w.steps; ++step) {
         key_ring.wait_until_full(turn + step), release(key_ring, turn + step);
@@ -388,7 +403,7 @@ __global__ void __launch_bounds__(3 * WARPGROUP, 1)
     pipeline.produce(p, counter, k_map, v_map);
   } else {
     let_next_kernel_start();
-    take_registers<232>();
+    take_registers<LATENT ? 224 : 232>();
     pipeline.consume(p, warpgroup);
   }
 }

@@ -1,16 +1,15 @@
 """Launches `merge_attention`, which also joins the splits of the other attention kernels."""
 
 import cupy
-import numpy as np
 
 import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.radix import radix
 from ..runtime.type_names import TYPE_NAMES
 
-_THREADS = 128
+_MOST_SHARERS = 32
+_RESERVED_BYTES = 1024 + 128  # of a block's shared memory: the driver's, and its rounding
 
 
 @kernelgate.kernel("merge_attention", arrays="cupy")
@@ -31,15 +30,29 @@ def merge_splits(
         return
     count, width = len(parts), out.shape[-1]
     vector = 1 if width * out.itemsize % 16 else 16 // out.itemsize
-    threads, sharing = out.size // vector, 0
-    room = 256 * gpu().multiprocessors
-    # Threads of one warp share cheaply. More warps join only to save a round of loads.
-    while (
-        sharing < 4 and (2 if sharing < 2 else 8) << sharing < count and threads << sharing < room
-    ):
-        sharing += 1
-    at_once = 2 if count <= 2 << sharing else 8  # parts that a thread loads together
-    name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}, {int(count == 2)}>"
-    sizes = count, sharing, np.int64(out.size // width), radix(width // vector)
-    grid, tensors = ceil_div(threads << sharing, _THREADS), (parts, part_lse, out, lse)
-    launch("attention/merge.cu", name, grid, _THREADS, *tensors, *sizes, overlap=overlap)
+    rows, vectors = out.size // width, width // vector
+    at_once, sharers = _shares(count, rows * vectors)
+    across = (128 if sharers < 16 else 256) // sharers
+    shift = (min(vectors, across) - 1).bit_length()
+    grid = ceil_div(rows, across >> shift), ceil_div(vectors, 1 << shift)
+    if rows >= 2**31 or grid[1] >= 2**16:
+        raise kernelgate.Unsupported("2^31 heads in one tensor, or a head of 2^19 elements")
+    name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}, {sharers}, {across}>"
+    shared = sharers * (across + 1) * (4 * vector + 8) * (sharers > 1)
+    if overlap and gpu().arch >= 90:
+        # Blocks that start early crowd onto the first free multiprocessors, unless they do not fit.
+        even_share = ceil_div(grid[0] * grid[1], gpu().multiprocessors)
+        shared = max(shared, gpu().shared_bytes // even_share - _RESERVED_BYTES)
+    block = "attention/merge.cu", name, grid, across * sharers
+    arguments = parts, part_lse, out, lse, rows, vectors, count, shift
+    launch(*block, *arguments, shared_bytes=shared, overlap=overlap)
+
+
+def _shares(count: int, vectors: int) -> tuple[int, int]:
+    """The parts that a thread loads together, and the threads that share a vector's parts."""
+    if count == 2:
+        return 2, 1
+    sharers, room = 1, 1024 * gpu().multiprocessors
+    while sharers < _MOST_SHARERS and 4 * sharers < count and vectors * sharers < room:
+        sharers *= 2
+    return 4 if 4 * sharers >= count else 8, sharers

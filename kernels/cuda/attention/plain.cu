@@ -13,18 +13,19 @@ INLINE float to_float(u8 e4m3) { return to_float(Half{u16(widen_e4m3_pair<Half>(
 template <class T, class C>
 __global__ void __launch_bounds__(32 * WARPS) attend_plainly(const __grid_constant__ Problem p) {
   const u32 number = blockIdx.x * WARPS + threadIdx.x / 32;
-  if (number >= u32(p.tiles) * p.kv_heads * p.splits) return;
+  if (number >= p.pieces) return;
   wait_for_previous_kernel();
-  const Work w = find_work<1, 32>(p, Item(p, number));
+  const Work w = find_work<1, 32>(p, find_item<1>(p, number));
   let_next_kernel_start();
   if (w.rows <= 0) return;
   const int lane = lane_index(), q_row = w.q_row(p, 0), first = blockIdx.y * COLUMNS + lane;
   const T* q = static_cast<const T*>(p.q) + i64(q_row) * p.dim;
-  const float scale = product_scale(p);
+  const float scale = p.scale * load_scale(p.k_scale);
 
   float peak = minus_infinity(), sum = 0, sums[COLUMNS / 32] = {};
   for (int step = 0; step < w.steps; ++step) {
-    const int key = w.start + 32 * step + lane, source = w.kv_row(p, w.look_up(p, key));
+    const int key = w.start + 32 * step + lane;
+    const int source = w.kv_row(p, key, page_of(p, w.sequence, key));
     float score = 0;
 #pragma unroll 4
     for (int j = 0; j < 32; ++j) {
@@ -59,8 +60,9 @@ __global__ void __launch_bounds__(32 * WARPS) attend_plainly(const __grid_consta
     for (int i = 0; i < COLUMNS / 32; ++i) sums[i] = sums[i] * shrink + fresh[i];
   }
 
-  float factor = finish_row(p, w.split, q_row, peak, warp_sum(sum), first == 0);
-  T* out = static_cast<T*>(p.out) + (i64(w.split) * p.rows + q_row) * p.value_dim + first;
+  const float v_scale = load_scale(p.v_scale);
+  const float factor = finish_row(p, w.split, q_row, peak, warp_sum(sum), v_scale, first == 0);
+  T* out = static_cast<T*>(p.out) + out_row(p, w.split, q_row) * p.value_dim + first;
 #pragma unroll
   for (int i = 0; i < COLUMNS / 32; ++i)
     if (first + 32 * i < p.value_dim) out[32 * i] = from_float<T>(sums[i] * factor);

@@ -10,7 +10,7 @@ from ..runtime.gpu import Gpu, ceil_div
 # The widths of keys and values are padded to the first pair that holds them.
 _WIDTHS = (64, 64), (128, 128), (192, 128), (256, 256)
 _LATENT, _WIDEST = (576, 512), (640, 640)
-_FEW_ROWS = 16  # of a sequence that counts as decoding
+_FEW_ROWS = 16  # of a warp, and of a sequence that counts as decoding
 _PROMPT_ROWS = 1024
 _STAGE_BYTES = 40 << 10  # past this a step has half the keys
 _BUSY_BYTES = 21 << 10  # the smallest step with which one decoding block keeps memory busy
@@ -69,15 +69,19 @@ class Kernel:
 
 
 class Plan(NamedTuple):
-    """The numbers are those of work.cuh's Problem, in its order."""
+    """The numbers are those of work.cuh's Problem, in its order, but `tiles` counts all."""
 
     tiles: int
+    spare_tiles: int
     splits: int
     heads_together: int
+    usual_span: int
+    spacing: int
     slack: int
     usual_splits: int
     box_keys: int
     is_folded: bool
+    streams: bool
     kernel: Kernel
 
 
@@ -101,10 +105,11 @@ def _hopper(shape: Shape, gpu: Gpu, d: int, dv: int) -> Kernel:
     return Kernel("attention/hopper.cu", name, rows, keys, 384, gpu.shared_bytes, 1, 1, may_box)
 
 
-def _portable(shape: Shape, gpu: Gpu, d: int, dv: int, is_tall: bool) -> Kernel | None:
-    is_latent = (d, dv) == _LATENT
+def _portable(shape: Shape, gpu: Gpu, d: int, dv: int, row_warps: int) -> Kernel | None:
+    is_latent, is_tall = (d, dv) == _LATENT, row_warps > 1
     slices = min(ceil_div(dv, 128), 4)
-    row_warps, key_warps = (min(8 // slices, 4), 1) if is_tall else (1, 4 // slices)
+    row_warps = min(row_warps, 8 // slices)
+    key_warps = max(4 // (row_warps * slices), 1)
     warps = row_warps * key_warps * slices
     key_bytes = sum(128 * ceil_div(w * shape.itemsize, 128) for w in (d, dv)[: 2 - is_latent])
     keys = (64 if 64 * key_bytes <= _STAGE_BYTES else 32) if is_tall else 16 * key_warps
@@ -117,27 +122,44 @@ def _portable(shape: Shape, gpu: Gpu, d: int, dv: int, is_tall: bool) -> Kernel 
     # Two blocks a multiprocessor, if each still gets two stages. Turing's copies cannot run ahead.
     stages = max((gpu.shared_bytes // 2 - 1024 - scores) // stage, 2)
     # Widening e4m3 is slower than fetching it, and with more stages the first keys come later.
-    is_widening = shape.is_e4m3 and not is_tall and d >= 128
-    most = 1 if gpu.arch < 80 else 2 if is_widening else 6 if is_latent else 4
+    is_widening = shape.is_e4m3 and row_warps < 4 and d >= 128
+    # With two stages three blocks fit, so up to three for each multiprocessor all run at once.
+    crowd = shape.sequences * shape.kv_heads / gpu.multiprocessors
+    is_crowded = not is_tall and d == 128 and 1 < crowd <= 3
+    most = 1 if gpu.arch < 80 else 2 if is_widening or is_crowded else 6 if is_latent else 4
     stages = min(stages, (gpu.shared_bytes - scores) // stage, most)
     shared = max(stages * stage + scores, joined)
     tile = f"{d}, {dv}, {row_warps}, {key_warps}, {slices}, {keys}, {stages}, {int(is_latent)}"
     name = f"attend<{shape.dtype}, {shape.cache_type}, {tile}>"
     resident = min(gpu.shared_bytes // shared, 3 if d <= 128 and not is_tall else 8 // warps)
-    saturating = resident if is_tall else 2 if shape.is_e4m3 or is_latent else _BUSY_BYTES / stage
+    is_slow = is_tall or shape.is_e4m3  # then one block is far from keeping up with the memory
+    saturating = resident if is_slow else 1.5 if is_latent else _BUSY_BYTES / stage
     block = 32 * warps, shared, resident, max(min(saturating, resident), 1)
     return Kernel("attention/portable.cu", name, 16 * row_warps, keys, *block)
+
+
+def _row_warps(shape: Shape, gpu: Gpu, widths: tuple[int, int]) -> int:
+    """The warps that a sequence's rows would fill. From 8 on, they are worth Hopper's kernel."""
+    warps = ceil_div(shape.rows, _FEW_ROWS * shape.sequences)
+    if widths in _WIDTHS[:2]:
+        return min(1 << (warps - 1).bit_length(), 8)
+    # A tall tile of MLA takes longer to fetch and to store than a few short steps do.
+    steps = warps * shape.sequences * ceil_div(shape.keys, 32)
+    is_brief = widths == _LATENT and steps <= 2 * gpu.multiprocessors
+    return 1 if warps <= 1 + shape.is_e4m3 or is_brief else 8
 
 
 def _kernel(shape: Shape, gpu: Gpu) -> Kernel:
     if widths := _padded(shape, gpu):
         # Hopper's kernel is slow on e4m3. On 16 bits it decodes nearly as fast as the other, so
         # it also takes a batch of many decoding sequences and one prompt.
-        is_tall = shape.rows > _FEW_ROWS * (1 + shape.is_e4m3) * shape.sequences
-        is_mixed = shape.rows - shape.sequences * shape.group >= _PROMPT_ROWS and not shape.is_e4m3
-        if gpu.arch == 90 and (is_tall or is_mixed) and not shape.has_mask and widths != _WIDEST:
+        row_warps = _row_warps(shape, gpu, widths)
+        has_prompt = shape.rows - shape.sequences * shape.group >= _PROMPT_ROWS
+        is_mixed = has_prompt and shape.tokens % shape.sequences and not shape.is_e4m3
+        may_be_hopper = gpu.arch == 90 and not shape.has_mask and widths != _WIDEST
+        if may_be_hopper and (row_warps == 8 or is_mixed):
             return _hopper(shape, gpu, *widths)
-        if kernel := _portable(shape, gpu, *widths, is_tall):
+        if kernel := _portable(shape, gpu, *widths, min(row_warps, 4)):
             return kernel
     name = f"attend_plainly<{shape.dtype}, {shape.cache_type}>"
     return Kernel("attention/plain.cu", name, 1, 32, 32 * PLAIN_WARPS, 0, 32, 32)
@@ -158,8 +180,12 @@ def _splits(shape: Shape, kernel: Kernel, tiles: int, gpu: Gpu) -> tuple[int, in
         merging = 2 + splits / 40 if splits > 1 else 0
         return (waves * kernel.resident + last) * (each + 0.5) + merging
 
-    fewest_steps = 2 if kernel.rows == _FEW_ROWS and not shape.is_latent else 1
-    most = max(min(8 * places // pieces, steps // fewest_steps, places), 1)
+    is_decoding = kernel.rows == _FEW_ROWS and not shape.is_latent
+    useful = max(steps // 2, min(steps, 8)) if is_decoding else steps
+    most = max(min(8 * places // pieces, useful, places), 1)
+    # Blocks that only wait for memory share it evenly, however they are spread.
+    if is_decoding and kernel.saturating == 1 and 0.7 * gpu.multiprocessors <= pieces <= places:
+        most = 1
     usual = min(range(1, most + 1), key=time)
     # One paged sequence may be far longer than the rest, and must not be left to a few blocks.
     is_uneven = shape.page and shape.sequences > 1 and keys > 2 * _LONG_SPLIT
@@ -174,9 +200,10 @@ def _heads_together(shape: Shape, tiles: int) -> int:
 
 
 def needs_counter(shape: Shape, plan: Plan, gpu: Gpu) -> bool:
-    """Whether blocks draw their pieces from a counter, which takes a launch to clear. Two rounds of
-    one sequence's pieces are even without it."""
-    pieces, rounds = plan.tiles * shape.kv_heads * plan.splits, 2 if shape.sequences == 1 else 1
+    """Whether blocks draw their pieces from a counter, which takes a launch to clear. Two rounds
+    are even without it if they are of one sequence, or if the second has only spare pieces."""
+    pieces, spare = (n * shape.kv_heads * plan.splits for n in (plan.tiles, plan.spare_tiles))
+    rounds = 2 if shape.sequences == 1 or pieces - spare <= gpu.multiprocessors else 1
     return plan.kernel.file == "attention/hopper.cu" and pieces > rounds * gpu.multiprocessors
 
 
@@ -196,11 +223,20 @@ def choose(shape: Shape, gpu: Gpu) -> Plan:
     kernel = _kernel(shape, gpu)
     slack = kernel.rows - math.gcd(shape.group, kernel.rows)
     tiles = (shape.rows + shape.sequences * slack) // kernel.rows
-    splits, usual = _splits(shape, kernel, tiles, gpu)
+    usual_rows = shape.tokens // shape.sequences * shape.group
+    span = usual_rows + slack
+    has_one_tile = 0 < usual_rows <= kernel.rows < span and tiles * kernel.rows < 2**31
+    spare, spacing = (tiles - shape.sequences, span) if has_one_tile else (0, kernel.rows)
+    splits, usual = _splits(shape, kernel, tiles - spare, gpu)
     box = math.gcd(kernel.keys, shape.page)
     is_boxed = kernel.may_box and _SMALLEST_BOX <= box <= shape.keys
     together = _heads_together(shape, tiles)
     is_one_round = tiles * shape.kv_heads * splits <= gpu.multiprocessors
     # Under a window the tiles are alike as they are.
     is_folded = kernel.rows == _FOLDED_ROWS and is_one_round and shape.window >= shape.keys
-    return Plan(tiles, splits, together, slack, usual, box * is_boxed, is_folded, kernel)
+    # Keys that are read once need not push other data out of L2. But a small dense batch may be
+    # there already, and then stays.
+    is_large = shape.sequences * shape.keys * shape.kv_heads * shape.key_bytes > _CACHED_BYTES
+    streams = shape.rows <= kernel.rows * shape.sequences and (is_large or shape.page > 0)
+    order = tiles, spare, splits, together, span, spacing, slack
+    return Plan(*order, usual, box * is_boxed, is_folded, streams, kernel)

@@ -9,6 +9,7 @@
 // C is the cache's type: T, or u8 for e4m3. D and DV are padded. With LATENT a key holds its value.
 //
 // compile-check: attend<Half, Half, 128, 128, 1, 4, 1, 64, 2, 0>
+// compile-check: attend<Half, u8, 64, 64, 2, 2, 1, 64, 2, 0>
 // compile-check: attend<Half, u8, 64, 64, 4, 1, 1, 64, 2, 0>
 // compile-check: attend<Half, Half, 576, 512, 1, 1, 4, 16, 1, 1>
 #include "softmax.cuh"
@@ -18,18 +19,22 @@ INLINE float (&fragment(float* all, int n))[4] {
   return *reinterpret_cast<float (*)[4]>(all + 4 * n);
 }
 
-// A warp's fragments in shared memory: each lane has four floats of every 128.
-template <int N> INLINE void put(float4* to, const float (&values)[N]) {
+// A warp's fragments in shared memory: each lane has two floats of every 64. Rows that do not
+// exist are left out, and in decoding those are most.
+template <int N> INLINE void put(float2* to, const float (&values)[N], const int (&q_row)[2]) {
 #pragma unroll
-  for (int i = 0; i < N; i += 4)
-    to[8 * i + lane_index()] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+  for (int r = 0; r < 2; ++r) {
+    if (q_row[r] < 0) continue;
+#pragma unroll
+    for (int i = 2 * r; i < N; i += 4) to[16 * i + lane_index()] = {values[i], values[i + 1]};
+  }
 }
-template <int N> INLINE void add(float (&sums)[N], const float4* from, Factors factors = {1, 1}) {
+// For one of a lane's two rows.
+template <int N> INLINE void add(float (&sums)[N], const float2* from, int r, float factor = 1) {
 #pragma unroll
-  for (int i = 0; i < N; i += 4) {
-    float4 four = from[8 * i + lane_index()];
-    sums[i] += four.x * factors.of[0], sums[i + 1] += four.y * factors.of[0];
-    sums[i + 2] += four.z * factors.of[1], sums[i + 3] += four.w * factors.of[1];
+  for (int i = 2 * r; i < N; i += 4) {
+    const float2 two = from[16 * i + lane_index()];
+    sums[i] += two.x * factor, sums[i + 1] += two.y * factor;
   }
 }
 
@@ -85,42 +90,44 @@ INLINE void accumulate(float (&sums)[N], const u32 (&weights)[DEPTH][4], u32 til
 // Joins the softmaxes of PEERS warps, which are APART warps from each other. Peer i gets the i-th
 // part of the sums.
 template <int PEERS, int APART, class Softmax, int N>
-INLINE void join(Softmax& softmax, float (&part)[N / PEERS], const float (&sums)[N], float4* shared,
+INLINE void join(Softmax& softmax, float (&part)[N / PEERS], const float (&sums)[N], float2* shared,
                  int peer) {
-  constexpr int OF_A_WARP = 8 * (N + 4);
-  float4* own = shared + threadIdx.x / 32 * OF_A_WARP;
+  constexpr int OF_A_WARP = 16 * (N + 4);
+  float2* own = shared + threadIdx.x / 32 * OF_A_WARP;
   __syncthreads();
-  put(own, sums);
-  own[8 * N + lane_index()] = {softmax.peak[0], softmax.peak[1], softmax.sum[0], softmax.sum[1]};
+  put(own, sums, softmax.q_row);
+  const float state[] = {softmax.peak[0], softmax.sum[0], softmax.peak[1], softmax.sum[1]};
+  put(own + 16 * N, state, softmax.q_row);
   __syncthreads();
   auto of_peer = [&](int i) { return own + (i - peer) * APART * OF_A_WARP; };
-  float4 states[PEERS];
 #pragma unroll
-  for (int i = 0; i < PEERS; ++i) {
-    states[i] = of_peer(i)[8 * N + lane_index()];
-    softmax.peak[0] = fmaxf(softmax.peak[0], states[i].x);
-    softmax.peak[1] = fmaxf(softmax.peak[1], states[i].y);
-  }
-  softmax.sum[0] = softmax.sum[1] = 0;
+  for (int r = 0; r < 2; ++r) {
+    if (softmax.q_row[r] < 0) continue;
+    float2 states[PEERS];
 #pragma unroll
-  for (int i = 0; i < PEERS; ++i) {
-    Factors shrink = {fast_exp2(states[i].x - baseline(softmax.peak[0])),
-                      fast_exp2(states[i].y - baseline(softmax.peak[1]))};
-    softmax.sum[0] += states[i].z * shrink.of[0];
-    softmax.sum[1] += states[i].w * shrink.of[1];
-    add(part, of_peer(i) + 8 * peer * (N / PEERS), shrink);
+    for (int i = 0; i < PEERS; ++i) {
+      states[i] = of_peer(i)[16 * N + 32 * r + lane_index()];
+      softmax.peak[r] = fmaxf(softmax.peak[r], states[i].x);
+    }
+    softmax.sum[r] = 0;
+#pragma unroll
+    for (int i = 0; i < PEERS; ++i) {
+      const float shrink = fast_exp2(states[i].x - baseline(softmax.peak[r]));
+      softmax.sum[r] += states[i].y * shrink;
+      add(part, of_peer(i) + 16 * peer * (N / PEERS), r, shrink);
+    }
   }
 }
 
 template <class T, class C, int D, int DV, int ROW_WARPS, int KEY_WARPS, int SLICES, int KEYS,
           int STAGES, bool LATENT>
 __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
-                                  KEY_WARPS > 1 && D <= 128 ? 3 : 1)
+                                  KEY_WARPS == 4 && D <= 128 ? 3 : 1)
     attend(const __grid_constant__ Problem p) {
   constexpr int WARPS = ROW_WARPS * KEY_WARPS * SLICES, ROWS = 16 * ROW_WARPS, SIZE = sizeof(C);
   constexpr int OWN_KEYS = KEYS / KEY_WARPS, OWN_D = D / SLICES, OWN_DV = DV / SLICES;
   constexpr bool IS_E4M3 = SIZE == 1;
-  constexpr bool STREAMS = ROW_WARPS == 1 && TARGET_ARCH == 90;  // decoding reads a key once
+  constexpr bool HINTED = TARGET_ARCH == 90;
   using Queries = Tile<ROWS, 2 * D, WARPS>;
   using KeyTile = Tile<KEYS, SIZE * D, WARPS>;
   using ValueTile = Tile<KEYS, SIZE * DV, WARPS>;
@@ -129,34 +136,39 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   static_assert(Queries::BYTES <= STAGE_BYTES);
   extern __shared__ __align__(1024) char shared[];
 
-  const Item item(p, blockIdx.x);
-  wait_for_previous_kernel();
-  const Work w = find_work<ROWS, KEYS>(p, item);
-  let_next_kernel_start();
-  const float scale = product_scale(p);
-  if (w.rows <= 0) return;
   const int lane = lane_index(), warp = threadIdx.x / 32, slice = warp % SLICES;
   const int key_warp = warp / SLICES % KEY_WARPS, own_key = key_warp * OWN_KEYS;
   const int first_row = ROW_WARPS > 1 ? warp / (SLICES * KEY_WARPS) * 16 : 0;
 
-  auto stage = [&](int step) { return shared_address(shared) + u32(step) % STAGES * STAGE_BYTES; };
   // A warp looks up its keys of several steps at once, and before it starts any copies: a load that
-  // is queued behind copies returns only after them.
+  // is queued behind copies returns only after them. The first are guessed, and seldom wrong.
   constexpr int AT_ONCE = 32 / KeyTile::OF_A_WARP;
-  auto look_up = [&](int first_step) {
-    const int step = first_step + lane / KeyTile::OF_A_WARP;
-    return w.look_up(p, step < w.steps ? w.start + step * KEYS + KeyTile::own_row() : -1);
-  };
-  Place next = look_up(0);
-  int source;
+  const Item item = find_item<ROWS>(p, blockIdx.x);
+  const int ahead = lane / KeyTile::OF_A_WARP, likely = likely_sequence<ROWS>(p, item.tile);
+  const int guess = (item.split + ahead * p.usual_splits) * KEYS + KeyTile::own_row();
+  wait_for_previous_kernel();
+  int page = page_of(p, likely, guess);
+  const float k_scale = IS_E4M3 ? load_scale(p.k_scale) : 1;
+  const float v_scale = IS_E4M3 ? load_scale(p.v_scale) : 1;
+  const Work w = find_work<ROWS, KEYS, true>(p, item);
+  if (w.rows <= 0) return;
+  int key = w.start + ahead * w.stride + KeyTile::own_row(), source;
+  page = page_of(p, w.sequence, key, w.sequence != likely || key != guess, page);
+
+  auto stage = [&](int step) { return shared_address(shared) + u32(step) % STAGES * STAGE_BYTES; };
+  const u64 policy = cache_policy(p.streams);
   auto fetch = [&](int step) {
     if (step < w.steps) {
-      if (step % AT_ONCE == 0) source = w.kv_row(p, next), next = look_up(step + AT_ONCE);
+      if (step % AT_ONCE == 0) {
+        source = w.kv_row(p, key, page);
+        page = page_of(p, w.sequence, key += AT_ONCE * w.stride);
+      }
       const auto sources = KeyTile::spread(source, step % AT_ONCE * KeyTile::OF_A_WARP);
-      KeyTile::template gather<16, STREAMS>(stage(step), p.k, SIZE * p.dim, SIZE * p.dim, sources);
+      const u32 to = stage(step), key_bytes = SIZE * p.dim;
+      KeyTile::template gather<16, HINTED>(to, p.k, key_bytes, key_bytes, sources, policy);
       if constexpr (!LATENT)
-        ValueTile::template gather<16, STREAMS>(stage(step) + VALUES_AT, p.v, SIZE * p.v_pitch,
-                                                SIZE * p.value_dim, sources);
+        ValueTile::template gather<16, HINTED>(to + VALUES_AT, p.v, SIZE * p.v_pitch,
+                                               SIZE * p.value_dim, sources, policy);
     }
     commit_copies();
   };
@@ -166,9 +178,9 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   Queries::gather(stage(STAGES - 1), p.q, 2 * p.dim, 2 * p.dim,
                   Queries::spread(w.q_row(p, Queries::own_row())));
   commit_copies();
-#pragma unroll 1
+#pragma unroll
   for (int step = 0; step < STAGES - 1; ++step) fetch(step);
-  Softmax<T, true> softmax(p, w, first_row, scale);
+  Softmax<T, true> softmax(p, w, first_row, p.scale * k_scale);
   wait_for_copies<STAGES - 1>();
   __syncthreads();
 
@@ -199,18 +211,20 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
     fetch(step + STAGES - 1);
     if constexpr (FETCHES_FIRST) wait_for_copies<STAGES - 1>(), sync_readers();
 
+    if (step == w.steps - 1) let_next_kernel_start();  // any sooner, the merge is slower
     float s[OWN_KEYS / 2] = {};
     score<T, IS_E4M3, KeyTile>(s, q, stage(step), own_key, slice * OWN_D * SIZE / 16);
     if constexpr (SLICES > 1) {
-      float4* scores = reinterpret_cast<float4*>(shared + STAGES * STAGE_BYTES);
-      put(scores + warp * 4 * OWN_KEYS, s);
+      float2* scores = reinterpret_cast<float2*>(shared + STAGES * STAGE_BYTES);
+      put(scores + warp * 8 * OWN_KEYS, s, {0, 0});
       __syncthreads();
 #pragma unroll
       for (float& score : s) score = -0.0f;
 #pragma unroll
-      for (int i = 0; i < SLICES; ++i) add(s, scores + (warp - slice + i) * 4 * OWN_KEYS);
+      for (int i = 0; i < 2 * SLICES; ++i)
+        add(s, scores + (warp - slice + i / 2) * 8 * OWN_KEYS, i % 2);
     }
-    const float unit = softmax.prepare(p, s, w.start + step * KEYS + own_key);
+    const float unit = softmax.prepare(p, s, w.start + step * w.stride + own_key);
     rescale(sums, softmax.weigh(s, unit));
     u32 weights[OWN_KEYS / 16][4];
     round_weights<T>(weights, s);
@@ -219,7 +233,7 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   }
 
   auto store = [&](const auto& part) {
-    Factors factors = softmax.finish(p, w.split, slice == 0 && key_warp == 0);
+    Factors factors = softmax.finish(p, w.split, v_scale, slice == 0 && key_warp == 0);
     const int first = slice * OWN_DV + key_warp * (OWN_DV / KEY_WARPS);
     // The merge skips an empty part. The first is not empty if it has a sink.
     if (w.steps || w.split == 0)
@@ -227,7 +241,7 @@ __global__ void __launch_bounds__(32 * ROW_WARPS * KEY_WARPS * SLICES,
   };
   if constexpr (KEY_WARPS > 1) {
     float part[OWN_DV / 2 / KEY_WARPS] = {};
-    join<KEY_WARPS, SLICES>(softmax, part, sums, reinterpret_cast<float4*>(shared), key_warp);
+    join<KEY_WARPS, SLICES>(softmax, part, sums, reinterpret_cast<float2*>(shared), key_warp);
     store(part);
   } else {
     store(sums);

@@ -10,7 +10,10 @@ INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 // What to subtract from scores whose largest is `peak`: nothing while all are -inf.
 INLINE float baseline(float peak) { return peak == minus_infinity() ? 0.0f : peak; }
 
-INLINE float product_scale(const Problem& p) { return p.k_scale ? p.scale * *p.k_scale : p.scale; }
+// A cache's k_scale or v_scale, or 1 if it has none.
+INLINE float load_scale(const float* scale) {
+  return __int_as_float(load_index(reinterpret_cast<const int*>(scale), scale, __float_as_int(1)));
+}
 
 // A finite mask stays finite, even the type's lowest value.
 template <class T> INLINE float with_mask(float score, T mask) {
@@ -19,18 +22,22 @@ template <class T> INLINE float with_mask(float score, T mask) {
 }
 
 template <class T> INLINE const T* mask_of(const Problem& p, int q_row) {
-  return static_cast<const T*>(p.mask) + i64(max(q_row, 0) / (p.kv_heads * p.group)) * p.mask_pitch;
+  return static_cast<const T*>(p.mask) + i64(max(q_row, 0) / p.heads) * p.mask_pitch;
+}
+
+INLINE u64 out_row(const Problem& p, u32 split, u32 q_row) {
+  return u64(split) * u32(p.rows) + q_row;
 }
 
 // Stores a row's lse if `writes`, and returns what its sums of values must be multiplied by.
 // sum: of 2^(score - peak). The first split takes the sink.
 INLINE float finish_row(const Problem& p, int split, int q_row, float peak, float sum,
-                        bool writes) {
+                        float v_scale, bool writes) {
   const bool has_sink = p.sinks && split == 0 && q_row >= 0;
-  const float sink = has_sink ? p.sinks[q_row % (p.kv_heads * p.group)] : minus_infinity();
+  const float sink = has_sink ? p.sinks[q_row - q_row / p.heads * p.heads] : minus_infinity();
   const float top = fmaxf(peak, sink * LOG2_E), shrink = fast_exp2(peak - top);
   const float total = sum * shrink + fast_exp2(__fmul_rn(sink, LOG2_E) - top);
-  if (writes && p.lse && q_row >= 0)
-    p.lse[i64(split) * p.rows + q_row] = sum == 0 ? sink : (top + __log2f(total)) * LN_2;
-  return sum == 0 ? 0 : __fdividef(p.v_scale ? *p.v_scale * shrink : shrink, total);
+  const float level = sum == 0 ? sink : (top + __log2f(total)) * LN_2;
+  if (writes && p.lse && q_row >= 0) p.lse[out_row(p, split, q_row)] = level;
+  return sum == 0 ? 0 : v_scale * shrink * fast_reciprocal(total);
 }

@@ -10,7 +10,7 @@ constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
 constexpr float TOLERATED_RISE = 4;
 
 // The most that a lane's weights of one step may add up to, if no maximum is taken. f16 holds it.
-constexpr float TOLERATED_SUM = 1024;
+[[maybe_unused]] constexpr float TOLERATED_SUM = 1024;
 
 // A number for each of a lane's rows.
 struct alignas(8) Factors {
@@ -39,8 +39,10 @@ template <class T, bool TAKES_MASK> struct Softmax {
     float unit = scale * LOG2_E;  // a plain, positive scale waits for the exponent's fma
     if (p.softcap != 0 || (TAKES_MASK && p.mask) || !(unit > 0))
       adjust(p, s, own_first(key)), unit = 1;
-    if (__any_sync(ALL_LANES, key < seen[1].first || key + 2 * N > seen[0].end))
-      hide(s, own_first(key));
+    if (__any_sync(ALL_LANES, key < seen[1].first || key + 2 * N > seen[0].end)) {
+      hide<true>(s, own_first(key));
+      if (__any_sync(ALL_LANES, key < seen[1].first)) hide<false>(s, own_first(key));
+    }
     return unit;
   }
 
@@ -87,14 +89,14 @@ template <class T, bool TAKES_MASK> struct Softmax {
     return true;
   }
 
-  INLINE Factors finish(const Problem& p, int split, bool writes_lse) {
+  INLINE Factors finish(const Problem& p, int split, float v_scale, bool writes_lse) {
     Factors factors;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float total = sum[r] + __shfl_xor_sync(ALL_LANES, sum[r], 1);
       total += __shfl_xor_sync(ALL_LANES, total, 2);
       bool writes = writes_lse && threadIdx.x % 4 == 0;
-      factors.of[r] = finish_row(p, split, q_row[r], peak[r], total, writes);
+      factors.of[r] = finish_row(p, split, q_row[r], peak[r], total, v_scale, writes);
     }
     return factors;
   }
@@ -126,11 +128,13 @@ template <class T, bool TAKES_MASK> struct Softmax {
     }
   }
 
-  template <int N> INLINE void hide(float (&s)[N], int key) const {
+  // The keys after those that a row sees, or before them.
+  template <bool AFTER, int N> INLINE void hide(float (&s)[N], int key) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Keys own = seen[i / 2 % 2];
-      if (column_of(i) < own.first - key || column_of(i) >= own.end - key) s[i] = minus_infinity();
+      if (AFTER ? column_of(i) >= own.end - key : column_of(i) < own.first - key)
+        s[i] = minus_infinity();
     }
   }
 };
@@ -170,7 +174,7 @@ INLINE void store_rows(const Problem& p, int split, const int (&q_row)[2], int f
   const int member = threadIdx.x % 4;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    T* row = static_cast<T*>(p.out) + (i64(split) * p.rows + q_row[r]) * p.value_dim + first;
+    T* row = static_cast<T*>(p.out) + out_row(p, split, q_row[r]) * u32(p.value_dim) + first;
     const int columns = q_row[r] < 0 ? 0 : p.value_dim - first;
     auto pair = [&](int low, int high) {
       return pack<T>(sums[low + 2 * r] * factors.of[r], sums[high + 2 * r] * factors.of[r]);

@@ -3,17 +3,26 @@
 #include "../include/mma.cuh"
 #include "work.cuh"
 
-// Copies BYTES, or with `is_wanted` false stores zeros and reads nothing. With STREAMS, L2 drops
-// these bytes first, and keeps the other data.
-template <int BYTES, bool STREAMS>
-INLINE void copy_or_clear(u32 shared, const char* global, bool is_wanted) {
+// With `streams`, L2 drops what is copied under this policy first, and keeps the other data.
+INLINE u64 cache_policy(bool streams) {
+  u64 policy = 0;
 #if TARGET_ARCH >= 80
-#define COPY_OR_CLEAR(COPY)                                                       \
-  asm volatile("{ .reg .pred clear; setp.eq.u32 clear, %3, 0; " COPY "; }"        \
-               ::"r"(shared), "l"(global), "n"(BYTES), "r"(u32(is_wanted)) : "memory")
-  if constexpr (STREAMS)
-    COPY_OR_CLEAR(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-                  " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], %2, clear, policy");
+  if (streams) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
+// Copies BYTES, or with `is_wanted` false stores zeros and reads nothing. Only a HINTED copy
+// follows the policy.
+template <int BYTES, bool HINTED>
+INLINE void copy_or_clear(u32 shared, const char* global, bool is_wanted, u64 policy) {
+#if TARGET_ARCH >= 80
+#define COPY_OR_CLEAR(COPY)                                                \
+  asm volatile("{ .reg .pred clear; setp.eq.u32 clear, %3, 0; " COPY "; }" \
+               ::"r"(shared), "l"(global), "n"(BYTES), "r"(u32(is_wanted)), "l"(policy) : "memory")
+  if constexpr (HINTED)
+    COPY_OR_CLEAR("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], %2, clear, %4");
   else if constexpr (BYTES == 16) COPY_OR_CLEAR("cp.async.cg.shared.global [%0], [%1], %2, clear");
   else COPY_OR_CLEAR("cp.async.ca.shared.global [%0], [%1], %2, clear");
 #else
@@ -58,19 +67,19 @@ template <int ROWS, int ROW_BYTES, int WARPS> struct Tile {
 
   // Starts the copies. Rows of -1 and bytes past `row_bytes` become zeros: a weight of 0 would not
   // hide a NaN. Each chunk gets STEP bytes.
-  template <int STEP = 16, bool STREAMS = false>
-  static INLINE void gather(u32 tile, const void* tensor, int pitch_bytes, int row_bytes,
-                            const Vector<int, OF_A_WARP / 4>& sources) {
+  template <int STEP = 16, bool HINTED = false>
+  static INLINE void gather(u32 tile, const void* tensor, u32 pitch_bytes, int row_bytes,
+                            const Vector<int, OF_A_WARP / 4>& sources, u64 policy = 0) {
     const int column = threadIdx.x % 8 * STEP;
     const char* from = settled(static_cast<const char*>(tensor) + column);
 #pragma unroll
     for (int quad = 0; quad < OF_A_WARP / 4; ++quad) {
-      const char* start = from + i64(sources.at[quad]) * pitch_bytes;
+      const char* start = from + u64(u32(sources.at[quad])) * pitch_bytes;
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
         bool is_wanted = sources.at[quad] >= 0 && panel * 8 * STEP < row_bytes - column;
-        copy_or_clear<STEP, STREAMS>(tile + own_chunk(quad) + panel * PANEL_BYTES,
-                                     start + panel * 8 * STEP, is_wanted);
+        copy_or_clear<STEP, HINTED>(tile + own_chunk(quad) + panel * PANEL_BYTES,
+                                     start + panel * 8 * STEP, is_wanted, policy);
       }
     }
   }

@@ -27,11 +27,8 @@ __global__ void __launch_bounds__(32 * WARPS)
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (key == 0 && lane_index() == 0) page_table[sequence] = sequence;
-  Work w{};
-  w.origin = sequence;
-  w.keys = {0, p.kv_lens[sequence]};
-  const Place place = w.look_up(p, key);
-  if (place.slot < 0) return;
-  widen_token(k, i64(sequence) * page + key, p.k, place.token(p), p.kv_heads * p.dim);
-  widen_token(v, i64(sequence) * page + key, p.v, place.token(p), p.kv_heads * p.value_dim);
+  const int token = Work{}.token(p, key, page_of(p, sequence, key));
+  if (key >= p.kv_ends[sequence]) return;
+  widen_token(k, i64(sequence) * page + key, p.k, token, p.kv_heads * p.dim);
+  widen_token(v, i64(sequence) * page + key, p.v, token, p.kv_heads * p.value_dim);
 }

@@ -20,22 +20,25 @@ struct Divisor {
 // attention.py packs this. Whatever a call lacks is null.
 struct Problem {
   const void *q, *k, *v, *mask;
-  const int *q_offsets, *kv_offsets, *kv_lens, *page_table;
+  const int *q_offsets, *kv_starts, *kv_ends, *page_table;  // with pages, the ends are the lengths
   const float *sinks, *k_scale, *v_scale;
   void* out;   // [splits, rows, value_dim]
   float* lse;  // [splits, rows]
   int rows;    // of q and out: tokens times heads
-  Divisor group, page;
+  Divisor heads, group, page;  // without pages, that is 0 and so is every quotient
   int sequences, kv_heads, dim, value_dim;
   int v_pitch, mask_pitch;  // elements from row to row
   int table_width;
   int is_e4m3, causal, window;
-  Divisor tiles, splits;
+  Divisor likely_tiles, spare_tiles, splits;  // see find_item()
   Divisor heads_together;  // KV heads whose work is interleaved; few enough to share the L2 cache
-  int slack;               // see first_tile()
-  int usual_splits;        // the others serve only sequences that are unusually long
-  int box_keys;            // of one copy by the copy engine, or 0 if it is not used
-  int is_folded;           // see fold()
+  Divisor usual_span;      // a sequence's rows and slack, if all have as many queries
+  u32 likely_pieces, pieces, spacing;
+  u32 slack;         // see first_tile()
+  int usual_splits;  // the others serve only sequences that are unusually long
+  int box_keys;      // of one copy by the copy engine, or 0 if it is not used
+  int is_folded;     // see fold()
+  int streams;       // see cache_policy()
   float scale, softcap;
 };
 
@@ -47,41 +50,42 @@ struct Keys {
   int first, end;
 };
 
-// Where a key lies. Without pages, all are in page 0. A key that must not be read has slot -1.
-struct Place {
-  int page, slot;
-
-  INLINE int token(const Problem& p) const { return page * p.page + slot; }
-};
-
 INLINE int lane_index() { return threadIdx.x % 32; }
 
-// Past the L1 cache, which must not keep what a block read before the previous kernel had finished.
-INLINE int load_index(const int* from) {
-  int index;
-  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(index) : "l"(from));
-  return index;
+// Starts a load here and now, so other work can be done before its result is used. The compiler
+// would put off a plain one, and a volatile one misses L1.
+INLINE int load_index(const int* from, bool is_wanted = true, int otherwise = 0) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.cta.global.s32 %0, [%1]; }"
+               : "+r"(otherwise) : "l"(from), "r"(u32(is_wanted)));
+  return otherwise;
+}
+
+// Any key may be looked up, but past a sequence's length its table may hold anything.
+INLINE int page_of(const Problem& p, u32 sequence, int key, bool is_wanted = true,
+                   int otherwise = 0) {
+  const u32 entry = key / p.page, width = p.table_width;
+  const int* from = p.page_table + (u64(sequence) * width + entry);
+  return load_index(from, is_wanted && entry < width, otherwise);
 }
 
 // Numbers the tiles of all sequences without a prefix sum. `slack` is the most rows that a
 // sequence's last tile can leave unused, so some numbers may stand for no tile.
-template <int ROWS> INLINE int first_tile(const Problem& p, int sequence, int q_offset) {
-  return (u64(q_offset) * p.group + u64(sequence) * p.slack) / ROWS;
+template <int ROWS> INLINE int first_tile(const Problem& p, u32 sequence, u32 q_offset) {
+  return (q_offset * p.group.value + u64(sequence) * p.slack) / ROWS;
 }
 
 struct Work {
   int head, split;
   int q_offset;
-  int first_row, rows;  // within the sequence; there may be none
-  int origin;           // the sequence's first row of k, or its row of the page table
-  int kv_len, shift;    // token i stands at i + shift
-  Keys keys;            // those that any of the rows sees; no others are read
-  int start, steps;     // this split's first key, and its tiles of keys
+  int first_row, rows;       // within the sequence; there may be none
+  int sequence, origin;      // its first token in k, or with pages 0
+  int kv_len, shift;         // token i stands at i + shift
+  Keys keys;                 // those that any of the rows sees; no others are read
+  int start, steps, stride;  // this split's first key, its tiles of keys, and their distance
 
   INLINE Keys seen_by(const Problem& p, int row) const {
-    int after = (first_row + min(row, rows - 1)) / p.group + shift + 1;
-    if (!p.causal) return {0, kv_len};
-    after = max(after, 0);
+    const int position = (first_row + min(row, rows - 1)) / p.group + shift;
+    const int after = p.causal ? max(position + 1, 0) : kv_len;
     return {max(after - p.window, 0), after};
   }
 
@@ -91,64 +95,71 @@ struct Work {
     return row < rows ? ((q_offset + token) * p.kv_heads + head) * p.group + member : -1;
   }
 
-  // This only starts the load from the page table, so do other work before kv_row().
-  INLINE Place look_up(const Problem& p, int key) const {
-    if (key < keys.first || key >= keys.end) return {0, -1};
-    if (!p.page_table) return {0, origin + key};
-    int entry = key / p.page;
-    return {load_index(p.page_table + i64(origin) * p.table_width + entry), key - entry * p.page};
+  // `page` is page_of() the key.
+  INLINE int token(const Problem& p, int key, u32 page) const {
+    return origin + key + (page - key / p.page) * p.page;
   }
 
-  // Its row of k and v, or -1.
-  INLINE int kv_row(const Problem& p, Place place) const {
-    return place.slot < 0 ? -1 : place.token(p) * p.kv_heads + head;
+  // Its row of k and v, or -1 if it must not be read.
+  INLINE int kv_row(const Problem& p, int key, int page) const {
+    const int row = u32(token(p, key, page)) * p.kv_heads + head;
+    return key >= keys.first && key < keys.end ? row : -1;
   }
 };
 
 // What the number of a piece of work tells.
 struct Item {
   int head, split, tile;
-
-  // The last tiles come first, because under a causal mask they take longest.
-  INLINE Item(const Problem& p, int number) {
-    const int rest = number / p.heads_together, list = rest / p.tiles, section = list / p.splits;
-    head = number - (rest - section) * p.heads_together;
-    split = list - section * p.splits;
-    tile = (list + 1) * p.tiles - 1 - rest;
-  }
 };
+
+// The last tiles come first, because under a causal mask they take longest.
+//
+// In decoding, each sequence has one tile. Those lie `spacing` rows apart, and the spare numbers
+// between them stand for nothing. Spare pieces therefore come last: in their turn they would keep
+// some multiprocessors idle, and leave others twice their share. In other batches none are spare.
+template <int ROWS> INLINE Item find_item(const Problem& p, int number) {
+  auto among = [&](const Divisor& tiles, int number) -> Item {
+    const int rest = number / p.heads_together, list = rest / tiles, section = list / p.splits;
+    const int head = number - (rest - section) * p.heads_together;
+    return {head, list - section * p.splits, (list + 1) * tiles - 1 - rest};
+  };
+  Item item = among(p.likely_tiles, number);
+  item.tile = u64(u32(item.tile)) * p.spacing / ROWS;
+  if (number >= p.likely_pieces) {
+    item = among(p.spare_tiles, number - p.likely_pieces);
+    const u32 likely_before = (item.tile * ROWS + ROWS - 1) / (p.spacing - ROWS) + 1;
+    item.tile += min(likely_before, p.sequences);
+  }
+  return item;
+}
 
 struct Extent {
   int q_offset, q_end, kv_offset, kv_end;
 };
 
 INLINE Extent extent_of(const Problem& p, int sequence) {
-  const int* kv_end = p.kv_offsets ? p.kv_offsets + sequence + 1 : p.kv_lens + sequence;
   return {load_index(p.q_offsets + sequence), load_index(p.q_offsets + sequence + 1),
-          p.kv_offsets ? load_index(p.kv_offsets + sequence) : 0, load_index(kv_end)};
+          load_index(p.kv_starts + sequence, p.kv_starts), load_index(p.kv_ends + sequence)};
+}
+
+// The sequence that has this tile if all have as many queries, as they do in decoding.
+template <int ROWS> INLINE int likely_sequence(const Problem& p, int tile) {
+  return min(u32(int(u32(tile) * ROWS + ROWS - 1) / p.usual_span), p.sequences - 1);
 }
 
 // The last sequence that starts at or before this tile. A warp searches, 32 sequences at a time.
-template <int ROWS> INLINE int find_sequence(const Problem& p, int tile, Extent& extent) {
-  auto last_not_past = [&](bool is_candidate, int sequence, int q_offset) {
-    bool is_not_past = is_candidate && first_tile<ROWS>(p, sequence, q_offset) <= tile;
-    return max(__popc(__ballot_sync(ALL_LANES, is_not_past)) - 1, 0);
-  };
-  int lane = lane_index(), low = 0, count = p.sequences;
-  while (count > 32) {
-    int stride = (count + 31) / 32, probe = low + min(lane * stride, count - 1);
-    int passed =
-        stride * last_not_past(lane * stride < count, probe, load_index(p.q_offsets + probe));
+template <int ROWS> INLINE int find_sequence(const Problem& p, int tile) {
+  int low = 0;
+#pragma unroll 1
+  for (int count = p.sequences; count > 1;) {
+    const int stride = (count + 31) / 32, probe = low + min(lane_index() * stride, count - 1);
+    const bool is_not_past = first_tile<ROWS>(p, probe, load_index(p.q_offsets + probe)) <= tile;
+    const u32 lanes = __ballot_sync(ALL_LANES, lane_index() * stride < count && is_not_past);
+    const int passed = stride * max(__popc(lanes) - 1, 0);
     low += passed;
     count = min(stride, count - passed);
   }
-  const int probe = low + min(lane, count - 1);
-  const Extent own = extent_of(p, probe);
-  const int found = last_not_past(lane < count, probe, own.q_offset);
-  auto of_found = [&](int value) { return __shfl_sync(ALL_LANES, value, found); };
-  extent = {of_found(own.q_offset), of_found(own.q_end), of_found(own.kv_offset),
-            of_found(own.kv_end)};
-  return low + found;
+  return low;
 }
 
 // Under a causal mask the last tile has twice the mean work, which shows if a block has only one.
@@ -163,30 +174,36 @@ template <int ROWS> INLINE void fold(Work& w, int all_rows) {
 }
 INLINE int rows_between_halves(const Work& w) { return (w.rows - 1) / FOLDED_ROWS * FOLDED_ROWS; }
 
-template <int ROWS, int KEYS>
-INLINE Work work_in(const Problem& p, Item item, int sequence, Extent extent) {
-  Work w{item.head, item.split, extent.q_offset};
+// A split has neighbouring steps, or INTERLEAVED every so many. Then its first keys can be guessed
+// before the sequence's length is known.
+template <int ROWS, int KEYS, bool INTERLEAVED = false>
+INLINE Work find_work(const Problem& p, Item item) {
+  int sequence = likely_sequence<ROWS>(p, item.tile);
+  Extent extent = extent_of(p, sequence);
+  int tile = item.tile - first_tile<ROWS>(p, sequence, extent.q_offset);
+  const bool is_past = item.tile >= first_tile<ROWS>(p, sequence + 1, extent.q_end);
+  if (__builtin_expect(tile < 0 | is_past, 0)) {
+    sequence = find_sequence<ROWS>(p, item.tile);
+    extent = extent_of(p, sequence);
+    tile = item.tile - first_tile<ROWS>(p, sequence, extent.q_offset);
+  }
+
+  Work w{item.head, item.split, extent.q_offset, tile * ROWS};
   const int q_len = extent.q_end - extent.q_offset;
-  w.first_row = (item.tile - first_tile<ROWS>(p, sequence, w.q_offset)) * ROWS;
-  w.rows = w.first_row < 0 ? 0 : min(q_len * p.group - w.first_row, ROWS);
+  w.rows = tile < 0 ? 0 : min(q_len * p.group - w.first_row, ROWS);
   if (ROWS == FOLDED_ROWS && p.is_folded && w.rows > 0) fold<ROWS>(w, q_len * p.group);
-  w.origin = p.kv_offsets ? extent.kv_offset : sequence;
+  w.sequence = sequence, w.origin = extent.kv_offset;
   w.kv_len = extent.kv_end - extent.kv_offset;
   w.shift = w.kv_len - q_len;
   w.keys = {w.seen_by(p, 0).first, w.seen_by(p, w.rows).end};
 
-  u32 skipped = w.keys.first / KEYS, steps = (w.keys.end + KEYS - 1) / KEYS - skipped;
-  u32 used = min(max(int(steps / (LONG_SPLIT / KEYS)), p.usual_splits), p.splits.value);
-  if (w.rows <= 0 || w.keys.end <= w.keys.first || w.split >= used) steps = 0;
-  u32 each = used == p.splits ? int(steps) / p.splits : steps / used;  // the first is quicker
-  u32 longer = steps - each * used;
-  w.start = (skipped + each * w.split + min(u32(w.split), longer)) * KEYS;
+  u32 skipped = u32(w.keys.first) / KEYS, steps = u32(w.keys.end + KEYS - 1) / KEYS - skipped;
+  const u32 used = min(max(int(steps / (LONG_SPLIT / KEYS)), p.usual_splits), p.splits.value);
+  if (w.rows <= 0 || w.split >= used) steps = 0;
+  const u32 each = used == p.splits ? int(steps) / p.splits : steps / used;  // the first is quicker
+  const u32 longer = steps - each * used;
+  skipped += INTERLEAVED ? w.split : each * w.split + min(u32(w.split), longer);
+  w.start = skipped * KEYS, w.stride = INTERLEAVED ? used * KEYS : KEYS;
   w.steps = each + (w.split < longer);
   return w;
-}
-
-template <int ROWS, int KEYS> INLINE Work find_work(const Problem& p, Item item) {
-  Extent extent;
-  const int sequence = find_sequence<ROWS>(p, item.tile, extent);
-  return work_in<ROWS, KEYS>(p, item, sequence, extent);
 }
