@@ -57,7 +57,7 @@ def gemm_cells(gpu: Gpu) -> Iterator[Cell]:
         "int4": Format(int4_layout("BFloat16", 128), "BFloat16"),
         "nvfp4": Format(FP4["nvfp4"], "BFloat16"),
     }
-    for (name, form), (n, k), m in product(forms.items(), LAYERS, (16, 64, 128, 256, 768)):
+    for (name, form), (n, k), m in product(forms.items(), LAYERS, (16, 32, 64, 128, 256, 600)):
         blocks, chunks = n // 128, k * form.x_itemsize // form.x_bytes
         plans = list(gemm_plan.candidates(gpu, form, m, blocks, chunks))
         yield Cell((name, m, n, k, form), (gpu, form, blocks, chunks), plans)

@@ -85,7 +85,7 @@ def load_kernels(arch, multiprocessors, shared_bytes, nvrtc):
     launch.launch, launch.gpu = record, cache(launch.gpu)
     for module in pkgutil.walk_packages(bundled.__path__, f"{bundled.__name__}."):
         importlib.import_module(module.name)
-    return {kernel.op: kernel.function for kernel in DECLARED}
+    return [(kernel.op, kernel.function) for kernel in DECLARED]
 
 
 def act(kernel):
@@ -139,19 +139,20 @@ def matvec(kernel):
                 kernel(w, x, y, scratch, qtype=qtype)
 
 
-def under_every_plan(kernel, layout, x_type, y_type, call=lambda *given: given):
+def under_every_plan(kernel, layout, x_type, y_type, call=lambda *given: given, scaling=()):
     from kernelgate.kernels.cuda.gemm import gemm, plan
     from kernelgate.kernels.cuda.gemm.weights import Weights
 
-    shapes = [(1, 1, 32), (300, 77, 1056), (64, 2048, 7168), (4096, 1 << 17, 1 << 17)]
+    shapes = [(1, 1, 32), (8, 1 << 17, 4096), (16, 128, 6400), (300, 77, 1056)]
+    shapes += [(64, 2048, 7168), (4096, 1 << 17, 1 << 17)]
     for m, n, k in [*shapes, (HUGE // 128, 128, 128)]:
         x, y = Tensor((m, k + (n == 77)), x_type), Tensor((m, n), y_type)
         w = Weights(layout, Tensor((1, -(-n // 128), -(-k // 128), layout.size)), n)
         gemm.choose = plan.choose
-        form = gemm._plan(x, w, y, 0)[1]
+        form = gemm._plan(x, w, y, 0, *scaling)[1]
         for each in plan.candidates(gemm.gpu(), form, m, w.blocks, w.chunks):
             gemm.choose = lambda *_, each=each: each
-            kernel(*call(x, w, y, Tensor((gemm._scratch_bytes(x, w, y),), np.uint8)))
+            kernel(*call(x, w, y, Tensor((gemm._scratch_bytes(x, w, y, *scaling),), np.uint8)))
 
 
 def gemm(kernel):
@@ -167,9 +168,11 @@ def gemm(kernel):
 def scaled_gemm(kernel):
     from kernelgate.kernels.cuda.gemm.formats import ROWS
 
-    for dtype, granularity in product((np.uint8, np.int8), ("row", "block")):
-        scaled = partial(kernel, granularity=granularity)
-        under_every_plan(scaled, ROWS, dtype, BF16, lambda a, b, *rest: (a, b, a, a, *rest))
+    is_fast = kernel.__name__.endswith("fast")
+    kinds = [(np.uint8, "row")] if is_fast else product((np.uint8, np.int8), ("row", "block"))
+    for dtype, granularity in kinds:
+        scaled, scaling = partial(kernel, granularity=granularity), (granularity, is_fast)
+        under_every_plan(scaled, ROWS, dtype, BF16, lambda a, b, *to: (a, b, a, a, *to), scaling)
 
 
 def int4_gemm(kernel):
@@ -369,7 +372,7 @@ def kv_append(kernel):
 
 
 if __name__ == "__main__":
-    for op, kernel in load_kernels(*sys.argv[1:]).items():
+    for op, kernel in load_kernels(*sys.argv[1:]):
         globals()[op](kernel)  # so a new kernel must bring its shapes
     notes = sys.modules["kernelgate.kernels.cuda"].notes()
     json.dump({"notes": notes, "demands": DEMANDS}, sys.stdout)

@@ -19,7 +19,8 @@ AS_OLDER_GPU = Path(__file__).parent / "impls" / "as_older_gpu.py"
 def assert_all_pass(ran):
     assert ran.status == 0, ran.out + ran.err
     assert "left out" not in ran.out
-    skipped = {tuple(case["id"].split("/")[:2]) for case in ran.cases if case["verdict"] != "pass"}
+    cases = [case for case in ran.cases if not case.get("outside_domain")]
+    skipped = {tuple(case["id"].split("/")[:2]) for case in cases if case["verdict"] != "pass"}
     assert all(op == "dequantize" and qtype not in BUNDLED_TYPES for op, qtype in skipped), skipped
 
 

@@ -1,5 +1,7 @@
 """The bundled CUDA products: what the host works out, and on a GPU each plan that it may choose."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from impls.gpus import GPUS
@@ -10,7 +12,7 @@ from kernelgate.kernels.cuda.runtime.source import source
 
 WIDE = "float", "Half", "BFloat16"
 FORMATS = [
-    *(formats.Format(formats.ROWS, x) for x in (*WIDE, "E4m3", "Int8")),
+    *(formats.Format(formats.ROWS, x) for x in (*WIDE, "E4m3", "FastE4m3", "Int8")),
     *(formats.Format(formats.int4_layout(x, group), x) for x in WIDE for group in (32, 128)),
     *(formats.Format(w, x) for w in (*formats.FP4.values(), formats.E4M3_WEIGHTS) for x in WIDE),
 ]
@@ -18,18 +20,20 @@ FEW_TILES = (5, 300, 7168), (13, 130, 7100), (40, 130, 300), (70, 251, 2040), (3
 
 
 def test_the_host_and_the_kernels_agree_on_sizes():
-    narrow, gathered = plan.Plan(64, 0, 2, 2, is_narrow=True), plan.Plan(16, 0, 2, 0, 1, 1, 2)
-    boxes = {"Swap": narrow, "Inbox": gathered}
-    boxes |= {f"Outbox<{tokens}>": plan.Plan(tokens, 0, 1, 1) for tokens in (64, 128, 256)}
+    boxes = {"Inbox": plan.Plan(16, 0, 2, 0, 1, 1, 2)}
+    boxes |= {f"Swap<{n}>": plan.Plan(n, 0, 2, 2, is_narrow=True) for n in (16, 80)}
+    boxes |= {f"Outbox<{n}>": plan.Plan(n, 0, 1, 1) for n in (64, 160, 256)}
     claims = [
         f"sizeof({box}) == {plan._box_bytes(FORMATS[1], each)}" for box, each in boxes.items()
     ]
-    claims += [f"sizeof(Stage<Narrow<Half>, 64>) == {plan.stage_bytes(FORMATS[1], 64, True)}"]
+    for form, tokens in product((FORMATS[1], FORMATS[3]), (16, 32, 64, 80)):
+        size = plan.stage_bytes(form, tokens, is_narrow=True)
+        claims += [f"sizeof(Stage<Narrow<{form.x_type}>, {tokens}>) == {size}"]
     for form in FORMATS:
         claims += [f"sizeof({form.name}::Chunk) == {form.layout.size}"]
         claims += [f"sizeof({form.layout.name}) == {form.layout.size}"]
         claims += [f"{form.name}::UNIT == {form.unit}"]
-        for tokens in 16, 64, 128, 256:
+        for tokens in 16, 64, 128, 160, 192, 256:
             claims += [f"sizeof(Stage<{form.name}, {tokens}>) == {plan.stage_bytes(form, tokens)}"]
     text = "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims)
     compiled(source("gemm/boxes.cuh") + text, [], 90)
@@ -74,7 +78,22 @@ def test_block_scales_meet_only_tiles_that_take_them():
     form = formats.Format(formats.ROWS, "E4m3", has_block_scales=True)
     for rows, blocks in (64, 16), (256, 16), (4096, 112):
         for each in plan.candidates(GPUS[90], form, rows, blocks, 56):
-            assert not each.is_narrow and not (each.tokens == 256 and each.split_tiles)
+            assert each.tokens <= 128 or (each.tokens == 256 and not each.split_tiles)
+
+
+def test_strips_cover_the_product_and_fit_their_kernel():
+    random, form, taken = np.random.default_rng(0), FORMATS[-2], 0
+    for rows, chunks, channels in (
+        (2 ** random.uniform(0, [4, 10, 17], (2000, 3))).astype(int).tolist()
+    ):
+        if each := plan.in_strips(GPUS[90], form, rows, 128 * chunks, channels):
+            taken += 1
+            assert 0 <= 16 * each.count * each.workers - channels < 16 * each.count
+            assert rows <= min(8, each.count * each.warps) and each.count * each.warps <= 28
+            assert each.warps <= chunks <= 8 * each.warps << each.shift
+        assert not plan.in_strips(GPUS[90], form, rows, 128 * chunks + 32, channels)
+        assert not plan.in_strips(GPUS[89], form, rows, 128 * chunks, channels)
+    assert taken > 400
 
 
 @pytest.mark.gpu

@@ -4,21 +4,24 @@
 // compile-check: widen_fp4<16>
 #include "../include/products16.cuh"
 
-// Row r of [rows, width] goes to to[places[r]], or nowhere if that is -1. It is row r / copies of
-// `from`, whose column columns[c] becomes column c, or 0 if that is -1. Either list may be null.
+// Copy j of row r of `from` goes to to[places[r * copies + j]], or nowhere if that is -1. Its
+// column columns[c] becomes column c of `width`, or 0 if that is -1. Either list may be null.
 template <class Unit>
 __global__ void __launch_bounds__(256)
-arrange(const Unit* from, Unit* to, const int* places, const int* columns, i64 rows, int width,
-        int copies, int from_pitch, int to_pitch) {
+arrange(const Unit* from, Unit* __restrict__ to, const int* places, const int* columns, i64 rows,
+        int width, int copies, int from_pitch, int to_pitch) {
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u32 row = index / u32(width), column = index % u32(width);
   wait_for_previous_kernel();
   let_next_kernel_start();  // not sooner: an expert layer's product reads its tiles without waiting
   if (row >= rows) return;
-  const i64 place = places ? places[row] : i64(row);
   const i64 source = columns ? columns[column] : i64(column);
-  const Unit value = source < 0 ? Unit{} : from[i64(row / copies) * from_pitch + source];
-  if (place >= 0) to[place * to_pitch + column] = value;
+  const Unit value = source < 0 ? Unit{} : from[i64(row) * from_pitch + source];
+#pragma unroll 8
+  for (int j = 0; j < copies; ++j) {
+    const i64 place = places ? places[i64(row) * copies + j] : i64(row);
+    if (place >= 0) to[place * to_pitch + column] = value;
+  }
 }
 
 // nvfp4 (GROUP 16) or mxfp4 (32) as bf16, which is exact. A thread takes a word of eight codes.

@@ -1,14 +1,10 @@
-// What Hopper's epilogues keep in shared memory, behind the stages. plan.py mirrors the sizes.
+// What Hopper's epilogues keep in shared memory. plan.py mirrors the sizes.
 #pragma once
 #include "output.cuh"
 
 // A finished tile, so that y is written in whole lines: L2 takes single sectors too slowly.
 template <int TOKENS> struct Outbox {
-  static constexpr int WRITERS = 64;
-  Barrier is_full, is_free;
   alignas(16) u16 rows[TOKENS][BLOCK + 8];  // the padding spreads them over the banks
-
-  INLINE void open() { is_full.init(MULTIPLYING_THREADS), is_free.init(WRITERS); }
 
   template <class Format>
   INLINE void fill(const Output<false>& output, const Tile& tile, float (&sums)[TOKENS / 2]) {
@@ -104,23 +100,24 @@ struct Inbox {
 };
 
 // The two warpgroups' sums of a Narrow format. Each adds up and writes half of the tokens.
-struct Swap {
-  float4 given[4][MULTIPLYING_THREADS];
+template <int TOKENS> struct Swap {
+  static constexpr int HALF = TOKENS / 4;  // of a thread's sums
+  float4 given[HALF / 4][MULTIPLYING_THREADS];
 
-  INLINE void add_up(const Output<false>& output, const float (&sums)[32]) {
+  INLINE void add_up(const Output<false>& output, const float (&sums)[2 * HALF]) {
     const bool is_second = threadIdx.x >= 128;
-    float kept[16];
+    float kept[HALF];
 #pragma unroll
-    for (int i = 0; i < 16; i += 4) {
-      auto other = [&](int j) { return is_second ? sums[i + j] : sums[16 + i + j]; };
+    for (int i = 0; i < HALF; i += 4) {
+      auto other = [&](int j) { return is_second ? sums[i + j] : sums[HALF + i + j]; };
       given[i / 4][threadIdx.x] = {other(0), other(1), other(2), other(3)};
     }
     sync_threads(1, MULTIPLYING_THREADS);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < HALF; ++i) {
       const auto others = load_vector<4>(&given[i / 4][threadIdx.x ^ 128].x);
-      kept[i] = (is_second ? sums[16 + i] : sums[i]) + others.at[i % 4];
+      kept[i] = (is_second ? sums[HALF + i] : sums[i]) + others.at[i % 4];
     }
-    output.write<false>(kept, 32 * is_second);
+    output.write<false>(kept, TOKENS / 2 * is_second);
   }
 };

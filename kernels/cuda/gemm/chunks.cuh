@@ -28,13 +28,13 @@ template <int WORDS> struct Codes {
     const int index = step * WORDS + word;
     return words[index / 4][threadIdx.x][index % 4];
   }
-  template <int STEPS> INLINE Vector<u32, STEPS * WORDS> read(int step) const {
+  template <int STEPS> INLINE Vector<u32, STEPS * WORDS> read(int step, u32 thread) const {
     Vector<u32, STEPS * WORDS> own;
     constexpr int AT_ONCE = STEPS * WORDS < 4 ? STEPS * WORDS : 4;
 #pragma unroll
     for (int i = 0; i < STEPS * WORDS; i += AT_ONCE) {
       const int index = step * WORDS + i;
-      store_vector(own.at + i, load_vector<AT_ONCE>(&words[index / 4][threadIdx.x][index % 4]));
+      store_vector(own.at + i, load_vector<AT_ONCE>(&words[index / 4][thread][index % 4]));
     }
     return own;
   }
@@ -47,8 +47,14 @@ template <class Scale, int GROUP> struct Int4Chunk {
   Vector<u8, 2> zeros[128 / GROUP][PAIRS];
 };
 
-// Nibbles likewise. A GROUP of 32 has mxfp4's scales. One of 16 has nvfp4's as unsigned e5m3 with
-// a bias of 22, in which none is subnormal: their signs and zeros have gone into the codes.
+// Each half of a word has a code of each of a step's registers a to d. Capitals are signs, and the
+// other bits follow in their order, but for d's highest:
+//
+//   bit   15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
+//          A d1 d0  B  D d2  C  a  a  a  b  b  b  c  c  c
+//
+// A GROUP of 32 has mxfp4's scales. One of 16 has nvfp4's as unsigned e5m3 with a bias of 22, in
+// which none is subnormal: their signs and zeros have gone into the codes.
 template <int GROUP> struct Fp4Chunk {
   Codes<1> codes;
   Vector<u8, 2> scales[PAIRS][128 / GROUP];

@@ -15,7 +15,8 @@ finish(const __grid_constant__ Product product, int tokens, float unit) {
   const float4* own = product.slots + parts.first * pitch + threadIdx.x;
 
   wait_for_previous_kernel();
-  const Output<IS_WIDE> output(product, tile, unit);
+  Output<IS_WIDE> output(product, unit);
+  output.aim(tile);
   output.template add_up<1>(blockIdx.y, parts.count, [&](int part, int eight) {
     return own[part * pitch + eight * MULTIPLYING_THREADS];
   });

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 128
-_BYTES = {"float": 4, "Half": 2, "BFloat16": 2, "E4m3": 1, "Int8": 1}
+_BYTES = {"float": 4, "Half": 2, "BFloat16": 2, "E4m3": 1, "FastE4m3": 1, "Int8": 1}
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ template <bool IS_WIDE> struct Output {
   using Y = typename Choice<IS_WIDE, float, u16>::type;
   const Product& product;
 
-  // Loads what it needs, so make it before the sums. pairs: of rows, in a tile.
-  INLINE Output(const Product& product, const Tile& tile, float unit, int pairs = PAIRS)
-      : product(product), unit(unit) {
+  INLINE Output(const Product& product, float unit) : product(product), unit(unit) {}
+
+  // Loads what it needs, so call it before the sums are done. pairs: of rows, in a tile.
+  INLINE void aim(const Tile& tile, int pairs = PAIRS) {
     const int pair = tile.block * pairs + own_pair() % pairs, token = threadIdx.x % 4 * 2;
     const int column = product.is_gated ? pair : 2 * pair;
     y = static_cast<Y*>(product.y) + i64(tile.first_row + token) * product.y_pitch + column;

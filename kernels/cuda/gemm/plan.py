@@ -10,26 +10,30 @@ from .formats import BLOCK, Format
 
 _FEWEST_STAGES = 2  # one is filled while another is read
 _MOST_STAGES = 12
+_STATIC_BYTES = 1024  # the barriers, and their padding
 # The first chunk arrives only with all that were asked for beside it, so more stages start later.
 _BYTES_IN_FLIGHT = 9_000_000  # of weights, that keep the memory busy
 _PACKED_STAGES, _FEW_STAGES = 6, 3
+_WARPS, _WARPS_OF_A_STRIP, _X_PARTS = 28, 20, 8  # of strips_hopper.cu
 
 # Microseconds, or factors of them, from benchmarks/fit_plans.py on an H200.
-_CALL = 3.86
-_STREAM_BYTE = 1.74e-07  # from memory, for the whole GPU
-_SERVE_BYTE = 6.88e-08  # from L2, for the whole GPU
-_FETCH_BYTE = 6.76e-06  # for one multiprocessor
-_MULTIPLY_BYTE = 1.27e-05  # of x, by one block of weights
-_DECODE_CHUNK = 0.176
-_NARROW_CHUNK = 0.085
-_SCALE_TOKEN = 0.00134  # where a thread has many tokens, each with its own scale
-_WRITE_TOKEN = 0.0105
-_FINISH = 1.25  # the fit is as good from 1.06 to 1.4
-_FINISH_TOKEN = 0.000104  # in one slot
-_GATHER = 0.273
-_GATHER_TOKEN = 0.0115
-_UNHIDDEN = 0.244  # the share of the work that adds to a wait for memory
-_OUT_OF_STEP = 1.14  # how much slower workers are that want the same chunks at different times
+_CALL = 3.13
+_STREAM_BYTE = 1.77e-07  # from memory, for the whole GPU
+_SERVE_BYTE = 6.91e-08  # from L2, for the whole GPU
+_FETCH_BYTE = 6.24e-06  # for one multiprocessor
+_MULTIPLY_BYTE = 1.18e-05  # of x, by one block of weights
+_DECODE_CHUNK = 0.147
+_NARROW_CHUNK = 0.0412
+_NARROW_TOKEN = 0.000467
+_NARROW_SCALE = 0.000574  # of one token, with block scales
+_SCALE_TOKEN = 0.00103  # where a thread has many tokens, each with its own scale
+_WRITE_TOKEN = 0.00919
+_FINISH = 2.17
+_FINISH_TOKEN = 8.59e-05  # in one slot
+_GATHER = 0.286
+_GATHER_TOKEN = 0.0158
+_UNHIDDEN = 0.37  # the share of the work that adds to a wait for memory
+_OUT_OF_STEP = 1.11  # how much slower workers are that want the same chunks at different times
 
 
 @dataclass(frozen=True)
@@ -62,23 +66,30 @@ def uses_wgmma(gpu: Gpu, form: Format) -> bool:
 
 
 def stage_bytes(form: Format, tokens: int, is_narrow: bool = False) -> int:
-    x_bytes, scales_and_barriers = tokens * form.x_bytes << is_narrow, 4 * tokens + 24
-    return ceil_div(x_bytes + form.layout.size + scales_and_barriers, 1024) * 1024
+    has_scales = form.x_itemsize == 1
+    of_chunk = tokens * form.x_bytes + has_scales * (4 * tokens + 4)
+    return ceil_div((of_chunk << is_narrow) + form.layout.size, 1024) * 1024
 
 
 def _box_bytes(form: Format, plan: Plan) -> int:
     """Those of the Swap, the Inbox or the Outbox in boxes.cuh."""
     if plan.is_narrow:
-        return 64 * 64 * 4
+        return plan.tokens * 64 * 4
     if plan.is_gathered:
         return 16 + 14 * 1024 if plan.tokens == 16 else 0
     has_outbox = plan.tokens >= (128 if form.is_packed else 64)
-    return 16 + plan.tokens * (BLOCK + 8) * 2 if has_outbox else 0
+    return plan.tokens * (BLOCK + 8) * 2 if has_outbox else 0
+
+
+def _bytes_behind(form: Format, plan: Plan) -> int:
+    """A worker's only tile leaves through its stages."""
+    has_one_tile = plan.whole_tiles == plan.workers and not plan.share
+    return 0 if has_one_tile else _box_bytes(form, plan)
 
 
 def shared_bytes(gpu: Gpu, form: Format, plan: Plan) -> int:
     needed = plan.stages * stage_bytes(form, plan.tokens, plan.is_narrow)
-    needed += _box_bytes(form, plan) if uses_wgmma(gpu, form) else 0
+    needed += _bytes_behind(form, plan) if uses_wgmma(gpu, form) else 0
     # Two blocks on one multiprocessor are slow, unless they only wait for memory.
     is_busy = form.is_packed or plan.tokens > 16
     is_alone = uses_wgmma(gpu, form) and is_busy and plan.workers <= gpu.multiprocessors
@@ -96,20 +107,21 @@ def _stages(gpu: Gpu, form: Format, plan: Plan) -> int:
     if not uses_wgmma(gpu, form):
         return min(gpu.shared_bytes // size, 3)
     resident = ceil_div(plan.workers, gpu.multiprocessors)
-    room = (gpu.shared_bytes + 1024) // resident - 1024 - _box_bytes(form, plan)
+    room = (gpu.shared_bytes + 1024) // resident - 1024 - _STATIC_BYTES - _bytes_behind(form, plan)
     return min(room // size, _MOST_STAGES)
 
 
 def heights(gpu: Gpu, form: Format) -> list[int]:
     """The tokens that a tile may have. Each is an instance to compile, so they are few."""
-    wide = [128] if form.is_packed else [128, 256]
+    wide = [128, 256] if form.has_block_scales else [128, 160, 192, 256]
+    wide = wide[:1] if form.is_packed else wide
     offered = [16, 64, *wide] if uses_wgmma(gpu, form) else [16, 64]
-    return [n for n in offered if _stages(gpu, form, Plan(n, 0, 1, 1)) >= _FEWEST_STAGES]
+    return [n for n in offered if _stages(gpu, form, Plan(n, 0, 1, 2)) >= _FEWEST_STAGES]
 
 
 def _plan(gpu: Gpu, form: Format, tokens: int, blocks: int, deal: Deal, cluster: int = 1) -> Plan:
     workers, whole_tiles, split_tiles, _ = deal
-    can_pair = tokens >= 128 and not form.is_packed and blocks % 2 == workers % 2 == 0
+    can_pair = 128 <= tokens < 256 and not form.is_packed and blocks % 2 == workers % 2 == 0
     is_paired = can_pair and whole_tiles > workers and not split_tiles
     plan = Plan(tokens, 0, *deal, 2 if is_paired else cluster)
     stages = _stages(gpu, form, plan)
@@ -145,11 +157,12 @@ def candidates(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> I
         if rows > lower:
             for split in _splits(gpu, form, tokens, ceil_div(rows, tokens) * blocks, chunks):
                 yield _plan(gpu, form, tokens, blocks, *split)
-    workers = 2 * blocks * ceil_div(rows, 64)
-    can_narrow = uses_wgmma(gpu, form) and not form.is_packed and not form.has_block_scales
-    if can_narrow and rows > 16 and workers <= gpu.multiprocessors:
-        plan = Plan(64, 0, workers, workers, is_narrow=True)
-        yield replace(plan, stages=_stages(gpu, form, plan))
+    can_narrow = uses_wgmma(gpu, form) and not form.is_packed
+    for lower, tokens in ((0, 16), (16, 32), (32, 64), (64, 80)) if can_narrow else ():
+        workers = 2 * blocks * ceil_div(rows, tokens)
+        if rows > lower and workers <= gpu.multiprocessors:
+            plan = Plan(tokens, 0, workers, workers, is_narrow=True)
+            yield replace(plan, stages=_stages(gpu, form, plan))
 
 
 def microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -> float:
@@ -158,8 +171,9 @@ def microseconds(plan: Plan, gpu: Gpu, form: Format, blocks: int, chunks: int) -
     if form.has_block_scales and (plan.tokens < 128 or plan.split_tiles):
         chunk += _SCALE_TOKEN * plan.tokens
     chunk += _DECODE_CHUNK * form.is_packed
-    if plan.is_narrow:
-        chunk, tiles = _NARROW_CHUNK, tiles // 2
+    if plan.is_narrow:  # L2 serves their requests together
+        token = _NARROW_TOKEN + _NARROW_SCALE * form.has_block_scales
+        chunk, tiles = _NARROW_CHUNK + token * plan.tokens, 0
     rounds = ceil_div(plan.whole_tiles, plan.workers)
     is_uneven = plan.slot_bytes > 0 and chunks % plan.share != 0
     share = plan.share * (_OUT_OF_STEP if is_uneven and tiles > blocks else 1)
@@ -180,8 +194,37 @@ def choose(gpu: Gpu, form: Format, rows: int, blocks: int, chunks: int) -> Plan:
     return min(plans, key=lambda plan: microseconds(plan, gpu, form, blocks, chunks))
 
 
+@dataclass(frozen=True)
+class Strips:
+    """The plan of strips_hopper.cu."""
+
+    workers: int
+    count: int  # of strips, to a worker
+    warps: int  # to a strip
+    shift: int  # a part of x is for 2^shift rounds
+    shared_bytes: int
+
+
+def in_strips(gpu: Gpu, form: Format, rows: int, width: int, channels: int) -> Strips | None:
+    """For x [rows, width]. Each worker reads all of x, so it needs about a strip for each row."""
+    if not uses_wgmma(gpu, form) or not form.is_packed or width % 128 or rows > 8:
+        return None
+    count = min(ceil_div(channels, 16 * gpu.multiprocessors), _WARPS)
+    rounds = ceil_div(width // 128, min(_WARPS // count, _WARPS_OF_A_STRIP))
+    warps, shift = ceil_div(width // 128, rounds), ((rounds - 1) // _X_PARTS).bit_length()
+    shared = count * warps * 512 + rows * (2 * width + 16)
+    plan = Strips(ceil_div(channels, 16 * count), count, warps, shift, shared)
+    fits = shared + _STATIC_BYTES <= gpu.shared_bytes and rows <= count * warps
+    return plan if fits and rows <= max(count, 2) else None
+
+
 def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: int) -> Plan:
     """For at most so many token tiles. They are counted on the device, so none is split."""
     tiles = token_tiles * blocks
     workers = min(tiles, gpu.multiprocessors * _resident(gpu, form, tokens))
-    return _plan(gpu, form, tokens, blocks, (workers, tiles, 0, 0))
+    plan = _plan(gpu, form, tokens, blocks, (workers, tiles, 0, 0))
+    if uses_wgmma(gpu, form) and workers <= gpu.multiprocessors:
+        # The second product starts early, and must not bunch up where the first left room.
+        alone = ceil_div(excluding_more(gpu, 1), stage_bytes(form, tokens))
+        plan = replace(plan, stages=min(max(plan.stages, alone), _stages(gpu, form, plan)))
+    return plan

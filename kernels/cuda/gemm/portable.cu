@@ -6,7 +6,6 @@
 // compile-check: product<Fp4<BFloat16, 32>, 16, 2>
 // compile-check: product<E4m3Weights<Half>, 16, 2>
 #include "output.cuh"
-#include "../include/packed.cuh"
 
 template <class X>
 constexpr bool HAS_MMA = sizeof(X) < 4 && (TARGET_ARCH >= 80 || !IS_SAME<X, BFloat16>);
@@ -15,15 +14,15 @@ template <class Format, int TOKENS>
 INLINE void fetch(Stage<Format, TOKENS>& stage, const Product& product, const Tile& tile, int chunk,
                   bool is_last) {
   using Own = Stage<Format, TOKENS>;
-  const u8* weights =
-      reinterpret_cast<const u8*>(tile.chunks<typename Format::Chunk>(product) + chunk);
-  for (int i = 16 * threadIdx.x; i < sizeof(stage.weights); i += 16 * MULTIPLYING_THREADS)
+  using Chunk = typename Format::Chunk;
+  const u8* weights = reinterpret_cast<const u8*>(tile.chunks<Chunk>(product) + chunk);
+  for (int i = 16 * threadIdx.x; i < sizeof(Chunk); i += 16 * MULTIPLYING_THREADS)
     copy_async(reinterpret_cast<u8*>(&stage.weights) + i, weights + i);
   for (int i = threadIdx.x; i < sizeof(stage.x) / 16; i += MULTIPLYING_THREADS) {
     const int token = i / (8 * Own::SLABS), unit = i % (8 * Own::SLABS);
     const int byte = chunk * Own::X_BYTES + 16 * unit;
     const int bytes = token < tile.rows ? max(min(product.x_bytes - byte, 16), 0) : 0;
-    const u8* from = product.x + (bytes ? i64(tile.first_row + token) * product.x_pitch + byte : 0);
+    const u8* from = product.x + (bytes ? i64(tile.x_row + token) * product.x_pitch + byte : 0);
     copy_async(stage.x[unit / 8] + swizzled(token, unit % 8), from, bytes);
   }
   if constexpr (Own::HAS_SCALES)
@@ -83,7 +82,7 @@ INLINE void multiply(const Product& product, float (&sums)[TOKENS / 2],
   constexpr bool USES_MMA = HAS_MMA<typename Format::X>;
   auto add_two_steps = [&](Sum (&to)[TOKENS / 2], int step) {
     u32 a[2][4];
-    Format::decode(a, stage.weights, step);
+    decode<Format>(a, stage.weights, step);
     if constexpr (USES_MMA) {
 #pragma unroll
       for (int token = 0; token < TOKENS; token += 8) {
@@ -125,7 +124,8 @@ product(const __grid_constant__ Product product) {
   const Schedule schedule = product.live_schedule();
   for (Segments work(schedule); work.next(); __syncthreads()) {
     const Tile tile(product, schedule, work.tile, TOKENS);
-    const Output<sizeof(typename Format::X) == 4> output(product, tile, Format::UNIT);
+    Output<sizeof(typename Format::X) == 4> output(product, Format::UNIT);
+    output.aim(tile);
     float sums[TOKENS / 2] = {};
 #pragma unroll 1
     for (int ahead = work.first; ahead < work.end + STAGES - 1; ++ahead) {

@@ -11,6 +11,7 @@
 // The rows of x that one token tile of an expert layer takes.
 struct alignas(16) ExpertTile {
   int expert, first_row, rows;
+  int most_rows;  // in any of the expert's tiles: a row's bits must not depend on which it is in
 };
 
 struct Product {
@@ -23,6 +24,7 @@ struct Product {
   const float* channel_scales;     // or null
   const int* expert_tile_count;    // null but in an expert layer, whose tiles are never split
   const ExpertTile* expert_tiles;
+  const int* ids;  // instead of those two, for a few pairs: each is a tile of one row
   Schedule schedule;
   int rows, x_bytes, x_pitch, columns, y_pitch;
   int token_stride, channel_stride;  // of the scales: 0 if there is one for all
@@ -30,6 +32,7 @@ struct Product {
   int is_half;                       // or else a 16-bit y is bf16
   int is_gated;
   int is_read_once;  // no other tile will want the same weights
+  int experts, pairs_of_row;  // with `ids`: a row of x has so many of y
   Glu glu;
 
   INLINE Schedule live_schedule() const {
@@ -43,15 +46,23 @@ struct Product {
 };
 
 struct Tile : ExpertTile {
-  int block;
+  int block, x_row;
 
+  Tile() = default;
+  INLINE Tile(int block, int rows) : ExpertTile{0, 0, rows, rows}, block(block), x_row(0) {}
   INLINE Tile(const Product& product, const Schedule& schedule, int number, int tokens) {
     const Place place(schedule, number);
-    block = place.block, expert = 0, first_row = place.token_tile * tokens;
-    rows = min(tokens, product.rows - first_row);
-    if (!product.expert_tiles) return;
-    const int4 own = __ldcg(reinterpret_cast<const int4*>(product.expert_tiles + place.token_tile));
-    expert = own.x, first_row = own.y, rows = own.z;
+    block = place.block, expert = 0, x_row = first_row = place.token_tile * tokens;
+    rows = most_rows = min(tokens, product.rows - first_row);
+    if (product.expert_tiles) {
+      const auto* tiles = reinterpret_cast<const int4*>(product.expert_tiles);
+      const int4 own = __ldcg(tiles + place.token_tile);
+      expert = own.x, x_row = first_row = own.y, rows = own.z, most_rows = own.w;
+    } else if (tokens == 16 && product.ids) {
+      const u32 id = __ldcg(product.ids + place.token_tile);
+      first_row = place.token_tile, x_row = u32(first_row) / product.pairs_of_row;
+      rows = most_rows = id < product.experts, expert = rows ? id : 0;
+    }
   }
 
   template <class Chunk> INLINE const Chunk* chunks(const Product& product) const {
@@ -61,36 +72,44 @@ struct Tile : ExpertTile {
   }
 };
 
+// 8-bit rows, with the scales that go with them.
+template <int TOKENS, int CHUNKS> struct ScaledChunk : RowsChunk {
+  alignas(8) float token_scales[CHUNKS][TOKENS];
+  float block_scales[CHUNKS];
+};
+
 // plan.py mirrors its size.
 template <class Format, int TOKENS> struct alignas(1024) Stage {
   static constexpr int X_BYTES = Format::DEPTH * sizeof(typename Format::X), SLABS = X_BYTES / 128;
   static constexpr bool HAS_SCALES = sizeof(typename Format::X) == 1 && !IS_ACROSS<Format>;
-  static constexpr bool TAKES_BLOCK_SCALES = TOKENS < 256 && !IS_NARROW<Format>;  // as in plan.py
+  static constexpr bool TAKES_BLOCK_SCALES = TOKENS <= 128;  // as in plan.py
 
   u8 x[SLABS][TOKENS * 128];  // swizzled
-  typename Format::Chunk weights;
-  alignas(8) float token_scales[TOKENS];
-  float block_scale;
-  Barrier is_full, is_free;
+  typename Choice<HAS_SCALES, ScaledChunk<TOKENS, SLABS>, typename Format::Chunk>::type weights;
 
   // Block scales come with every chunk, and others with the last that a worker takes of a tile.
   INLINE void fetch_scales(const Product& product, const Tile& tile, int chunk, bool is_last,
                            int thread, int threads) {
     if (!product.has_block_scales && !is_last) return;
-    const float* first = product.token_scales + product.has_block_scales * chunk;
-    for (int token = thread; token < TOKENS; token += threads) {
-      const i64 row = tile.first_row + min(token, tile.rows - 1);
-      copy_float_async(token_scales + token, first + row * product.token_stride);
+    const int chunks = (product.x_bytes + 127) / 128;
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) {
+      const int own = min(SLABS * chunk + slab, chunks - 1);
+      const float* first = product.token_scales + product.has_block_scales * own;
+      for (int token = thread; token < TOKENS; token += threads) {
+        const i64 row = tile.first_row + min(token, tile.rows - 1);
+        copy_float_async(weights.token_scales[slab] + token, first + row * product.token_stride);
+      }
+      const i64 index = i64(tile.block / SLABS) * chunks + own;
+      if (product.has_block_scales && thread == 0)
+        copy_float_async(weights.block_scales + slab, product.channel_scales + index);
     }
-    const i64 index = i64(tile.block) * product.schedule.chunks + chunk;
-    if (product.has_block_scales && thread == 0)
-      copy_float_async(&block_scale, product.channel_scales + index);
   }
 
   // Those of this thread's two rows, in the group of `step`.
   INLINE float2 row_scales(int step) const {
-    if constexpr (Format::IS_PACKED) return Format::scales(weights, step);
-    else return {};
+    if constexpr (!Format::IS_PACKED) return {};
+    else return Format::scales(Format::template read<2>(weights, step, threadIdx.x));
   }
 
   // sums += a group's sum, scaled.
@@ -101,7 +120,7 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (i % 4 < 2 ? scales.x : scales.y);
     } else if (TAKES_BLOCK_SCALES && product.has_block_scales) {
-      const float own = block_scale;
+      const float own = weights.block_scales[own_slab()];
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += float(group[i]) * (scale_of(token, i) * own);
     } else {
@@ -112,14 +131,18 @@ template <class Format, int TOKENS> struct alignas(1024) Stage {
 
   // After the last chunk.
   INLINE void scale_tokens(const Product& product, float (&sums)[TOKENS / 2]) const {
-    if (HAS_SCALES && !product.has_block_scales) {
+    if constexpr (HAS_SCALES) {
+      if (product.has_block_scales) return;
 #pragma unroll
       for (int i = 0; i < TOKENS / 2; ++i) sums[i] *= scale_of(0, i);
     }
   }
 
  private:
+  static INLINE int own_slab() { return threadIdx.x / 128 % SLABS; }
+
   INLINE float scale_of(int token, int sum) const {
-    return load_vector<2>(token_scales + token + sum / 4 * 8 + threadIdx.x % 4 * 2).at[sum % 2];
+    const float* own = weights.token_scales[own_slab()] + threadIdx.x % 4 * 2;
+    return load_vector<2>(own + token + sum / 4 * 8).at[sum % 2];
   }
 };

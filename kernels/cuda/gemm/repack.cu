@@ -85,6 +85,10 @@ INLINE void fill(Int4Chunk<Scale, GROUP>& to, const Source& source, const Rows& 
   }
 }
 
+INLINE u32 fp4_bits(u32 code, int i) {
+  return i < 3 ? (code / 8 << 15 | code % 8 << 6) >> 3 * i : code % 4 << 13 | code / 4 << 10;
+}
+
 template <int GROUP> INLINE void fill(Fp4Chunk<GROUP>& to, const Source& source, const Rows& own) {
 #pragma unroll 1
   for (int step = 0; step < 8; ++step) {
@@ -98,7 +102,7 @@ template <int GROUP> INLINE void fill(Fp4Chunk<GROUP>& to, const Source& source,
         const u32 bits = __float_as_uint(to_float(Half{u16(widen_e4m3_pair<Half>(scale % 128))}));
         scale = min(max(int(bits >> 20) - (127 - 22) * 8, 8), 255);
       }
-      word |= (codes % 16 | codes / 16 << 16) << 4 * i;
+      word |= fp4_bits(codes % 16, i) | fp4_bits(codes / 16, i) << 16;
       if (threadIdx.x % 4 == 0) to.scales[own_pair()][step * 16 / GROUP].at[i % 2] = scale;
     }
     to.codes.at(step) = word;

@@ -8,20 +8,28 @@
 #define SUMS_16 SUMS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_32 SUMS_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SUMS_64 SUMS_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48," \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUMS_128 SUMS_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80," \
-  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97," \
-  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112," \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_40 SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SUMS_48 SUMS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SUMS_64 SUMS_48 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_72 SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define SUMS_80 SUMS_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_96 SUMS_80 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_128 SUMS_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111," \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define TIED "+f"
 #define TIE_4(i) TIED(d[i]), TIED(d[i + 1]), TIED(d[i + 2]), TIED(d[i + 3])
 #define TIE_8(i) TIE_4(i), TIE_4(i + 4)
 #define TIE_16(i) TIE_8(i), TIE_8(i + 8)
 #define TIE_32(i) TIE_16(i), TIE_16(i + 16)
+#define TIE_40(i) TIE_32(i), TIE_8(i + 32)
+#define TIE_48(i) TIE_32(i), TIE_16(i + 32)
 #define TIE_64(i) TIE_32(i), TIE_32(i + 32)
+#define TIE_72(i) TIE_64(i), TIE_8(i + 64)
+#define TIE_80(i) TIE_64(i), TIE_16(i + 64)
+#define TIE_96(i) TIE_64(i), TIE_32(i + 64)
 #define TIE_128(i) TIE_64(i), TIE_64(i + 64)
 
 // d[64 x N] += a[64 x 32] @ b[32 x N]. Each warp has 16 rows; d is laid out as N / 8 of mma's.
@@ -40,17 +48,26 @@ DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
 DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
 DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
 
-// The same with a in shared memory, and d = without ACCUMULATE. Float sums take e4m3, and int int8.
-#define DEFINE_WGMMA_8(N, SUMS, Sum, TYPES, OPERANDS)                                         \
-  template <bool ACCUMULATE> INLINE void wgmma_bytes(Sum (&d)[SUMS], u64 a, u64 b) {          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES " {" SUMS_##SUMS "}, "   \
-                 OPERANDS ";" : TIE_##SUMS(0) : "l"(a), "l"(b), "n"(int(ACCUMULATE)) : "memory"); \
+// The same with a in shared memory, and d = unless it `adds`. Float sums take e4m3, and int int8.
+#define DEFINE_WGMMA_8(N, SUMS, B, ADDS, Sum, TYPES, SIGNS)                                   \
+  INLINE void wgmma_bytes(Sum (&d)[SUMS], u64 a, u64 b, bool adds) {                          \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADDS ", 0;"                              \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES " {" SUMS_##SUMS "}, %"  \
+                 #SUMS ", %" #B ", p" SIGNS "; }"                                             \
+                 : TIE_##SUMS(0) : "l"(a), "l"(b), "r"(int(adds)) : "memory");                \
   }
-#define DEFINE_WGMMAS_8(Sum, TYPES, SIGNS)                  \
-  DEFINE_WGMMA_8(16, 8, Sum, TYPES, "%8, %9, %10" SIGNS)    \
-  DEFINE_WGMMA_8(64, 32, Sum, TYPES, "%32, %33, %34" SIGNS) \
-  DEFINE_WGMMA_8(128, 64, Sum, TYPES, "%64, %65, %66" SIGNS)
+#define DEFINE_WGMMAS_8(...) \
+  DEFINE_WGMMA_8(16, 8, 9, 10, __VA_ARGS__) \
+  DEFINE_WGMMA_8(32, 16, 17, 18, __VA_ARGS__) \
+  DEFINE_WGMMA_8(64, 32, 33, 34, __VA_ARGS__) \
+  DEFINE_WGMMA_8(80, 40, 41, 42, __VA_ARGS__) \
+  DEFINE_WGMMA_8(96, 48, 49, 50, __VA_ARGS__) \
+  DEFINE_WGMMA_8(128, 64, 65, 66, __VA_ARGS__)
 DEFINE_WGMMAS_8(float, "f32.e4m3.e4m3", ", 1, 1")
+DEFINE_WGMMA_8(144, 72, 73, 74, float, "f32.e4m3.e4m3", ", 1, 1")
+DEFINE_WGMMA_8(160, 80, 81, 82, float, "f32.e4m3.e4m3", ", 1, 1")
+DEFINE_WGMMA_8(192, 96, 97, 98, float, "f32.e4m3.e4m3", ", 1, 1")
+DEFINE_WGMMA_8(256, 128, 129, 130, float, "f32.e4m3.e4m3", ", 1, 1")
 #undef TIED
 #define TIED "+r"
 DEFINE_WGMMAS_8(int, "s32.s8.s8", "")

@@ -1,8 +1,10 @@
 """Launches `moe`: sort the pairs by expert, copy x in that order, two products, and add up.
 
+A few pairs go unsorted, each as a tile of its own.
 Nothing returns to the host, so a graph can hold it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ import kernelgate
 
 from ..gemm.formats import E4M3_WEIGHTS, FP4, ROWS, Format
 from ..gemm.plan import for_experts, heights
-from ..gemm.product import Epilogue, Matrix, arrange, multiply
+from ..gemm.product import Epilogue, Experts, Matrix, arrange, multiply
 from ..gemm.weights import Weights, address, repack
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
@@ -48,10 +50,10 @@ class _Work:
 
 
 def _tile_height(form: Format, rows: int, pairs: int, experts: int) -> int:
-    """The least that holds most experts' rows, since a second tile reads the weights again."""
-    usual = min(rows, 2 * pairs / experts)
-    offered = heights(gpu(), form)
-    return next((tokens for tokens in offered if tokens >= usual), offered[-1])
+    """The least that takes most experts in the fewest tiles, since each reads the weights again."""
+    mean, offered = pairs / experts, heights(gpu(), form)
+    usual = min(rows, math.ceil(mean + 3 * math.sqrt(mean)))
+    return min(offered, key=lambda tokens: ceil_div(usual, tokens))
 
 
 def _work(x: cupy.ndarray, ids: cupy.ndarray, first: Weights, scratch: int) -> _Work:
@@ -62,6 +64,14 @@ def _work(x: cupy.ndarray, ids: cupy.ndarray, first: Weights, scratch: int) -> _
     rows = Matrix.padded(scratch, pairs, x.shape[1], x.dtype)
     hidden = Matrix.padded(rows.end, pairs, first.rows // 2, x.dtype)
     return _Work(form, tokens, min(pairs, pairs // tokens + experts), rows, hidden)
+
+
+def _sort(x: cupy.ndarray, ids: cupy.ndarray, experts: int, work: _Work) -> None:
+    lists = map(np.uint64, (work.places, work.tile_count, work.tiles))
+    threads, shared = min(ceil_div(ids.size, 32) * 32, 1024), 4 * experts
+    arguments = ids, *lists, ids.size, experts, work.tokens
+    launch("moe/route.cu", "sort_pairs", 1, threads, *arguments, shared_bytes=shared)
+    arrange(x, work.rows, places=work.places)
 
 
 def _prepare(
@@ -98,25 +108,26 @@ def moe(
 ) -> None:
     if not y.size:
         return
-    work, experts = _work(x, ids, first, address(scratch)), len(first.data)
-    places, *lists = map(np.uint64, (work.places, work.tile_count, work.tiles))
-    threads = min(ceil_div(ids.size, 32) * 32, 1024)
-    arguments = ids, places, *lists, ids.size, experts, work.tokens
-    shared = 4 * experts
-    launch("moe/route.cu", "sort_pairs", 1, threads, *arguments, shared_bytes=shared, overlap=True)
-    arrange(x, work.rows, places=work.places)
+    work = _work(x, ids, first, address(scratch))
+    # Sorting takes as long as reading an expert or two. So it pays only if some pairs share one.
+    is_few = ids.size * (ids.size - ids.shape[1]) <= 2 * len(first.data)
+    if is_sorted := not (is_few and work.tokens == 16 and work.rows.pitch == x.shape[1]):
+        _sort(x, ids, len(first.data), work)
+        rows, experts, tiles = work.rows, Experts(work.tile_count, work.tiles), work.most_tiles
+    else:
+        rows, experts, tiles = Matrix.of(x), Experts(ids=address(ids)), ids.size
 
     gated = Epilogue(b1, glu=glu_settings(limit, alpha, beta))
-    for source, w, target, epilogue in (
-        (work.rows, first, work.hidden, gated),
-        (work.hidden, second, work.rows, Epilogue(b2)),
+    for source, w, target, epilogue, overlap in (
+        (rows, first, work.hidden, gated, is_sorted),
+        (work.hidden, second, work.rows, Epilogue(b2), True),
     ):
-        plan = for_experts(gpu(), work.form, work.tokens, work.most_tiles, w.blocks)
-        multiply(plan, work.form, source, w, target, epilogue, 0, (work.tile_count, work.tiles))
+        plan = for_experts(gpu(), work.form, work.tokens, tiles, w.blocks)
+        multiply(plan, work.form, source, w, target, epilogue, overlap, 0, experts)
 
     width, pitch = work.rows.width, work.rows.pitch
     vector = 16 // y.itemsize if width == pitch else 1
     name, grid = f"combine<{work.form.x_type}, {vector}>", ceil_div(y.size, 128 * vector)
-    pointers = np.uint64(work.rows.address), places, weights, y
-    sizes = np.int64(y.size), width, pitch, ids.shape[1]
+    pointers = np.uint64(work.rows.address), np.uint64(experts.ids or work.places), weights, y
+    sizes = np.int64(y.size), width, pitch, ids.shape[1], 0 if is_sorted else len(first.data)
     launch("moe/route.cu", name, grid, 128, *pointers, *sizes, overlap=True)

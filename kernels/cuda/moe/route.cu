@@ -48,8 +48,10 @@ sort_pairs(const int* ids, int* places, int* tile_count, ExpertTile* tiles, int 
     row -= own_rows, tile -= own_tiles;
     for (int e = first; e < end; ++e) {
       const int rows = rows_of[e];
-      for (int done = 0; done < rows; done += tokens)
-        tiles[tile++] = {e, row + done, min(tokens, rows - done)};
+      int most = tokens;  // several tiles get equal shares, which may be quicker than a full one
+      if (rows > tokens) most = ((rows - 1) / ((rows - 1) / tokens + 1) + 16) / 16 * 16;
+      for (int done = 0; done < rows; done += most)
+        tiles[tile++] = {e, row + done, min(most, rows - done), min(most, rows)};
       rows_of[e] = row, row += rows;
     }
   }
@@ -60,16 +62,16 @@ sort_pairs(const int* ids, int* places, int* tile_count, ExpertTile* tiles, int 
 }
 
 // y[t] = the sum over j, in order, of weights[t, j] * outputs[places[t, j]]; V values a thread.
+// With `experts`, the outputs are in the pairs' own order, and `places` are the ids.
 template <class T, int V>
 __global__ void __launch_bounds__(256)
 combine(const T* outputs, const int* places, const float* weights, T* y, i64 size, int width,
-        int pitch, int choices) {
+        int pitch, int choices, int experts) {
   using Own = Packed<T, V>;
   constexpr int AT_ONCE = 8;
   let_next_kernel_start();
   const u64 index = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * V;
   const i64 first = index / u32(width) * choices, column = index % u32(width);
-  wait_for_previous_kernel();
   if (index >= size) return;
   Vector<float, V> sums = {};
 #pragma unroll 1
@@ -78,9 +80,12 @@ combine(const T* outputs, const int* places, const float* weights, T* y, i64 siz
     float factors[AT_ONCE] = {};
     Own loaded[AT_ONCE] = {};
 #pragma unroll
-    for (int j = 0; j < AT_ONCE; ++j) rows[j] = done + j < choices ? places[first + done + j] : -1;
+    for (int j = 0; j < AT_ONCE; ++j)
+      rows[j] = done + j < choices ? __ldcg(places + first + done + j) : -1;
+    wait_for_previous_kernel();  // the places were there before the products started
 #pragma unroll
     for (int j = 0; j < AT_ONCE; ++j) {
+      if (experts) rows[j] = u64(rows[j]) < experts ? first + done + j : -1;
       if (rows[j] < 0) continue;
       factors[j] = weights[first + done + j];
       loaded[j] = *reinterpret_cast<const Own*>(outputs + rows[j] * pitch + column);
