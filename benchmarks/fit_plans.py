@@ -41,7 +41,8 @@ class Cell:
 
 
 def matvec_cells(gpu: Gpu) -> Iterator[Cell]:
-    for qtype, (rows, cols), n in product(("q4_K", "q6_K", "q8_0"), LAYERS, (1, 8, 16, 32, 128)):
+    batches = 1, 2, 4, 8, 16, 32, 128
+    for qtype, (rows, cols), n in product(("q4_K", "q6_K", "q8_0"), LAYERS, batches):
         form = matvec_plan.FORMATS[qtype]
         w = matvec_plan.Matrix(form, rows, cols // form.chunk)
         lengths = matvec_plan.slice_lengths(w)

@@ -50,8 +50,8 @@ class Tensor:
 
 
 def record(file, name, grid, threads, *arguments, shared_bytes=0, cluster=None, overlap=False):
-    x, y = (grid, 1) if isinstance(grid, int) else grid
-    assert min(x, y, threads) > 0 and threads % 32 == 0, (name, grid, threads)
+    x, y, z = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1)[:3]
+    assert min(x, y, z, threads) > 0 and z < 1 << 16 and threads % 32 == 0, (name, grid, threads)
     assert not cluster or x % cluster[0] == y % cluster[1] == 0, (name, grid, cluster)
     assert all(-(2**31) <= value < 2**31 for value in arguments if type(value) is int), name
     asked = {"x": x, "y": y, "threads": threads, "shared_bytes": shared_bytes}

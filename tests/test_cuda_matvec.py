@@ -1,13 +1,16 @@
-"""What the bundled CUDA matvec promises beyond profile f32, whose bounds follow a column's peak."""
+"""The bundled CUDA matvec's plans, and what it promises beyond the bounds of profile f32."""
+
+from itertools import product
 
 import numpy as np
 import pytest
+from impls.gpus import GPUS
 
 from kernelgate.gen.define.draws import Draws
 from kernelgate.gen.ops.matvec.cases import KINDS, QTYPES
 from kernelgate.gen.ops.matvec.matvec import weights
-
-pytestmark = pytest.mark.gpu
+from kernelgate.kernels.cuda.matvec.f32_plan import float_tile
+from kernelgate.kernels.cuda.matvec.plan import FORMATS, Matrix, candidates, choose_plan
 
 
 def multiply(w, x, qtype):
@@ -32,6 +35,7 @@ def hard_inputs(qtype, rows, cols):
     return w, x.astype(np.float32)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("qtype", QTYPES)
 def test_elements_of_very_different_sizes_keep_their_precision(qtype):
     w, x = hard_inputs(qtype, 67, 1024)
@@ -46,16 +50,16 @@ def test_elements_of_very_different_sizes_keep_their_precision(qtype):
         assert multiply(w, x[columns], qtype).tobytes() == y[columns].tobytes()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("qtype", ["q8_0", "q5_1", "mxfp4", "nvfp4", "q2_K", "q4_K", "q6_K"])
 def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
     """The gate's cases meet only the plans that are fastest for them."""
     from kernelgate.kernels.cuda.matvec import matvec
-    from kernelgate.kernels.cuda.matvec.plan import Matrix, candidates
     from kernelgate.kernels.cuda.runtime.launch import gpu
 
-    w, x = hard_inputs(qtype, 304, 1792)
-    form = matvec.FORMATS[qtype]
-    matrix = Matrix(form, 304, 1792 // form.chunk)
+    w, x = hard_inputs(qtype, 4112, 1792)  # rows enough for narrow plans of eight columns
+    form = FORMATS[qtype]
+    matrix = Matrix(form, 4112, 1792 // form.chunk)
     wanted = {}
     for n in 70, 17, 7, 3, 1:
         plans = set(candidates(matrix, n, 512 // form.chunk, gpu()))
@@ -64,3 +68,32 @@ def test_every_plan_gives_the_same_bits(qtype, monkeypatch):
             monkeypatch.setattr(matvec, "choose_plan", lambda *_, plan=plan: plan)
             for index, column in enumerate(multiply(w, x[:n], qtype)):
                 assert column.tobytes() == wanted.setdefault(index, column.tobytes()), plan
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("qtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("cols", [8, 1000, 1002])
+def test_every_tile_of_float_weights_gives_the_same_bits(qtype, cols):
+    w = KINDS["batch"].weights(Draws(0, qtype), qtype, (515, cols))
+    x = np.random.default_rng(0).standard_normal((515, cols), np.float32)
+    y = multiply(w, x, qtype)
+    for n in 1, 3, 5, 17, 70:
+        assert multiply(w, x[:n], qtype).tobytes() == y[:n].tobytes()
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_a_tile_of_float_weights_fits_y(arch):
+    for rows, n in product((1, 2, 7, 17, 33, 4096, 1 << 20), repeat=2):
+        tile = float_tile(rows, 2048, n, 4, GPUS[arch])
+        assert tile.rows <= rows and tile.columns <= n
+
+
+def test_only_rows_of_whole_16_bytes_are_staged():
+    assert float_tile(4096, 1000, 512, 2, GPUS[90]).stages
+    assert not float_tile(4096, 1004, 512, 2, GPUS[90]).stages
+
+
+def test_a_small_layer_takes_one_launch_for_a_few_columns():
+    matrix = Matrix(FORMATS["q4_K"], 1536, 16)
+    assert choose_plan(matrix, 1, GPUS[90]).is_narrow
+    assert not choose_plan(matrix, 128, GPUS[90]).is_narrow

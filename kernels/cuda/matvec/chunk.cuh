@@ -26,11 +26,12 @@ template <int STEPS> INLINE void pin(u32 (&fragments)[STEPS][4]) {
 // Formats of 32 weights to a block. A block's scale has too many bits to join its levels in f16, so
 // every two steps end in a float32 fma. Both parts of x share those sums, as the low parts meet
 // levels that are 2^12 smaller. A minimum is one more term, whose levels are ones.
-template <class Block, int SUMS, class X, class Wait>
-INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+template <class Block, int SUMS, class With, class Wait>
+INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, const With& products,
+                       Wait wait_for_x) {
+  using X = typename Tile<Block>::X;
   constexpr int TERMS = Block::SCALING == Scaling::BlockAndMin ? 2 : 1;  // of a block
   constexpr int BATCH = SUMS < 32 ? 2 : 1;  // terms, as registers allow
-  const Products<X> products{x};
 #pragma unroll
   for (int first = 0; first < TERMS * X::STEPS / 2; first += BATCH) {
     const LaneCodes<Block> codes(tile);
@@ -47,7 +48,8 @@ INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
 #pragma unroll
     for (int i = 0; i < 4 * BATCH; ++i) {
       const int step = (first + i / 4) / TERMS * 2 + i / 2 % 2;
-      products.template add<sizeof(X)>(dots[i / 4], levels[i], x->parts[i % 2][step], i % 4 == 0);
+      const auto& part = products.x->parts[i % 2][step];
+      products.template add<sizeof(*products.x)>(dots[i / 4], levels[i], part, i % 4 == 0);
     }
     products.commit();
     float d[BATCH][2];
@@ -65,8 +67,8 @@ INLINE void sum_blocks(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
 }
 
 // The mins meet the three parts of the sums of x's groups, in two or three products.
-template <int GROUPS, int SUMS, class Scales, class X>
-INLINE void multiply_mins(float (&dot)[SUMS], const Scales& scales, X* x) {
+template <int GROUPS, int SUMS, class Scales, class With>
+INLINE void multiply_mins(float (&dot)[SUMS], const Scales& scales, const With& products) {
   constexpr int EIGHTS = GROUPS / 8, PRODUCTS = (3 * EIGHTS + 1) / 2;
   u32 mins[PRODUCTS][4] = {};
 #pragma unroll
@@ -78,11 +80,10 @@ INLINE void multiply_mins(float (&dot)[SUMS], const Scales& scales, X* x) {
       mins[at / 4][at % 4] = pair;
     }
   }
-  const Products<X> products{x};
   products.begin();
 #pragma unroll
   for (int i = 0; i < PRODUCTS; ++i)
-    products.template add<sizeof(X)>(dot, mins[i], x->sums(i), i == 0);
+    products.template add<sizeof(*products.x)>(dot, mins[i], products.x->sums(i), i == 0);
   products.commit();
 }
 
@@ -90,11 +91,13 @@ INLINE void multiply_mins(float (&dot)[SUMS], const Scales& scales, X* x) {
 // sums on the tensor cores, both parts of x side by side. In a wide format, what rounding takes off
 // that integer (0 or 1) meets the high parts in a second product; with the low parts it would be
 // under 2^-22 of the term. Four columns have both their parts in one operand.
-template <int COLUMNS, class Block, int SUMS, class X, class Wait>
-INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+template <int COLUMNS, class Block, int SUMS, class With, class Wait>
+INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, const With& products,
+                       Wait wait_for_x) {
+  using X = typename Tile<Block>::X;
+  auto& x = *products.x;
   constexpr bool IS_WIDE = Tile<Block>::IS_WIDE, HAS_MINS = Tile<Block>::HAS_MINS;
   constexpr int BATCH = SUMS >= 32 ? 2 : IS_WIDE ? 4 : 8;  // steps, as registers allow
-  const Products<X> products{x};
   const auto scales = tile.scales.own();
   float parts[COLUMNS] = {}, rest[SUMS] = {}, of_mins[SUMS] = {};
 #pragma unroll
@@ -121,17 +124,17 @@ INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
     products.begin();
 #pragma unroll
     for (int step = first; step < first + BATCH; ++step) {
-      const Operand &low = x->parts[LOW][step], &high = x->parts[HIGH][step];
-      products.template add<sizeof(X) / 2>(parts, weights[step - first], COLUMNS == 4 ? high : low,
-                                           step == 0);
+      const auto &low = x.parts[LOW][step], &high = x.parts[HIGH][step];
+      products.template add<sizeof x.parts / 2>(parts, weights[step - first],
+                                                COLUMNS == 4 ? high : low, step == 0);
       if constexpr (IS_WIDE)
-        products.template add<sizeof(X)>(rest, remainders[step - first], high, step == 0);
+        products.template add<sizeof x>(rest, remainders[step - first], high, step == 0);
     }
     products.commit();
   }
 
   constexpr bool HAS_ROOM = SUMS < 32;  // for the mins' sums beside the others
-  if constexpr (HAS_MINS && HAS_ROOM) multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, x);
+  if constexpr (HAS_MINS && HAS_ROOM) multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, products);
   products.finish(parts);
   if constexpr (IS_WIDE) pin(rest);
 #pragma unroll
@@ -147,7 +150,7 @@ INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
   if constexpr (HAS_MINS) {
     if constexpr (!HAS_ROOM) {
       finish_here(sums);
-      multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, x);
+      multiply_mins<Tile<Block>::GROUPS>(of_mins, scales, products);
       products.finish();
     }
     pin(of_mins);
@@ -158,17 +161,18 @@ INLINE void sum_groups(float (&sums)[SUMS], const Tile<Block>& tile, X* x, Wait 
 }
 
 // Returns whether x has left anything out.
-template <int COLUMNS, class Block, int SUMS, class X, class Wait>
-INLINE bool add_chunk(float (&totals)[SUMS], const Tile<Block>& tile, X* x, Wait wait_for_x) {
+template <int COLUMNS, class Block, int SUMS, class With, class Wait>
+INLINE bool add_chunk(float (&totals)[SUMS], const Tile<Block>& tile, const With& products,
+                      Wait wait_for_x) {
   float sums[SUMS];
   if constexpr (Tile<Block>::HAS_GROUPS)
-    sum_groups<COLUMNS>(sums, tile, x, wait_for_x);
+    sum_groups<COLUMNS>(sums, tile, products, wait_for_x);
   else
-    sum_blocks(sums, tile, x, wait_for_x);
+    sum_blocks(sums, tile, products, wait_for_x);
   int signs = 0;
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {
-    const float2 two = reinterpret_cast<float2*>(x[i / 4].scales())[lane_index() % 4];
+    const float2 two = products.scales(i / 4);
     const float scale = i % 2 ? two.y : two.x;
     signs |= __float_as_int(scale);
     if constexpr (Block::SCALING == Scaling::Exponent)

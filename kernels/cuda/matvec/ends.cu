@@ -6,7 +6,6 @@
 // compile-check: split_x<true, 32>
 // compile-check: split_x<false, 0>
 // compile-check: add_slices<4>
-#include "../include/addresses.cuh"
 #include "x.cuh"
 
 // The memory would stand idle until `multiply` starts. So `fetchers` blocks each bring `pieces` of
@@ -33,7 +32,7 @@ __global__ void __maxnreg__(40)
   const u32 column = block % row_panels * 8 + threadIdx.x / 32 * panels->WARP_COLUMNS;
   panels = settled(panels + chunk * row_panels);
   wait_for_previous_kernel();
-  split_columns<true>(panels, x, n, cols, chunk, column);
+  split_columns<true>(panels, x, n, cols, chunk, column, HAS_GROUPS && n <= 4);
 }
 
 // partial: [slices, size]. y: [size]. A thread takes V elements, with eight loads in flight.

@@ -14,89 +14,28 @@
 //     a Meeting       if a block, or a cluster of blocks, has a team of warps for each slice
 //     add_slices      otherwise
 //
-// For a few columns, `multiply` may also split x, which saves a launch.
+// For a few columns, narrow.cu may do all this in one launch.
 //
 // compile-check: multiply<q2_K, 4>
 // compile-check: multiply<q6_K, 16>
 // compile-check: multiply<q8_0, 32>
 // compile-check: multiply<mxfp4, 8>
 // compile-check: multiply<nvfp4, 8>
-#include "../include/addresses.cuh"
 #include "chunk.cuh"
 #include "ring.cuh"
 
-// Where the slices of a cluster's teams meet. Block b adds up those of warps b, b + blocks, ...
-template <int SUMS> struct Meeting {
-  struct Slice {
-    float4 fours[SUMS / 4][32];
-  };
-  alignas(128) Barrier is_full;
-  alignas(128) Slice posted[1];  // and on, to [this block's warps, slices]
+template <bool IS_FIRST, class First, class Second> struct Either { using Type = First; };
+template <class First, class Second> struct Either<false, First, Second> { using Type = Second; };
 
-  INLINE void open(const Team& team, u32 slices) {
-    if (threadIdx.x == blockDim.x - 1) {
-      const u32 warps = (team.warps + gridDim.y - 1 - blockIdx.y) / gridDim.y;
-      is_full.init(1), is_full.arrive_expecting(warps * slices * sizeof(Slice));
-      publish_barriers();
-    }
-    arrive_in_cluster();
-  }
-
-  // Returns whether the calling warp now has the sum over all slices, taken in their order.
-  INLINE bool add(float (&totals)[SUMS], const Team& team, u32 teams) {
-    const u32 slices = gridDim.y * teams, owner = team.warp % gridDim.y, lane = fresh_lane_index();
-    Slice* all = posted + team.warp / gridDim.y * slices;
-    if (gridDim.y > 1) wait_for_cluster();  // every block is open
-#pragma unroll
-    for (int i = 0; i < SUMS; i += 4) {
-      float4* to = &all[blockIdx.y * teams + team.index].fours[i / 4][lane];
-      const float4 four = {totals[i], totals[i + 1], totals[i + 2], totals[i + 3]};
-      if (gridDim.y > 1) send(owner, to, four, is_full);
-      else *to = four;
-    }
-    if (gridDim.y == 1) __syncthreads();
-    if (team.index > 0 || owner != blockIdx.y) return false;
-    if (gridDim.y > 1) is_full.wait(0);
-#pragma unroll
-    for (float& total : totals) total = 0;
-#pragma unroll 4
-    for (u32 slice = 0; slice < slices; ++slice) {
-#pragma unroll
-      for (int i = 0; i < SUMS; i += 4) {
-        const float4 four = all[slice].fours[i / 4][lane];
-        totals[i] += four.x, totals[i + 1] += four.y;
-        totals[i + 2] += four.z, totals[i + 3] += four.w;
-      }
-    }
-    return true;
-  }
-};
-
-// A warp's sums go to its 16 rows of out: [columns, rows].
-template <int SUMS>
-INLINE void store(const float (&totals)[SUMS], float* out, u32 first_row, u32 rows, u32 columns) {
-  const u32 lane = fresh_lane_index(), row = first_row + lane / 4, column = lane % 4 * 2;
-  out += u64(column) * rows + row;
-#pragma unroll
-  for (int i = 0; i < SUMS / 2; ++i) {
-    const u32 along = i / 2 * 8 + i % 2;
-    float* upper = settled(out + u64(along) * rows);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      if (column + along < columns && row + 8 * half < rows)
-        upper[8 * half] = totals[i / 2 * 4 + 2 * half + i % 2] + 0.0f;  // -0 would depend on n
-  }
-}
-
-// On Hopper the narrow instances leave registers for the short kernels to start beside them. A wide
+// On Hopper those of few columns leave registers for the short kernels to start beside them. A wide
 // format's widest needs so many that it has 12 warps at most.
 template <class Block, int COLUMNS>
 constexpr int REGISTERS = TARGET_ARCH == 90 && COLUMNS <= 16       ? 96
                           : COLUMNS == 64 && Tile<Block>::IS_WIDE ? 168
                                                                   : 128;
 
-// tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS; or null, and
-// then each team splits its share of x: [n, cols]. out: y, or [slices, n, rows] for add_slices.
+// tiles: [chunks, rows / 16]. panels: [chunks, n / 8], for whole blocks of COLUMNS. x: [n, cols].
+// out: y, or [slices, n, rows] for add_slices.
 // A team takes `team_chunks` chunks, and each of its warps one row of tiles. Tiles past the end are
 // never fetched; what comes of their stale bytes is never stored.
 // meeting_teams: a block's teams if they meet, in a cluster of gridDim.y blocks; else 0.
@@ -106,6 +45,9 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
              float* out, u32 rows, u32 cols, u32 n, u32 team_warps, u32 slice_chunks,
              u32 team_chunks, u32 stages, u32 meeting_teams) {
   using X = typename Tile<Block>::X;
+  // wgmma is the slower for a single operand.
+  constexpr bool HAS_ONE_OPERAND = COLUMNS == (Tile<Block>::HAS_GROUPS ? 4 : 8);
+  using With = typename Either<HAS_ONE_OPERAND, WarpProducts<X>, Products<X>>::Type;
   constexpr u32 PANELS = (COLUMNS + 7) / 8, SUMS = 4 * PANELS, TILE_BYTES = sizeof(Tile<Block>);
   constexpr u32 MOST_TEAMS = TARGET_ARCH >= 90 && COLUMNS <= 32 ? 4 : 1;
   extern __shared__ __align__(128) u8 shared[];
@@ -121,41 +63,30 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
   const u32 first_tile = row_block * team_warps;
   const u32 first_column = (blockIdx.x - row_block * column_blocks) * COLUMNS;
   const u32 columns = min(COLUMNS, n - first_column);
-  const bool meets = MOST_TEAMS > 1 && meeting_teams, splits_x = COLUMNS <= 8 && !panels;
+  const bool meets = MOST_TEAMS > 1 && meeting_teams;
   const u32 teams = meets ? meeting_teams : 1;
   const u32 first_chunk = (blockIdx.y * teams + team.index) * team_chunks;
   const u32 chunks = min(team_chunks, (cols - 1) / X::CHUNK + 1 - first_chunk);
   x += u64(first_column) * cols;
 
-  // A stage has its barriers, the panels, and a tile for each warp. A team that splits x has all
-  // its panels after its stages instead. After the teams comes the Meeting.
-  constexpr u32 X_AT = sizeof(Barriers), X_BYTES = PANELS * sizeof(X);
-  const u32 w_at = X_AT + !splits_x * X_BYTES;
-  const u32 stage_bytes = uniform((w_at + team_warps * TILE_BYTES + 127) / 128 * 128);
-  const u32 team_bytes = stages * stage_bytes + splits_x * team_chunks * X_BYTES;
-  const u32 tile_at = uniform(w_at + team.warp * TILE_BYTES);
+  // A stage has its barriers, a tile for each warp, and the panels. Of a folded panel it lacks the
+  // low parts. After the teams' stages comes the Meeting.
+  constexpr u32 LACKED = COLUMNS == 4 ? X::STEPS * sizeof(Operand) : 0;
+  constexpr u32 W_AT = sizeof(Barriers), X_BYTES = PANELS * sizeof(X) - LACKED;
+  const u32 x_at = uniform((W_AT + team_warps * TILE_BYTES + 127) / 128 * 128);
+  const u32 stage_bytes = x_at + X_BYTES, team_bytes = stages * stage_bytes;
+  const u32 tile_at = uniform(W_AT + team.warp * TILE_BYTES);
   const u64 row_panels = column_blocks * PANELS;
   const Source of_w = {tiles + u64(first_chunk) * row_tiles + first_tile,
                        u64(row_tiles) * TILE_BYTES,
-                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, w_at};
-  const Source of_x = {panels + first_chunk * row_panels + first_column / 8,
-                       row_panels * sizeof(X), X_BYTES, X_AT};
+                       min(team_warps, row_tiles - first_tile) * TILE_BYTES, W_AT};
+  const Source of_x = {
+      reinterpret_cast<const u8*>(panels + first_chunk * row_panels + first_column / 8) + LACKED,
+      row_panels * sizeof(X), X_BYTES, x_at};
   const u32 first_stage = uniform(shared_address(shared) + team.index * team_bytes);
-  const u32 own_x = first_stage + stages * stage_bytes;
   auto& meeting = *reinterpret_cast<Meeting<SUMS>*>(shared + teams * team_bytes);
-  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks, splits_x};
+  Ring ring = {team, of_w, of_x, first_stage, stage_bytes, stages, chunks};
   ring.start();
-  if (splits_x) {
-    wait_for_previous_kernel();
-#pragma unroll 1
-    for (u32 chunk = team.warp, column = 0;; chunk += team_warps) {  // warps take turns
-      for (; chunk >= chunks; chunk -= chunks) column += X::WARP_COLUMNS;
-      if (column >= 8) break;
-      X* panel = at_shared<X>(own_x + chunk * X_BYTES);
-      split_columns<true>(panel, x, columns, cols, first_chunk + chunk, column);
-    }
-    ring.has_stored_x();
-  }
 
   if constexpr (MOST_TEAMS > 1)
     if (meets && gridDim.y > 1) meeting.open(team, gridDim.y * teams);
@@ -168,10 +99,10 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
     float totals[SUMS] = {};
 #pragma unroll 1
     do {
-      X* staged = at_shared<X>(splits_x ? own_x + chunk * X_BYTES : ring.stage + X_AT);
+      X* staged = at_shared<X>(ring.stage + x_at - LACKED);
       const auto& tile = *at_shared<Tile<Block>>(ring.stage + tile_at);
       ring.wait_for_w();
-      const bool has_left_out = add_chunk<COLUMNS>(totals, tile, staged, [&] {
+      const bool has_left_out = add_chunk<COLUMNS>(totals, tile, With{staged}, [&] {
         ring.wait_for_x();
         // The next call may start to fetch its weights about when the last of these are due.
         if (chunk + 4 >= chunks) let_next_kernel_start();
@@ -185,7 +116,7 @@ __global__ void __maxnreg__((REGISTERS<Block, COLUMNS>))
       ring.rewrite([&] {
 #pragma unroll 1
         for (u32 c = team.warp * X::WARP_COLUMNS; c < columns; c += team_warps * X::WARP_COLUMNS)
-          split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c);
+          split_columns<false>(staged, x, columns, cols, first_chunk + chunk, c, COLUMNS == 4);
       });
     } while (chunk < end);
 

@@ -8,19 +8,20 @@ import kernelgate
 from ..quant.dequantize import BLOCK_WEIGHTS, FLOATS, grid_ranks
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
+from .f32_plan import float_tile
 from .plan import (
     FORMATS,
     TILE_ROWS,
     Matrix,
     Plan,
     choose_plan,
+    meeting_bytes,
     shared_bytes,
 )
 
 _FETCHER_BYTES = 16 * 1024  # of w: the least that is worth a block
 _FETCHER_PIECES = 8  # of 4 KiB: about what the memory gives until `multiply` starts
 _SPARE_BLOCKS = 32
-_MANY_OUTPUTS = 1 << 18  # enough to fill a GPU with tiles of 8 x 8
 
 
 def _repack(w: cupy.ndarray, qtype: str) -> dict[str, cupy.ndarray]:
@@ -49,7 +50,7 @@ def _row_panels(plan: Plan, n: int) -> int:
 
 
 def _panels_bytes(matrix: Matrix, plan: Plan, n: int) -> int:
-    return 0 if plan.splits_x else matrix.chunks * _row_panels(plan, n) * matrix.form.panel_bytes
+    return 0 if plan.is_narrow else matrix.chunks * _row_panels(plan, n) * matrix.form.panel_bytes
 
 
 def _scratch_bytes(w: cupy.ndarray, y: cupy.ndarray, qtype: str) -> int:
@@ -90,12 +91,33 @@ def _add_slices(partial: cupy.ndarray, y: cupy.ndarray, slices: int) -> None:
     launch("matvec/ends.cu", f"add_slices<{each}>", blocks, threads, *arguments, overlap=True)
 
 
+def _multiply_narrow(
+    w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, qtype: str, plan: Plan
+) -> None:
+    (n, cols), rows = x.shape, y.shape[1]
+    is_folded = FORMATS[qtype].has_groups and plan.columns <= 4
+    launch(
+        "matvec/narrow.cu",
+        f"multiply_narrow<{qtype}, {4 if is_folded else 8}>",
+        (ceil_div(rows, TILE_ROWS * plan.team_warps), plan.cluster, ceil_div(n, plan.columns)),
+        32 * plan.warps,
+        *(w, x, y, rows, cols, n, plan.columns.bit_length() - 1),
+        *(plan.teams, plan.team_warps, plan.slice_chunks, meeting_bytes(plan)),
+        shared_bytes=shared_bytes(gpu()),
+        cluster=(1, plan.cluster, 1) if plan.cluster > 1 else None,
+    )
+
+
 def _multiply_f32(w: cupy.ndarray, x: cupy.ndarray, y: cupy.ndarray, qtype: str) -> None:
-    (n, cols), rows = x.shape, len(w)
-    side = 2 if n <= 2 else 8 if n >= 64 and y.size >= _MANY_OUTPUTS else 4
-    name = f"multiply_f32<{FLOATS[qtype]}, {1 if cols % 4 else 4}, {side}, {side}>"
-    grid = ceil_div(rows, side) * ceil_div(n, side)
-    launch("matvec/f32.cu", name, grid, 128, w, x, y, rows, cols, n, overlap=True)
+    (n, cols), rows, of_w = x.shape, len(w), FLOATS[qtype]
+    tile = float_tile(rows, cols, n, 4 if qtype == "f32" else 2, gpu())
+    if tile.stages:
+        name = f"multiply_staged<{of_w}, {tile.rows}, {tile.chains}, {tile.stages}>"
+    else:
+        name = f"multiply_f32<{of_w}, {1 if cols % 4 else 4}, {tile.rows}, {tile.columns}>"
+    grid = ceil_div(rows, tile.rows) * ceil_div(n, tile.columns)
+    arguments = w, x, y, rows, cols, n
+    launch("matvec/f32.cu", name, grid, tile.threads, *arguments, shared_bytes=tile.shared_bytes)
 
 
 @kernelgate.kernel(
@@ -108,16 +130,17 @@ def matvec(
         return _multiply_f32(w, x, y, qtype)
     (n, cols), rows = x.shape, y.shape[1]
     matrix, plan = _plan(w, n, qtype)
-    if not plan.splits_x:
-        _split_x(w, x, scratch, matrix, plan)
+    if plan.is_narrow:
+        return _multiply_narrow(w, x, y, qtype, plan)
+    _split_x(w, x, scratch, matrix, plan)
     partials = plan.partials(matrix)
     out = scratch[_panels_bytes(matrix, plan, n) :] if partials else y
     launch(
         "matvec/matvec.cu",
         f"multiply<{qtype}, {plan.columns}>",
         plan.grid(matrix, n),
-        32 * plan.teams * plan.team_warps,
-        *(w, None if plan.splits_x else scratch, x, out, rows, cols, n),
+        32 * plan.warps,
+        *(w, scratch, x, out, rows, cols, n),
         *(plan.team_warps, plan.slice_chunks, plan.team_chunks, plan.stages),
         plan.teams * plan.meets,
         shared_bytes=shared_bytes(gpu()),

@@ -8,6 +8,42 @@
 #include "../include/mma.cuh"
 #include "../include/wgmma.cuh"
 
+// The scales of the lane's two columns in a panel.
+template <class X> INLINE float2 scales_in(X& panel) {
+  return reinterpret_cast<float2*>(panel.scales())[lane_index() % 4];
+}
+
+// Each warp on its own. On Hopper the bits are those of wgmma. Other tensor cores may round toward
+// zero twice as often, so there they sum one step at a time.
+template <class X> struct WarpProducts {
+  X* x;
+  u32 row = shared_address(x) + lane_index() % 16 * 16;  // the lane's for ldmatrix, at step 0
+
+  template <int STRIDE, int SUMS, class Step>
+  INLINE void add(float (&d)[SUMS], const u32 (&a)[4], const Step& b, bool is_first) const {
+#pragma unroll
+    for (int i = 0; i < SUMS / 4; ++i) {
+      const u32 address = row + (&b - x->parts[0]) * sizeof(Step) + i * STRIDE;
+      uint2 two;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(two.x), "=r"(two.y) : "r"(address) : "memory");
+      const bool is_chained = TARGET_ARCH == 90 && !is_first;
+      float step[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) step[j] = is_chained ? d[4 * i + j] : 0;
+      mma_f16(step, a, two.x, two.y);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        d[4 * i + j] = is_first || is_chained ? step[j] : d[4 * i + j] + step[j];
+    }
+  }
+
+  INLINE float2 scales(int panel) const { return scales_in(x[panel]); }
+  static INLINE void begin() {}
+  static INLINE void commit() {}
+  template <class... Sums> static INLINE void finish(Sums&...) {}
+};
+
 #if TARGET_ARCH == 90
 
 #define DEFINE_WGMMA_F16(N, SUMS, A_AND_B, KEEP)                                                 \
@@ -37,6 +73,7 @@ template <class X> struct Products {
     wgmma_f16(d, a, start + (&b - x->parts[0]) * (sizeof(Operand) / 16), !is_first);
   }
 
+  INLINE float2 scales(int panel) const { return scales_in(x[panel]); }
   static INLINE void begin() { wgmma_begin(); }
   static INLINE void commit() { wgmma_commit(); }
   template <class... Sums> static INLINE void finish(Sums&... sums) {
@@ -47,28 +84,6 @@ template <class X> struct Products {
 
 #else
 
-// Older tensor cores round toward zero twice as often, so here they sum one step at a time.
-template <class X> struct Products {
-  X* x;
-
-  template <int STRIDE, int SUMS>
-  INLINE void add(float (&d)[SUMS], const u32 (&a)[4], const Operand& b, bool is_first) const {
-#pragma unroll
-    for (int i = 0; i < SUMS / 4; ++i) {
-      uint2 two;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(two.x), "=r"(two.y)
-                   : "r"(shared_address(&b) + lane_index() % 16 * 16 + i * STRIDE) : "memory");
-      float step[4] = {};
-      mma_f16(step, a, two.x, two.y);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) d[4 * i + j] = is_first ? step[j] : d[4 * i + j] + step[j];
-    }
-  }
-
-  static INLINE void begin() {}
-  static INLINE void commit() {}
-  template <class... Sums> static INLINE void finish(Sums&...) {}
-};
+template <class X> using Products = WarpProducts<X>;
 
 #endif

@@ -1,19 +1,11 @@
 // A ring of stages in shared memory, through which a team of warps streams chunks of w and x.
 #pragma once
-#include "../include/bulk_copy.cuh"
 #include "../include/mma.cuh"
+#include "sums.cuh"
 
 template <class T> INLINE T* at_shared(u32 address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
-
-// One of a block's equal teams, and the calling warp's place in it.
-struct Team {
-  u32 index, warps, warp;
-
-  INLINE u32 threads() const { return 32 * warps; }
-  INLINE u32 thread() const { return 32 * warp + threadIdx.x % 32; }
-};
 
 // Chunk i is `bytes` bytes at from + i * pitch, and goes to `offset` in a stage.
 struct Source {
@@ -30,12 +22,10 @@ struct alignas(128) Barriers {
   u32 warps_gone;
 };
 
-// With `has_own_x`, only w goes through the ring: the team stores all its x beforehand.
 struct Ring {
   const Team team;
   const Source w, x;
   const u32 first, stage_bytes, stages, chunks;
-  const bool has_own_x;
   u32 stage = first, parity = 0;
 
   INLINE void advance() {
@@ -54,7 +44,6 @@ struct Ring {
     bulk_stream(at_shared<u8>(to + w.offset), w.chunk(chunk), w.bytes, barriers(to).has_w);
   }
   INLINE void fetch_x(u32 chunk, u32 to) const {
-    if (has_own_x) return;
     barriers(to).has_x.arrive_expecting(x.bytes);
     bulk_copy(at_shared<u8>(to + x.offset), x.chunk(chunk), x.bytes, barriers(to).has_x);
   }
@@ -62,20 +51,14 @@ struct Ring {
   // Only the first weights are fetched before x is ready: its loads would queue behind more. And
   // only the fetching thread waits for the previous kernel; the others can decode meanwhile.
   INLINE void start() const {
-    if (team.warp == 0) {
-      if (team.thread() < stages) {
-        Barriers& its = barriers(first + team.thread() * stage_bytes);
-        its.has_w.init(1), its.has_x.init(has_own_x ? team.threads() : 1);
-        its.is_free.init(team.threads()), its.has_all.init(team.threads()), its.warps_gone = 0;
-      }
-      publish_to_copy_engine(), __syncwarp();
-      if (is_elected_lane()) fetch_w(0, first);
+    if (team.warp < stages && is_elected_lane()) {  // the lanes of one warp would take turns
+      Barriers& its = barriers(first + team.warp * stage_bytes);
+      its.has_w.init(1), its.has_x.init(1);
+      its.is_free.init(team.threads()), its.has_all.init(team.threads()), its.warps_gone = 0;
+      publish_barriers();
+      if (team.warp == 0) fetch_w(0, first);
     }
     __syncthreads();
-    if (!has_own_x) fetch_the_rest();
-  }
-
-  INLINE void fetch_the_rest() const {
     if (team.warp == 0 && is_elected_lane()) {
       wait_for_previous_kernel();
 #pragma unroll 1
@@ -96,16 +79,8 @@ struct Ring {
     has_all.arrive(), has_all.wait(1);
   }
 
-  INLINE void has_stored_x() const {
-    publish_to_copy_engine();
-    barriers(first).has_x.arrive();
-    fetch_the_rest();
-  }
-
   INLINE void wait_for_w() const { barriers(stage).has_w.wait(parity); }
-  INLINE void wait_for_x() const {
-    barriers(has_own_x ? first : stage).has_x.wait(has_own_x ? 0 : parity);
-  }
+  INLINE void wait_for_x() const { barriers(stage).has_x.wait(parity); }
 
   // The last warp to leave a stage refills it: one set aside for that would cost the others a
   // quarter of their registers. Each thread arrives for itself, so that racecheck sees the order.
@@ -132,15 +107,13 @@ struct Ring {
       copy_async(at_shared<u8>(to + source.offset + at), source.chunk(chunk) + at);
   }
   INLINE void fetch(u32 chunk, u32 to) const {
-    if (chunk < chunks) fetch(w, chunk, to);
-    if (chunk < chunks && !has_own_x) fetch(x, chunk, to);
+    if (chunk < chunks) fetch(w, chunk, to), fetch(x, chunk, to);
     commit_copies();
   }
 
   INLINE void start() const { fetch(0, first), fetch(1, first + stage_bytes); }
-  // What these two store is seen after the next wait_for_w().
+  // What it stores is seen after the next wait_for_w().
   template <class Store> INLINE void rewrite(Store store) const { __syncthreads(), store(); }
-  INLINE void has_stored_x() const {}
 
   INLINE void wait_for_w() const { wait_for_copies<1>(), __syncthreads(); }
   INLINE void wait_for_x() const {}

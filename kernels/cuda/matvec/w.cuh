@@ -21,7 +21,9 @@ INLINE u32 negate_half2(u32 a) {
 
 // One half of `two` in both. As an operand of f16 arithmetic it takes no instruction.
 INLINE u32 twice(u32 two, int half) {
-  asm("mov.b32 %0, {%1, %1};" : "=r"(two) : "h"(u16(two >> 16 * half)));
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(two));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(two) : "h"(halves[half]));
   return two;
 }
 
@@ -102,7 +104,8 @@ template <Scaling HOW, int GROUPS> struct Scales {
     // Of both rows, in f16.
     INLINE u32 in_step(int step) const {
       const int i = step * OWN / 16;
-      return add_half2(widened(bytes.at[i / 2], i % 2) | half2_of(1, 10), half2_of(-1024 - 128, 0));
+      const u32 plus_1024 = pick_bytes(bytes.at[i / 2], 0x64, i % 2 ? 0x4342 : 0x4140);
+      return add_half2(plus_1024, half2_of(-1024 - 128, 0));
     }
     // Times 2^-24.
     INLINE u32 mins(int row, int eight) const { return widened(bytes.at[OWN / 2 + eight], row); }

@@ -6,7 +6,7 @@
 // ones may meet zero weights, so they are left out whole and get a further pass at their own scale.
 // Normally distributed x needs one for about two chunks in a million.
 #pragma once
-#include "../include/common.cuh"
+#include "../include/addresses.cuh"
 
 enum { LOW, HIGH };
 
@@ -33,18 +33,25 @@ struct Operand {
   Vector<u32, 4> pairs[2][8];
 };
 
-// One chunk of eight columns, as a format of weights wants it. MIN_GROUP of its weights share a
-// min; 0 without mins. The parts of a run of panels lie evenly, so one product can take them all.
-template <bool HAS_GROUPS, int MIN_GROUP> struct Panel {
+// How a format of weights wants x. MIN_GROUP of its weights share a min; 0 without mins.
+template <bool HAS_GROUPS, int WEIGHTS_PER_MIN> struct Chunking {
   static constexpr int CHUNK = HAS_GROUPS ? 256 : 128, STEPS = CHUNK / 16;
+  static constexpr int MIN_GROUP = WEIGHTS_PER_MIN;
   static constexpr int UNIT = HAS_GROUPS ? -14 : -12;  // weights come as integers times 2^UNIT
   static constexpr int WARP_COLUMNS = 32 / STEPS;      // that a warp splits at once
-  Operand parts[2][STEPS + (MIN_GROUP ? 2 : 1)];
 
   // The first of the four elements that lanes 4 * i + `fourth` multiply in a step.
   static INLINE int first(int step, int fourth) {
     return HAS_GROUPS ? 64 * fourth + 4 * step : 16 * step + 4 * fourth;
   }
+};
+
+// One chunk of eight columns. The parts of a run of panels lie evenly, so one product can take
+// them all.
+template <bool HAS_GROUPS, int MIN_GROUP> struct Panel : Chunking<HAS_GROUPS, MIN_GROUP> {
+  using Chunking<HAS_GROUPS, MIN_GROUP>::STEPS;
+  Operand parts[2][STEPS + (MIN_GROUP ? 2 : 1)];
+
   // Each group's sum as 2^5 * (a + b / 2^12 + c / 2^24). Along k: all a, all b, all c, then zeros.
   INLINE Operand& sums(int i) { return parts[i % 2][STEPS + i / 2]; }
   // By column: what undoes its scaling and 2^UNIT. Negative while elements are left out.
@@ -59,8 +66,8 @@ INLINE void split_pair(const float* two, u32& high, u32& low) {
 }
 
 // Each lane brings the sums of the four runs of its step, and trades them for one group's.
-template <int GROUP>
-INLINE void store_sums(Panel<true, GROUP>& panel, u32 column, u32 lane, const float (&runs)[4]) {
+template <class X> INLINE void store_sums(X& panel, u32 column, u32 lane, const float (&runs)[4]) {
+  constexpr int GROUP = X::MIN_GROUP;
   const u32 step = lane / 2;
   auto traded = [&](float a, float b, u32 lanes) {
     const bool keeps_b = lane & lanes;
@@ -82,52 +89,48 @@ INLINE void store_sums(Panel<true, GROUP>& panel, u32 column, u32 lane, const fl
   }
 }
 
-// A warp fills WARP_COLUMNS columns of a run of panels: with all of x at first, and then with what
-// the panels left out. x: [n, cols], taken to go on with zeros in both directions. With groups, a
-// batch of up to four columns also gets its low parts beside its high parts, in columns 4 to 7.
-template <bool IS_FIRST_PASS, bool HAS_GROUPS, int MIN_GROUP>
-INLINE void split_columns(Panel<HAS_GROUPS, MIN_GROUP>* panels, const float* x, u32 n, u32 cols,
-                          u32 chunk, u32 first_column) {
-  auto& panel = panels[first_column / 8];
-  constexpr u32 COLUMNS = Panel<HAS_GROUPS, MIN_GROUP>::WARP_COLUMNS;
-  const u32 lane = fresh_lane_index(), step = lane / COLUMNS;
-  const u32 in_x = first_column + lane % COLUMNS, column = in_x % 8;
+// A warp splits WARP_COLUMNS chunks: all of each at first, and then what the last pass left out.
+// `runs` are the lane's elements, those of step lane / WARP_COLUMNS. A panel of up to four columns
+// may be folded: their low parts then go beside their high parts, in columns 4 to 7.
+template <bool IS_FIRST_PASS, class X>
+INLINE void split_runs(X& panel, u32 column, u32 lane, Vector<float, 4> (&runs)[4],
+                       bool is_folded) {
+  constexpr u32 COLUMNS = X::WARP_COLUMNS;
+  const u32 step = lane / COLUMNS;
   float& scale = panel.scales()[column];
-  if (first_column >= n) {  // whatever else these columns hold stays in their own sums
-    if (step == 0) scale = 0;
-    return;
-  }
-
-  Vector<float, 4> runs[4] = {};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 first = chunk * panel.CHUNK + panel.first(step, i);
-    if (in_x < n && first < cols) runs[i] = load_vector<4>(x + u64(in_x) * cols + first);
-  }
 
   // The last pass took everything from 2^-14 up, after its scaling.
   const float limit = IS_FIRST_PASS ? 0 : -scale * from_biased_exponent(127 - 14 + panel.UNIT);
-  float largest = 0x1p-112f;  // keeps the scale and its inverse normal
+  float peaks[4], troughs[4];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     float& v = runs[i / 4].at[i % 4];
     if (!IS_FIRST_PASS && !(fabsf(v) < limit)) v = 0;
-    largest = fmaxf(largest, fabsf(v));
+    peaks[i / 4] = i % 4 ? fmaxf(peaks[i / 4], fabsf(v)) : fabsf(v);
+    troughs[i / 4] = i % 4 ? fminf(troughs[i / 4], fabsf(v)) : fabsf(v);
   }
+  float largest = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
+  largest = fmaxf(largest, 0x1p-112f);  // keeps the scale and its inverse normal
 #pragma unroll
   for (int lanes = COLUMNS; lanes < 32; lanes *= 2)
     largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, lanes));
   const int top = biased_exponent(largest);
+  const float factor = from_biased_exponent(2 * 127 + 14 - top);
 
   bool any_left_out = false;
+  if (fminf(fminf(troughs[0], troughs[1]), fminf(troughs[2], troughs[3])) * factor < 0x1p-14f) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      float& v = runs[i / 4].at[i % 4];
+      if (fabsf(v) * factor < 0x1p-14f) any_left_out |= v != 0, v = 0;
+    }
+    asm volatile("");  // keeps this a branch, which is seldom taken
+  }
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     float& v = runs[i / 4].at[i % 4];
-    const float scaled = __fmul_rn(v, from_biased_exponent(2 * 127 + 14 - top));
-    const bool is_small = fabsf(scaled) < 0x1p-14f;
-    any_left_out |= is_small && v != 0;
-    v = is_small ? 0 : scaled;
+    v = __fmul_rn(v, factor);
     sums[i / 4] = i % 4 ? sums[i / 4] + v : v;
   }
 #pragma unroll
@@ -136,13 +139,41 @@ INLINE void split_columns(Panel<HAS_GROUPS, MIN_GROUP>* panels, const float* x, 
 #pragma unroll
     for (int i = 0; i < 4; ++i) split_pair(runs[i].at + 2 * k, high.at[i], low.at[i]);
     panel.parts[HIGH][step].pairs[k][column] = high;
-    panel.parts[LOW][step].pairs[k][column] = low;
-    if (HAS_GROUPS && n <= 4) panel.parts[HIGH][step].pairs[k][column + 4] = low;
+    if (is_folded) panel.parts[HIGH][step].pairs[k][column + 4] = low;
+    else panel.parts[LOW][step].pairs[k][column] = low;
   }
-  if constexpr (MIN_GROUP > 0) store_sums(panel, column, lane, sums);
+  if constexpr (X::MIN_GROUP > 0) store_sums(panel, column, lane, sums);
 
   constexpr u32 COLUMN_LANES = ALL_LANES / ((1 << COLUMNS) - 1);
-  any_left_out = __ballot_sync(ALL_LANES, any_left_out) & COLUMN_LANES << column % COLUMNS;
+  any_left_out = __ballot_sync(ALL_LANES, any_left_out) & COLUMN_LANES << lane % COLUMNS;
   __syncwarp();  // all have read the old scale
   if (step == 0) scale = (any_left_out ? -1 : 1) * from_biased_exponent(top - 14 - panel.UNIT);
+}
+
+// x: [cols], taken to go on with zeros.
+template <class X>
+INLINE void load_runs(Vector<float, 4> (&runs)[4], const float* x, u32 cols, u32 chunk, u32 lane) {
+  const u32 first = chunk * X::CHUNK + X::first(lane / X::WARP_COLUMNS, 0);
+  x = settled(x + first);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int further = X::first(0, i);
+    runs[i] = first + further < cols ? load_vector<4>(x + further) : Vector<float, 4>{};
+  }
+}
+
+// A warp fills WARP_COLUMNS columns of a run of panels. x: [n, cols].
+template <bool IS_FIRST_PASS, bool HAS_GROUPS, int MIN_GROUP>
+INLINE void split_columns(Panel<HAS_GROUPS, MIN_GROUP>* panels, const float* x, u32 n, u32 cols,
+                          u32 chunk, u32 first_column, bool is_folded) {
+  using X = Panel<HAS_GROUPS, MIN_GROUP>;
+  X& panel = panels[first_column / 8];
+  const u32 lane = fresh_lane_index(), column = first_column + lane % X::WARP_COLUMNS;
+  if (first_column >= n) {  // whatever else these columns hold stays in their own sums
+    if (lane < X::WARP_COLUMNS) panel.scales()[column % 8] = 0;
+    return;
+  }
+  Vector<float, 4> runs[4];
+  load_runs<X>(runs, x + u64(column) * cols, column < n ? cols : 0, chunk, lane);
+  split_runs<IS_FIRST_PASS>(panel, column % 8, lane, runs, is_folded);
 }
