@@ -236,6 +236,7 @@ def rows():
     types = [(dtype, dtype) for dtype in (np.float32, np.float16, BF16)]
     for width, (own, other) in product(widths, [*types, (BF16, np.float32), (np.float32, BF16)]):
         yield Tensor((min(HUGE // width + 1, 1 << 25), width), own), other
+        yield Tensor((1, width), own), other
 
 
 def rmsnorm(kernel):
@@ -245,12 +246,15 @@ def rmsnorm(kernel):
 
 def softmax(kernel):
     for x, other in rows():
-        kernel(x, Tensor(x.shape, other), None)
+        y = Tensor(x.shape, other)
+        y.data.ptr = 1 << 40  # not in place
+        kernel(x, y, None)
 
 
 def heads():
     for width, dtype in product((2, 36, 72, 128), (np.float32, np.float16, BF16)):
         yield Tensor((1, HUGE // (32 * width), 32, width), dtype)
+        yield Tensor((1, 3, 1, width), dtype)
 
 
 def rope(kernel):

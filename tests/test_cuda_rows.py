@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from impls.gpus import GPUS
 
 from kernelgate.dtypes import BF16, F16, F32, cast, ulp
+from kernelgate.kernels.cuda.runtime.elementwise import vector_for
 from kernelgate.kernels.cuda.runtime.radix import radix
-from kernelgate.kernels.cuda.runtime.rows_plan import scratch_bytes, split_row
+from kernelgate.kernels.cuda.runtime.rows_plan import scratch_bytes, split_batch, split_row
 
 # A part of a warp; no vectors; a block; a cluster; two launches.
 WIDTHS = 24, 1001, 4096, 40_000, 600_000
@@ -24,21 +26,39 @@ VECTORS_IN_A_ROW = st.integers(0, 22).flatmap(lambda bits: st.integers(1 << bits
 def test_a_split_covers_its_row_within_the_limits(vectors, vector, held, most_held, cluster):
     width = vectors * vector
     split = split_row(width, vector, held, most_held, cluster)
-    share = split.share
 
-    assert split.blocks * split.lanes * share.held >= vectors
-    assert split.lanes % share.group == 0
-    assert split.block_threads % 32 == 0 and split.block_threads <= 1024
+    assert split.blocks * split.lanes * split.held >= vectors
+    assert split.lanes <= 1024 and (split.lanes % 32 == 0 or 32 % split.lanes == 0)
     if split.exchanges == ("NONE",):
-        assert split.blocks == 1 and 32 % split.lanes == 0
-    else:
-        assert share.group == 32 and split.block_threads == split.lanes
-    if split.exchanges == ("BLOCK",):
         assert split.blocks == 1
+    else:
+        assert split.lanes % 32 == 0
     if split.exchanges == ("CLUSTER",):
         assert 1 < split.blocks <= cluster
     if split.exchanges == ("PUBLISH", "COLLECT"):
         assert 12 * 3 * split.blocks <= scratch_bytes(3, width)
+
+
+@settings(max_examples=500)
+@given(VECTORS_IN_A_ROW, st.sampled_from([1, 4, 8]), st.integers(1, 200), st.booleans())
+def test_a_batch_keeps_the_order_of_a_rows_sums(vectors, vector, rows, is_in_place):
+    alone = split_row(vectors * vector, vector, 4, 16, 16)
+    split = split_batch(alone, rows, is_in_place, 132)
+
+    assert split.share("").split(", ")[:3] == alone.share("").split(", ")[:3]
+    assert split.lanes * split.rows in range(32, 1025, 32)
+    if split.rows > 1:
+        assert split.lanes.bit_count() == 1 and split.exchanges == ("NONE",)
+    if split.exchanges == ("REPEAT",):
+        assert not is_in_place and alone.blocks == 1 and split.blocks.bit_count() == 1
+    else:
+        assert (split.exchanges, split.blocks) == (alone.exchanges, alone.blocks)
+
+
+def test_a_larger_array_gets_wider_accesses():
+    sizes = 14336, 64 * 14336, 8192 * 14336
+    assert [vector_for(size, 2, GPUS[90]) for size in sizes] == [2, 4, 8]
+    assert [vector_for(size, 4, GPUS[90]) for size in sizes] == [2, 4, 4]
 
 
 @given(st.integers(1, 2**32 - 1), st.data())

@@ -8,8 +8,7 @@ import numpy as np
 
 import kernelgate
 
-from ..runtime.elementwise import grid_and_block
-from ..runtime.gpu import ceil_div
+from ..runtime.elementwise import THREADS, grid_for, vector_for
 from ..runtime.launch import gpu, launch
 from ..runtime.type_names import TYPE_NAMES
 
@@ -31,8 +30,8 @@ def glu(
 ) -> None:
     if not y.size:
         return
-    vector = 16 // y.itemsize
-    name = f"glu<{TYPE_NAMES[y.dtype.name]}, {vector}, Gate::{kind}>"
+    vector, is_plain = vector_for(y.size, y.itemsize, gpu()), (limit, alpha, beta) == (None, 1, 0)
+    name = f"glu<{TYPE_NAMES[y.dtype.name]}, {vector}, Gate::{kind}, {int(is_plain)}>"
     settings = np.void(struct.pack("3f", *glu_settings(limit, alpha, beta)))
-    grid, threads = grid_and_block(ceil_div(y.size, vector), gpu())
-    launch("moe/glu.cu", name, grid, threads, gate, up, y, np.int64(y.size), settings)
+    grid = grid_for(y.size, vector)
+    launch("moe/glu.cu", name, grid, THREADS, gate, up, y, np.int64(y.size), settings)

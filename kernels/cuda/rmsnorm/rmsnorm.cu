@@ -1,29 +1,24 @@
-// compile-check: rmsnorm<BFloat16, BFloat16, BFloat16, 8, 4, 32, Exchange::BLOCK>
-// compile-check: rmsnorm<Half, Half, Half, 1, 16, 32, Exchange::COLLECT>
-// compile-check: rmsnorm<float, float, float, 4, 2, 4, Exchange::NONE>
-// compile-check: rmsnorm<BFloat16, float, float, 4, 4, 32, Exchange::BLOCK>
+// compile-check: rmsnorm<BFloat16, BFloat16, BFloat16, 0, Share<8, 4, 128, 1, Exchange::REPEAT>>
+// compile-check: rmsnorm<Half, Half, Half, 1, Share<1, 16, 256, 1, Exchange::COLLECT>>
+// compile-check: rmsnorm<float, float, float, 0, Share<4, 2, 4, 32, Exchange::NONE>>
+// compile-check: rmsnorm<BFloat16, float, float, 1, Share<4, 1, 128, 2, Exchange::NONE>>
 #include "../include/rows.cuh"
 
-// V, N and G are Share's. The two residuals may be null; if not, the rounded sum is normalised.
-// A thread writes only elements that it has read, so outputs may take their inputs' place.
-template <class T, class W, class Y, int V, int N, int G, Exchange EXCHANGE>
-__global__ void __launch_bounds__(1024)
-    rmsnorm(Split split, float* scratch, Rows<T> x, Rows<T> residual, Rows<W> weight, Rows<Y> y,
-            Rows<T> residual_out, float eps, float weight_offset) {
-  const Share<V, N, G, EXCHANGE> share(split);
-  Packed<T, V> values[N] = {};
+// If it ADDS the residual, the rounded sum is normalised. If not, the two residuals are null.
+template <class T, class W, class Y, bool ADDS, class Share>
+__global__ void __launch_bounds__(Share::MOST_THREADS)
+    rmsnorm(Split split, float eps, float weight_offset, Rows<T> x, W* weight,
+            Rows<T> residual, Rows<Y> y, Rows<T> residual_out, float* scratch) {
+  constexpr int V = Share::V, N = Share::N;
+  const Share share{split};
+  Packed<T, V> values[N] = {}, addends[N] = {};
   Packed<W, V> weights[N] = {};
-  auto* own_x = share.first_in(x);
-  auto* own_weight = share.first_in(weight);
+  share.load(values, x);
+  if constexpr (ADDS) share.load(addends, residual);
+  share.load_for_output(weights, {weight});
   auto* own_y = share.first_in(y);
-  if (share.row == 0) share.prefetch(own_weight);  // a layer's weights are seldom in the cache
-  begin_rows<EXCHANGE, float>();
-
-  share.load(values, own_x);
-  share.load(weights, own_weight);
-  if (residual.data) {
-    Packed<T, V> addends[N] = {};
-    share.load(addends, share.first_in(residual));
+  share.template end_loads<float>();
+  if constexpr (ADDS) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Vector<float, V> sum = unpack(values[i]);
@@ -31,12 +26,11 @@ __global__ void __launch_bounds__(1024)
       for (int j = 0; j < V; ++j) sum.at[j] += unpack(addends[i]).at[j];
       values[i] = pack<T>(sum);
     }
-    if constexpr (EXCHANGE != Exchange::PUBLISH)
-      share.store(share.first_in(residual_out), [&](int i) { return values[i]; });
+    if (Share::WRITES) share.store(share.first_in(residual_out), [&](int i) { return values[i]; });
   }
 
-  const float rstd = reciprocal_rms<EXCHANGE>(values, share.lanes, split, scratch, eps);
-  if (EXCHANGE == Exchange::PUBLISH) return;
+  const float rstd = share.reciprocal_rms(values, eps, scratch);
+  if (!Share::WRITES) return;
 
   share.store(own_y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);

@@ -4,7 +4,7 @@ import cupy
 
 import kernelgate
 
-from ..runtime.rows import launch_rows, rows_scratch_bytes
+from ..runtime.rows import launch_rows, rows_scratch_bytes, types_of
 
 
 @kernelgate.kernel(
@@ -29,5 +29,6 @@ def rmsnorm(
     weight_dtype: str | None = None,  # the tensors carry their types
     out_dtype: str | None = None,
 ) -> None:
-    tensors, typed = (x, residual, weight, y, residual_out), (x, weight, y)
-    launch_rows("rmsnorm/rmsnorm.cu", "rmsnorm", scratch, tensors, typed, (eps, weight_offset))
+    name = f"rmsnorm<{types_of(x, weight, y)}, {int(residual is not None)}, {{}}>"
+    inputs, outputs = (x, weight, residual), (y, residual_out)
+    launch_rows("rmsnorm/rmsnorm.cu", name, (eps, weight_offset), inputs, outputs, scratch)

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 from itertools import chain
+from operator import mul
 from typing import Any
 
 import cupy
@@ -19,9 +20,19 @@ from ..runtime.type_names import TYPE_NAMES
 
 _THREADS = 128
 _VECTOR_BYTES = 16
-_THREADS_WANTED = 512  # on each multiprocessor
+_MOST_HEADS = 2
+_FEW_THREADS, _MANY_THREADS = 512, 1024  # on each multiprocessor
 _STRIDED = "q", "k", "q_out", "k_out"
 _IN_PLACE = {"q_out": "q", "k_out": "k"}
+
+
+def _widest(pairs: int, heads: int, itemsize: int) -> int:
+    """The pairs that a thread should take from each of its `heads`, in a call of so many pairs.
+    A short call ends sooner in small shares, and a long one needs few blocks."""
+    each = pairs / (heads * gpu().multiprocessors)
+    if each <= 2 * _FEW_THREADS:
+        return 2
+    return 4 if heads > 1 or each <= 4 * _MANY_THREADS else _VECTOR_BYTES // itemsize
 
 
 def _launch(
@@ -35,22 +46,27 @@ def _launch(
         raise kernelgate.Unsupported("heads of odd width")
     strides = [[x.strides[layout.index(axis)] // x.itemsize for axis in "BSN"] for x in tensors]
     starts = [x.data.ptr // x.itemsize for x in tensors]
-    widest = _VECTOR_BYTES // q.itemsize
-    if op == "rope" and q.size + k.size < 2 * widest * _THREADS_WANTED * gpu().multiprocessors:
-        widest //= 2  # few tokens finish sooner if each thread has fewer sines to take
+    all_pairs, heads = (q.size + k.size) // 2, math.gcd(_MOST_HEADS, q_heads, k_heads)
+    widest = _widest(all_pairs, heads, q.itemsize)
     vector = math.gcd(widest, width // 2, pairs, *starts, *chain(*strides))
-    grid = ceil_div((q.size + k.size) // (2 * vector), _THREADS)
-    if grid * _THREADS > 2**32:
+    threads = all_pairs // (vector * heads)
+    if threads > 2**32 - _THREADS:
         raise kernelgate.Unsupported("more than 2^32 threads")
 
-    counts = width // (2 * vector), q_heads + k_heads, tokens
-    rotation = b"".join(radix(count).tobytes() for count in counts) + struct.pack(
-        "16q5I4x",
-        *chain(*((x.data.ptr, *steps) for x, steps in zip(tensors, strides, strict=True))),
-        *(sequences, q_heads, width, pairs, mode == "interleaved"),
+    extents = sequences, tokens, max(q_heads, k_heads)
+    farthest = max(sum(map(mul, extents, map(abs, steps))) for steps in strides) + width
+    index, side = ("int", "2Q6i") if farthest < 2**31 else ("i64", "2Q6q")
+    counts = width // (2 * vector), (q_heads + k_heads) // heads, tokens
+    rotation = struct.pack("4I", threads, q_heads // heads, width, pairs)
+    rotation += b"".join(radix(count).tobytes() for count in counts)
+    sides = b"".join(
+        struct.pack(side, tensors[i].data.ptr, tensors[out].data.ptr, *strides[i], *strides[out])
+        for i, out in ((0, 2), (1, 3))
     )
-    name = f"{op}<{TYPE_NAMES[q.dtype.name]}, {vector}>"
-    launch("rope/rope.cu", name, grid, _THREADS, np.void(rotation), *angles)
+    modes = f"{int(mode == 'interleaved')}, {int(rotary_dim < width)}"
+    name = f"{op}<{TYPE_NAMES[q.dtype.name]}, {index}, {vector}, {heads}, {modes}>"
+    arguments = np.void(rotation), *angles, np.void(sides)
+    launch("rope/rope.cu", name, ceil_div(threads, _THREADS), _THREADS, *arguments)
 
 
 @cupy.memoize(for_each_device=True)  # type: ignore[untyped-decorator]

@@ -93,7 +93,8 @@ def launch(
     cluster: tuple[int, int, int] | None = None,
     overlap: bool = False,
 ) -> None:
-    """Launch `name`, a C++ expression such as "rope<Half, 4>", from `file`, such as "rope/rope.cu".
+    """Launch `name`, a C++ expression such as "delta_gates<Half>", from `file`, such as
+    "steps/steps.cu".
 
     Arrays and None become pointers, int an int, float a float, and NumPy scalars keep their type.
     cluster: blocks to a cluster; needs sm_90.

@@ -1,5 +1,6 @@
 """Launches the kernels that are built on rows.cuh. rows_plan.py splits a row among threads."""
 
+import struct
 from collections.abc import Sequence
 
 import cupy
@@ -7,7 +8,7 @@ import numpy as np
 
 from .gpu import ceil_div
 from .launch import gpu, launch
-from .rows_plan import largest_cluster, scratch_bytes, split_row
+from .rows_plan import largest_cluster, scratch_bytes, split_batch, split_row
 from .type_names import TYPE_NAMES
 
 _VECTOR_BYTES = 16
@@ -27,36 +28,41 @@ def _vector(tensors: Sequence[cupy.ndarray]) -> int:
 
 
 def _rows(tensor: cupy.ndarray | None) -> np.void:
+    """A parameter that is a pointer, as for a weight, takes just the first field."""
     fields = (0, 0) if tensor is None else (tensor.data.ptr, _pitch(tensor))
-    return np.void(np.array(fields, np.int64).tobytes())
+    return np.void(struct.pack("2q", *fields))
 
 
 def rows_scratch_bytes(x: cupy.ndarray) -> int:
     return scratch_bytes(*x.shape)
 
 
+def types_of(*tensors: cupy.ndarray) -> str:
+    return ", ".join(TYPE_NAMES[tensor.dtype.name] for tensor in tensors)
+
+
 def launch_rows(
     file: str,
-    op: str,
-    scratch: cupy.ndarray,
-    tensors: Sequence[cupy.ndarray | None],
-    typed: Sequence[cupy.ndarray],
+    kernel: str,
     parameters: Sequence[float],
+    inputs: Sequence[cupy.ndarray | None],
+    outputs: Sequence[cupy.ndarray | None],
+    scratch: cupy.ndarray,
     held: int = 4,
     most_held: int = 16,
 ) -> None:
-    """tensors: the kernel's, x first. typed: those whose types are its template arguments.
-    held and most_held are split_row's."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    rows, width = present[0].shape
-    split = split_row(width, _vector(present), held, most_held, largest_cluster(gpu()))
-    share, threads = split.share, split.block_threads
-    grid = ceil_div(rows, threads // split.lanes), split.blocks
-    layout = np.void(np.array([rows, width, split.lanes], np.uint32).tobytes())
-    arguments = layout, scratch, *map(_rows, tensors), *map(float, parameters)
-    types = ", ".join(TYPE_NAMES[tensor.dtype.name] for tensor in typed)
+    """kernel: its name and template arguments, with {} for the Share.
+    inputs: x first. held and most_held are split_row's."""
+    read, written = ([t for t in tensors if t is not None] for tensors in (inputs, outputs))
+    (rows, width), device = read[0].shape, gpu()
+    is_in_place = not {t.data.ptr for t in read}.isdisjoint(t.data.ptr for t in written)
+    split = split_row(width, _vector(read + written), held, most_held, largest_cluster(device))
+    split = split_batch(split, rows, is_in_place, device.multiprocessors)
+    grid, threads = (ceil_div(rows, split.rows), split.blocks), split.lanes * split.rows
+    layout = np.void(struct.pack("4I", rows, width, split.lanes, split.blocks))
+    arguments = layout, *map(float, parameters), *map(_rows, (*inputs, *outputs)), scratch
     for exchange in split.exchanges:
-        name = f"{op}<{types}, {share.vector}, {share.held}, {share.group}, Exchange::{exchange}>"
+        name = kernel.format(split.share(exchange))
         cluster = (1, split.blocks, 1) if exchange == "CLUSTER" else None
         is_second = exchange == "COLLECT"
         launch(file, name, grid, threads, *arguments, cluster=cluster, overlap=is_second)

@@ -1,10 +1,9 @@
-"""How the norms and softmax split a row among threads, in the terms of rows.cuh."""
+"""How the norms and softmax split their rows among threads, in the terms of rows.cuh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import ceil
 
-from .gpu import Gpu
+from .gpu import Gpu, ceil_div
 
 _PORTABLE_CLUSTER = 8
 _WARP = 32
@@ -12,28 +11,26 @@ _SMALL_BLOCK = 128
 _MEDIUM_BLOCK = 256
 _LARGEST_BLOCK = 1024
 _MEDIUM_ROW = 1024  # vectors
-
-
-@dataclass(frozen=True)
-class Share:
-    vector: int  # elements in one access
-    held: int  # vectors that one thread holds
-    group: int = _WARP  # threads that take a stretch of the row in turns
-
-    def threads(self, width: int) -> int:
-        return self.group * ceil(width / (self.vector * self.held * self.group))
+_WIDE_ELEMENTS = 16
+_MOST_REPEATS = 4
 
 
 @dataclass(frozen=True)
 class Split:
-    share: Share
-    exchanges: tuple[str, ...]  # one for each launch
+    vector: int  # elements in one access
+    held: int  # vectors that one thread holds
     lanes: int  # a row's threads in one block
-    blocks: int = 1  # a row's blocks
+    exchanges: tuple[str, ...] = ("NONE",)  # one for each launch
+    blocks: int = 1  # of a row
+    rows: int = 1  # of a block
 
-    @property
-    def block_threads(self) -> int:
-        return _SMALL_BLOCK if self.lanes <= _WARP else self.lanes
+    def share(self, exchange: str) -> str:
+        counts = f"{self.vector}, {self.held}, {_power_of_two(self.lanes)}, {self.rows}"
+        return f"Share<{counts}, Exchange::{exchange}>"
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def largest_cluster(gpu: Gpu) -> int:
@@ -45,30 +42,60 @@ def largest_cluster(gpu: Gpu) -> int:
 
 @lru_cache(maxsize=256)
 def split_row(width: int, vector: int, held: int, most_held: int, most_blocks: int) -> Split:
-    """held: the vectors that a thread should hold of a row that one block takes.
-    most_held: the elements that it should hold of a longer row.
-    most_blocks: in a cluster."""
-    narrow = Share(1, 8, 8) if vector == 1 else Share(vector, 2, 4)
-    if (threads := narrow.threads(width)) <= _WARP:
-        return Split(narrow, ("NONE",), 1 << (threads - 1).bit_length())
+    """What decides the order of a row's sums, and so must not depend on the batch.
 
-    medium = Share(1, 16) if vector == 1 else Share(vector, held)
-    if (threads := medium.threads(width)) <= max(_MEDIUM_BLOCK, _MEDIUM_ROW // medium.held):
-        return Split(medium, ("NONE" if threads == _WARP else "BLOCK",), threads)
+    held: the most vectors that a thread should hold of a row that one block takes.
+    most_held: the most elements that it should hold of a longer row.
+    most_blocks: in a cluster.
+    """
+    vectors = width // vector
 
-    wide = Share(vector, max(medium.held, most_held // vector))
-    threads = wide.threads(width)
+    def threads(each: int) -> int:
+        return _WARP * ceil_div(vectors, each * _WARP)
+
+    narrow = 8 if vector == 1 else 2
+    if vectors <= narrow * _WARP:
+        return Split(vector, narrow, max(_power_of_two(ceil_div(vectors, narrow)), 4))
+
+    # Up to a warp for each of a multiprocessor's four schedulers, more warps finish a row sooner.
+    # Three warps of one vector each would keep too few bytes in flight for many rows.
+    fewest = 2 if vectors <= 3 * _WARP else _power_of_two(ceil_div(vectors, _SMALL_BLOCK))
+    medium = 16 if vector == 1 else min(fewest, held)
+    if threads(medium) <= max(_MEDIUM_BLOCK, _MEDIUM_ROW // medium):
+        return Split(vector, medium, threads(medium))
+
+    wide = max(medium, _WIDE_ELEMENTS // vector)
+    if threads(wide) > most_blocks * _LARGEST_BLOCK // 2:  # so that two fit a multiprocessor
+        wide = max(medium, most_held // vector)
     exchanges: tuple[str, ...]
-    if threads > most_blocks * _LARGEST_BLOCK:
-        blocks, exchanges = ceil(threads / _MEDIUM_BLOCK), ("PUBLISH", "COLLECT")
+    if threads(wide) > most_blocks * _LARGEST_BLOCK:
+        blocks, exchanges = ceil_div(threads(wide), _MEDIUM_BLOCK), ("PUBLISH", "COLLECT")
     elif most_blocks == 1:
-        blocks, exchanges = 1, ("BLOCK",)
+        blocks, exchanges = 1, ("NONE",)
     else:
         # Small blocks spread a lone row over more multiprocessors. But many rows run slower in
         # clusters past the portable size, unless the blocks would otherwise be large.
-        most = most_blocks if threads > _PORTABLE_CLUSTER * _MEDIUM_BLOCK else _PORTABLE_CLUSTER
-        blocks, exchanges = min(ceil(threads / _SMALL_BLOCK), most), ("CLUSTER",)
-    return Split(wide, exchanges, _WARP * ceil(threads / (_WARP * blocks)), blocks)
+        is_long = threads(wide) > _PORTABLE_CLUSTER * _MEDIUM_BLOCK
+        most = most_blocks if is_long else _PORTABLE_CLUSTER
+        blocks, exchanges = min(ceil_div(threads(wide), _SMALL_BLOCK), most), ("CLUSTER",)
+    return Split(vector, wide, threads(wide * blocks), exchanges, blocks)
+
+
+@lru_cache(maxsize=1024)
+def split_batch(split: Split, rows: int, is_in_place: bool, multiprocessors: int) -> Split:
+    """Fits the blocks to the number of rows, which changes no bit of the results."""
+    if split.blocks > 1:
+        return split
+    if split.lanes <= _WARP:
+        return replace(split, rows=_SMALL_BLOCK // split.lanes)
+    # A GPU starts only about one block a nanosecond, which many short rows would wait for.
+    if split.held * split.lanes <= _SMALL_BLOCK and 2 * rows > multiprocessors:
+        return replace(split, rows=2)
+    # A lone row waits for one multiprocessor's path to memory. Several can share the weights and y.
+    repeats = min(multiprocessors // (2 * rows), _MOST_REPEATS)
+    if repeats > 1 and split.held > 1 and not is_in_place:
+        return replace(split, exchanges=("REPEAT",), blocks=1 << repeats.bit_length() - 1)
+    return split
 
 
 def scratch_bytes(rows: int, width: int) -> int:

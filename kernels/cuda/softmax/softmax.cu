@@ -1,7 +1,7 @@
-// compile-check: softmax<float, float, 4, 8, 32, Exchange::PUBLISH>
-// compile-check: softmax<Half, Half, 8, 2, 4, Exchange::NONE>
-// compile-check: softmax<BFloat16, BFloat16, 1, 32, 32, Exchange::COLLECT>
-// compile-check: softmax<BFloat16, float, 4, 4, 32, Exchange::BLOCK>
+// compile-check: softmax<float, float, Share<4, 8, 256, 1, Exchange::PUBLISH>>
+// compile-check: softmax<Half, Half, Share<8, 2, 4, 32, Exchange::NONE>>
+// compile-check: softmax<BFloat16, BFloat16, Share<1, 32, 256, 1, Exchange::COLLECT>>
+// compile-check: softmax<BFloat16, float, Share<4, 4, 256, 1, Exchange::REPEAT>>
 #include "../include/rows.cuh"
 
 // The largest of some logits, and the sum of their exponentials relative to it.
@@ -9,13 +9,14 @@ struct alignas(8) Mass {
   float peak, sum;
 };
 
-// V, N and G are Share's. Each warp exponentiates against its own peak and rescales when it stores,
-// so a row needs one exchange, and one exponential an element.
+// Each warp exponentiates against its own peak and rescales when it stores, so a row needs one
+// exchange, and one exponential an element.
 // The cap on registers lets more clusters run at once, which hides their waits for each other.
-template <class T, class Y, int V, int N, int G, Exchange EXCHANGE>
+template <class T, class Y, class Share>
 __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
-    softmax(Split split, Mass* scratch, Rows<T> x, Rows<Y> y, float scale) {
-  const Share<V, N, G, EXCHANGE> share(split);
+    softmax(Split split, float scale, Rows<T> x, Rows<Y> y, Mass* scratch) {
+  constexpr int V = Share::V, N = Share::N;
+  const Share share{split};
   auto relative = [factor = scale * LOG2_E](float logit, float peak) {
     return fast_exp2((logit - peak) * factor);
   };
@@ -23,34 +24,38 @@ __global__ void __maxnreg__(TARGET_ARCH >= 90 ? 48 : 64)
   for (float& mask : masks.at) mask = __uint_as_float(0xff800000);  // -inf
   Packed<T, V> logits[N];
   for (auto& vector : logits) vector = pack<T>(masks);
-  auto* own_x = share.first_in(x);
+  share.load(logits, x);
   auto* own_y = share.first_in(y);
-  begin_rows<EXCHANGE, Mass>();
-
-  share.load(logits, own_x);
+  share.template end_loads<Mass>();
 
   float peak = LOWEST;  // not -inf, or a stretch of masks would compute -inf - -inf
 #pragma unroll
-  for (int i = 0; i < N; ++i)
-    for (float logit : unpack(logits[i]).at) peak = fmaxf(peak, logit);
-  peak = max_lanes(peak, share.lanes);
+  for (int i = 0; i < N; ++i) {
+    const Vector<float, V> own = unpack(logits[i]);
+    float of_vector = own.at[0];
+#pragma unroll
+    for (int j = 1; j < V; ++j) of_vector = fmaxf(of_vector, own.at[j]);
+    peak = fmaxf(peak, of_vector);
+  }
+  peak = max_lanes(peak, Share::GROUP);
 
   Vector<float, V> terms[N];
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     terms[i] = unpack(logits[i]);
-    for (float& term : terms[i].at) sum += term = relative(term, peak);
+    for (float& term : terms[i].at) term = relative(term, peak);
+    sum += pairwise_sum<V>(terms[i].at);
   }
 
-  Mass row = {peak, sum_lanes(sum, share.lanes)};
+  Mass row = {peak, sum_lanes(sum, Share::GROUP)};
   auto merge = [=](Mass part, int lanes) {
     if (part.sum == 0) part.peak = LOWEST;  // Mass{} stands for no logits
     float top = max_lanes(part.peak, 32);  // quicker, and every group has the same parts
     return Mass{top, sum_lanes(part.sum * relative(part.peak, top), lanes)};
   };
-  row = reduce_row<EXCHANGE>(row, split, scratch, merge);
-  if (EXCHANGE == Exchange::PUBLISH) return;
+  row = share.across_blocks(share.across_warps(row, merge), scratch, merge);
+  if (!Share::WRITES) return;
 
   float factor = __fdividef(relative(peak, row.peak), row.sum);
   share.store(own_y, [&](int i) {

@@ -4,7 +4,7 @@ import cupy
 
 import kernelgate
 
-from ..runtime.rows import launch_rows, rows_scratch_bytes
+from ..runtime.rows import launch_rows, rows_scratch_bytes, types_of
 
 
 @kernelgate.kernel(
@@ -24,5 +24,6 @@ def softmax(
     scale: float = 1.0,
     out_dtype: str | None = None,  # y carries its type
 ) -> None:
+    name = f"softmax<{types_of(x, y)}, {{}}>"
     # Twice what a norm holds, whose elements have weights.
-    launch_rows("softmax/softmax.cu", "softmax", scratch, (x, y), (x, y), (scale,), most_held=32)
+    launch_rows("softmax/softmax.cu", name, [scale], [x], [y], scratch, most_held=32)

@@ -1,7 +1,7 @@
-// layer_norm and gated_rmsnorm. V, N and G are Share's.
-// compile-check: layer_norm<BFloat16, 8, 2, 32, Exchange::BLOCK>
-// compile-check: layer_norm<float, 1, 16, 32, Exchange::COLLECT>
-// compile-check: gated_rmsnorm<Half, 8, 2, 4, Exchange::NONE>
+// layer_norm and gated_rmsnorm.
+// compile-check: layer_norm<BFloat16, Share<8, 4, 128, 1, Exchange::NONE>>
+// compile-check: layer_norm<float, Share<1, 16, 256, 1, Exchange::COLLECT>>
+// compile-check: gated_rmsnorm<Half, Share<8, 2, 4, 32, Exchange::NONE>>
 #include "../include/rows.cuh"
 #include "../moe/glu.cuh"
 
@@ -17,31 +17,29 @@ INLINE Moments merged(Moments part, int lanes) {
   return {count, mean, sum_lanes(part.squares + part.count * distance * distance, lanes)};
 }
 
-// bias may be null.
-template <class T, int V, int N, int G, Exchange EXCHANGE>
-__global__ void __launch_bounds__(1024)
-    layer_norm(Split split, Moments* scratch, Rows<T> x, Rows<T> weight, Rows<T> bias, Rows<T> y,
-               float eps) {
-  const Share<V, N, G, EXCHANGE> share(split);
+// bias may be null. A block adds twice, which is quicker than merging its threads' Moments.
+template <class T, class Share>
+__global__ void __launch_bounds__(Share::MOST_THREADS)
+    layer_norm(Split split, float eps, Rows<T> x, T* weight, T* bias, Rows<T> y, Moments* scratch) {
+  constexpr int V = Share::V, N = Share::N;
+  const Share share{split};
   Packed<T, V> values[N] = {}, weights[N] = {}, biases[N] = {};
-  auto *own_x = share.first_in(x), *own_weight = share.first_in(weight), *own_y = share.first_in(y);
-  Moments own = {};
-#pragma unroll
-  for (int i = 0; i < N; ++i) own.count += share.has(i) ? V : 0;
-  begin_rows<EXCHANGE, Moments>();
+  share.load(values, x);
+  share.load_for_output(weights, {weight});
+  if (bias) share.load_for_output(biases, {bias});
+  auto* own_y = share.first_in(y);
+  share.template end_loads<Moments>();
 
-  share.load(values, own_x);
-  share.load(weights, own_weight);
-  if (bias.data) share.load(biases, share.first_in(bias));
-  own.mean = sum_of(values, [](int, float v) { return v; }) * fast_reciprocal(fmaxf(own.count, 1));
-  own.squares = sum_of(values, [&](int i, float v) {
-    const float distance = v - (share.has(i) ? own.mean : 0);
+  const float count = share.block_width(), per_count = fast_reciprocal(fmaxf(count, 1));
+  const float mean = share.block_sum(values, [](int, float value) { return value; }) * per_count;
+  const float squares = share.template block_sum<1>(values, [&](int i, float value) {
+    const float distance = value - (share.has(i) ? mean : 0);
     return distance * distance;
   });
-  const Moments row = reduce_row<EXCHANGE>(merged(own, share.lanes), split, scratch, merged);
-  if (EXCHANGE == Exchange::PUBLISH) return;
+  const Moments row = share.across_blocks(Moments{count, mean, squares}, scratch, merged);
+  if (!Share::WRITES) return;
 
-  const float rstd = rsqrtf(row.squares * fast_reciprocal(row.count) + eps);
+  const float rstd = rsqrtf(row.squares * fast_reciprocal(fmaxf(row.count, 1)) + eps);
   share.store(own_y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);
 #pragma unroll
@@ -52,21 +50,20 @@ __global__ void __launch_bounds__(1024)
   });
 }
 
-template <class T, int V, int N, int G, Exchange EXCHANGE>
-__global__ void __launch_bounds__(1024)
-    gated_rmsnorm(Split split, float* scratch, Rows<T> x, Rows<T> gate, Rows<T> weight, Rows<T> y,
-                  float eps) {
-  const Share<V, N, G, EXCHANGE> share(split);
+template <class T, class Share>
+__global__ void __launch_bounds__(Share::MOST_THREADS)
+    gated_rmsnorm(Split split, float eps, Rows<T> x, T* weight, Rows<T> gate, Rows<T> y,
+                  float* scratch) {
+  constexpr int V = Share::V, N = Share::N;
+  const Share share{split};
   Packed<T, V> values[N] = {}, gates[N] = {}, weights[N] = {};
-  auto *own_x = share.first_in(x), *own_gate = share.first_in(gate);
-  auto *own_weight = share.first_in(weight), *own_y = share.first_in(y);
-  begin_rows<EXCHANGE, float>();
-
-  share.load(values, own_x);
-  share.load(gates, own_gate);
-  share.load(weights, own_weight);
-  const float rstd = reciprocal_rms<EXCHANGE>(values, share.lanes, split, scratch, eps);
-  if (EXCHANGE == Exchange::PUBLISH) return;
+  share.load(values, x);
+  share.load_for_output(gates, gate);
+  share.load_for_output(weights, {weight});
+  auto* own_y = share.first_in(y);
+  share.template end_loads<float>();
+  const float rstd = share.reciprocal_rms(values, eps, scratch);
+  if (!Share::WRITES) return;
 
   share.store(own_y, [&](int i) {
     Vector<float, V> out = unpack(values[i]);

@@ -7,13 +7,11 @@
 
 enum class Step { sigmoid_gate, row_gate, gelu, gelu_tanh, relu2, cap_logits, multiply };
 
-INLINE i64 thread_in_grid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
 // x and y: [size], in rows of n. Only the gates have a `gate`, and only the last two a `factor`.
 // For row_gate, V divides n.
 template <class T, int V, Step STEP>
-__global__ void __launch_bounds__(256)
-    each(const T* x, const T* gate, T* y, i64 size, int n, float factor) {
+__global__ void __launch_bounds__(FLAT_THREADS)
+    each(const T* x, const T* gate, T* y, u64 size, int n, float factor) {
   constexpr bool IS_PRECISE = sizeof(T) == 4;
   const i64 row = STEP == Step::row_gate ? thread_in_grid() / (n / V) : 0;
   map_elements<V>(x, STEP == Step::sigmoid_gate ? gate : x, y, size, [&](float v, float other) {
@@ -32,7 +30,6 @@ __global__ void delta_gates(const T* a, const T* b, const float* a_log, const fl
                             float* g, float* beta, i64 size, int n) {
   const i64 i = thread_in_grid();
   let_next_kernel_start();
-  wait_for_previous_kernel();
   if (i >= size) return;
   const float z = to_float(a[i]) + dt_bias[i % n];
   g[i] = -expf(a_log[i % n]) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
