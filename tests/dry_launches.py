@@ -54,6 +54,8 @@ def record(file, name, grid, threads, *arguments, shared_bytes=0, cluster=None, 
     assert min(x, y, z, threads) > 0 and z < 1 << 16 and threads % 32 == 0, (name, grid, threads)
     assert not cluster or x % cluster[0] == y % cluster[1] == 0, (name, grid, cluster)
     assert all(-(2**31) <= value < 2**31 for value in arguments if type(value) is int), name
+    kinds = type(None), Tensor, bytes, int, float, np.number, MagicMock
+    assert all(isinstance(value, kinds) for value in arguments), name
     asked = {"x": x, "y": y, "threads": threads, "shared_bytes": shared_bytes}
     demand = DEMANDS[file][name]
     for resource, amount in (asked | {"cluster": math.prod(cluster or [1])}).items():

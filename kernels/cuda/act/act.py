@@ -77,19 +77,19 @@ def act(
     schedule = *tiles, plan.whole_tiles, plan.split_tiles, plan.share
     sizes = len(x), plan.tokens.bit_length() - 1
     shrink = 32 / (1 << (x.shape[1] - 1).bit_length())  # a product is under 448 * 4
-    layer = np.void(struct.pack("6i7P2if0P", *schedule, *pointers, *sizes, shrink))
+    layer = struct.pack("6i7P2if0P", *schedule, *pointers, *sizes, shrink)
     multiply = _multiply_on_hopper if gpu().arch == 90 else _multiply_portably
     multiply(layer, plan, trellis, *shared_memory(plan, gpu(), width))
     if plan.slots:
         _finish(layer, plan, min(len(x), plan.tokens))
 
 
-def _multiply_portably(layer: np.void, plan: Plan, trellis: str, stages: int, shared: int) -> None:
+def _multiply_portably(layer: bytes, plan: Plan, trellis: str, stages: int, shared: int) -> None:
     name = f"product<{trellis}, {plan.tokens}, {stages}>"
     launch("act/portable.cu", name, plan.workers, 256, layer, shared_bytes=shared, overlap=True)
 
 
-def _multiply_on_hopper(layer: np.void, plan: Plan, trellis: str, stages: int, shared: int) -> None:
+def _multiply_on_hopper(layer: bytes, plan: Plan, trellis: str, stages: int, shared: int) -> None:
     weights = "Decoded" if plan.is_decoded else f"Coded<{trellis}>"
     launch(
         "act/hopper.cu",
@@ -104,7 +104,7 @@ def _multiply_on_hopper(layer: np.void, plan: Plan, trellis: str, stages: int, s
     )
 
 
-def _finish(layer: np.void, plan: Plan, tokens: int) -> None:
+def _finish(layer: bytes, plan: Plan, tokens: int) -> None:
     blocks = plan.split_tiles
     rows_a_warp, parts = (1, 8) if blocks * tokens <= 16 * gpu().multiprocessors else (4, 3)
     warps = min(ceil_div(tokens, rows_a_warp), 8)

@@ -3,7 +3,6 @@
 import struct
 
 import cupy
-import numpy as np
 
 import kernelgate
 
@@ -41,7 +40,7 @@ def rotate(
     pointers = (array.data.ptr for array in arrays)
     rotation = struct.pack("5P3i0P", *pointers, rows, chunks, tile_tokens.bit_length() - 1)
     early_bytes = code.nbytes if code is not None and code.nbytes <= _SMALL_CODE_BYTES else 0
-    arguments = [np.void(rotation), code, early_bytes]
+    arguments = [rotation, code, early_bytes]
 
     # A warp takes four chunks a pass, and holding more passes leaves registers for fewer warps.
     parts = 1 if decoding else _parts(rows, chunks)

@@ -9,7 +9,7 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _THREADS = 128
 
@@ -26,7 +26,7 @@ def kv_append(
 ) -> None:
     widths = math.prod(k.shape[1:]), math.prod(v.shape[1:])
     vector = 1 if math.gcd(*widths) * k.itemsize % 16 else 16 // k.itemsize
-    vectors, dtype = max(widths) // vector, TYPE_NAMES[k.dtype.name]
+    vectors, dtype = max(widths) // vector, type_name(k.dtype)
     tokens = 1 if vectors > _THREADS // 2 else 8  # of a block
     name = f"append<{dtype}, {dtype if k_scale is None else 'u8'}, {vector}, {tokens}>"
     grid = ceil_div(len(k), tokens), ceil_div(vectors, _THREADS // tokens)

@@ -16,7 +16,7 @@ import kernelgate
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.tensor_map import swizzled_rows_map
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 from .merge import merge_splits
 from .plan import PLAIN_COLUMNS, PLAIN_WARPS, Plan, Shape, choose, needs_counter, widened
 
@@ -71,7 +71,7 @@ class Call:
         if max(self.rows, self.k.size // dim) >= 2**31 or keys >= _NO_WINDOW:
             raise kernelgate.Unsupported("2^31 heads in one tensor, or 2^30 keys in one sequence")
         return Shape(
-            dtype=TYPE_NAMES[self.q.dtype.name],
+            dtype=type_name(self.q.dtype),
             is_e4m3=self.k.itemsize == 1,
             is_latent=self.is_latent,
             has_mask=self.mask is not None,
@@ -126,7 +126,7 @@ class Call:
         parts = (plan.splits, *self.out.shape), self.out.dtype
         return [parts, ((plan.splits, self.rows), np.dtype(np.float32))] if plan.splits > 1 else []
 
-    def _problem(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> np.void:
+    def _problem(self, plan: Plan, out: cupy.ndarray, lse: cupy.ndarray | None) -> bytes:
         """work.cuh's Problem."""
         shape = self.shape
         kv_ends = _address(self.kv_lens) if shape.page else _address(self.kv_offsets) + 4
@@ -142,11 +142,11 @@ class Call:
         pieces = (tiles * shape.kv_heads * plan.splits for tiles in (likely, plan.tiles))
         planned = *chain(*map(_divisor, (likely, *plan[1:5]))), *pieces, *plan[5:-1]
         fields = *pointers, *sizes, *layout, *options, *planned, self.scale, self.softcap or 0
-        return np.void(struct.pack("13P43I2f4x", *fields))
+        return struct.pack("13P43I2f4x", *fields)
 
-    def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> np.void:
+    def _tensor_map(self, tensor: cupy.ndarray, box_keys: int) -> bytes:
         if not box_keys:
-            return np.void(bytes(128))
+            return bytes(128)
         pitch = self.shape.kv_heads * tensor.shape[-1] * tensor.itemsize
         return swizzled_rows_map(tensor.data.ptr, tensor.nbytes // pitch, pitch, pitch, box_keys)
 

@@ -6,7 +6,7 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _MOST_SHARERS = 32
 _RESERVED_BYTES = 1024 + 128  # of a block's shared memory: the driver's, and its rounding
@@ -37,7 +37,7 @@ def merge_splits(
     grid = ceil_div(rows, across >> shift), ceil_div(vectors, 1 << shift)
     if rows >= 2**31 or grid[1] >= 2**16:
         raise kernelgate.Unsupported("2^31 heads in one tensor, or a head of 2^19 elements")
-    name = f"merge<{TYPE_NAMES[out.dtype.name]}, {vector}, {at_once}, {sharers}, {across}>"
+    name = f"merge<{type_name(out.dtype)}, {vector}, {at_once}, {sharers}, {across}>"
     shared = sharers * (across + 1) * (4 * vector + 8) * (sharers > 1)
     if overlap and gpu().arch >= 90:
         # Blocks that start early crowd onto the first free multiprocessors, unless they do not fit.

@@ -10,13 +10,11 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 from .formats import FP4, Format
 from .plan import Plan, choose, in_strips, uses_wgmma
 from .product import Epilogue, Matrix, arrange, multiply, multiply_strips
 from .weights import Weights, address, repack, repack_int4
-
-_X_TYPES = TYPE_NAMES | {"uint8": "E4m3", "int8": "Int8"}
 
 
 def _plan(
@@ -30,7 +28,7 @@ def _plan(
     """The plan and format, and if x must be copied, the copy. It follows the slots."""
     is_fp4 = w.layout in FP4.values() and x.itemsize == 1
     dtype, width = (y.dtype, 2 * x.shape[1]) if is_fp4 else (x.dtype, x.shape[1])
-    form = Format(w.layout, _X_TYPES[dtype.name], granularity == "block")
+    form = Format(w.layout, type_name(dtype), granularity == "block")
     form = replace(form, x_type="FastE4m3") if is_fast and uses_wgmma(gpu(), form) else form
     plan = choose(gpu(), form, len(x), w.blocks, w.chunks)
     width = width if w.columns is None else len(w.columns)

@@ -218,6 +218,7 @@ def in_strips(gpu: Gpu, form: Format, rows: int, width: int, channels: int) -> S
     return plan if fits and rows <= max(count, 2) else None
 
 
+@lru_cache(maxsize=1024)
 def for_experts(gpu: Gpu, form: Format, tokens: int, token_tiles: int, blocks: int) -> Plan:
     """For at most so many token tiles. They are counted on the device, so none is split."""
     tiles = token_tiles * blocks

@@ -78,14 +78,14 @@ def _product(
     epilogue: Epilogue,
     slots: int = 0,
     experts: Experts | None = None,
-) -> np.void:
+) -> bytes:
     """product.cuh's Product."""
     x_bytes, x_pitch = x.width * form.x_itemsize, x.pitch * form.x_itemsize
     token_tiles = y.rows if experts and experts.ids else ceil_div(x.rows, plan.tokens)
     blocks, chunks = (2 * w.blocks, ceil_div(w.chunks, 2)) if plan.is_narrow else w.data.shape[1:3]
     scale_strides = {"tensor": (0, 0), "row": (1, 1), "block": (w.chunks, 0)}[epilogue.granularity]
     is_read_once = plan.tokens < 128 if experts else token_tiles == 1
-    fields = struct.pack(
+    return struct.pack(
         "10P19i3f0P",
         *(address(w.data), x.address, y.address, slots),
         *map(address, (epilogue.bias, epilogue.token_scales, epilogue.channel_scales)),
@@ -96,16 +96,15 @@ def _product(
         *(len(w.data), y.rows // x.rows),
         *epilogue.glu,
     )
-    return np.void(fields)
 
 
-def _maps(plan: Plan, form: Format, x: Matrix, experts: Experts | None) -> np.void:
+def _maps(plan: Plan, form: Format, x: Matrix, experts: Experts | None) -> bytes:
     """hopper.cu's Maps."""
     low_rows = x.rows % plan.tokens if not experts else 1 if experts.ids else plan.tokens // 2
     matrix = x.address, x.rows, x.width * form.x_itemsize, x.pitch * form.x_itemsize
     box_rows = plan.tokens >> plan.is_paired, max(low_rows, 1)
-    maps = (swizzled_rows_map(*matrix, rows).tobytes() for rows in box_rows)
-    return np.void(struct.pack("128s128si60x", *maps, low_rows))
+    maps = (swizzled_rows_map(*matrix, rows) for rows in box_rows)
+    return struct.pack("128s128si60x", *maps, low_rows)
 
 
 def multiply_strips(

@@ -7,7 +7,7 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _WARP = 32
 _THREADS = 128
@@ -48,7 +48,7 @@ def scaled_quant(
     vector, held, lanes, blocks = _split(groups, group, 2 if format.endswith("fp4") else 1)
     threads = _THREADS if lanes <= _WARP else lanes
     split = f"{vector}, {held}, {lanes if lanes <= _WARP else 0}, {blocks > 1:d}"
-    name = f"scaled_quant<{TYPE_NAMES[x.dtype.name]}, {format.upper()}, {split}>"
+    name = f"scaled_quant<{type_name(x.dtype)}, {format.upper()}, {split}>"
     settings = np.int64(groups), group, int(rule == "ceil")
     grid, tensors = (ceil_div(groups, threads // lanes), blocks), (x, global_scale, a, scale)
     launch("gemm/scaled_quant.cu", name, grid, threads, *tensors, *settings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 from .formats import BLOCK, FP4, ROWS, Layout, int4_layout, order_by_group
 
 
@@ -45,7 +45,7 @@ def _repack(
     blocks = ceil_div(rows, BLOCK)
     data = cupy.empty((experts, blocks, chunks, layout.size), cupy.uint8)
     pointers = map(address, [*sources, None, None, None][:5])
-    source = np.void(struct.pack("5P6i", *pointers, rows, width, blocks, chunks, is_gated, is_awq))
+    source = struct.pack("5P6i", *pointers, rows, width, blocks, chunks, is_gated, is_awq)
     if count := experts * blocks * chunks:
         launch("gemm/repack.cu", f"repack<{layout.name}>", count, 256, source, data)
     cupy.cuda.get_current_stream().synchronize()  # the products read them without waiting
@@ -77,7 +77,7 @@ def repack_int4(
     depth = len(qweight) * (1 if is_awq else 8)
     order = order_by_group(np.arange(depth) // group if g_idx is None else g_idx.get())
     columns, groups = cupy.asarray(order.columns), cupy.asarray(order.groups)
-    layout = int4_layout(TYPE_NAMES[scales.dtype.name], order.run)
+    layout = int4_layout(type_name(scales.dtype), order.run)
     sizes = 1, scales.shape[1], 0, len(columns) // 128
     weights = _repack(layout, [qweight, scales, qzeros, columns, groups], sizes, is_awq=is_awq)
     return weights if order.keeps(depth) else replace(weights, columns=columns)

@@ -10,7 +10,7 @@ import kernelgate
 
 from ..runtime.elementwise import THREADS, grid_for, vector_for
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 
 def glu_settings(limit: float | None, alpha: float, beta: float) -> tuple[float, float, float]:
@@ -31,7 +31,7 @@ def glu(
     if not y.size:
         return
     vector, is_plain = vector_for(y.size, y.itemsize, gpu()), (limit, alpha, beta) == (None, 1, 0)
-    name = f"glu<{TYPE_NAMES[y.dtype.name]}, {vector}, Gate::{kind}, {int(is_plain)}>"
-    settings = np.void(struct.pack("3f", *glu_settings(limit, alpha, beta)))
+    name = f"glu<{type_name(y.dtype)}, {vector}, Gate::{kind}, {int(is_plain)}>"
+    settings = struct.pack("3f", *glu_settings(limit, alpha, beta))
     grid = grid_for(y.size, vector)
     launch("moe/glu.cu", name, grid, THREADS, gate, up, y, np.int64(y.size), settings)

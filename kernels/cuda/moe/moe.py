@@ -6,6 +6,7 @@ Nothing returns to the host, so a graph can hold it.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import cupy
@@ -19,7 +20,7 @@ from ..gemm.product import Epilogue, Experts, Matrix, arrange, multiply
 from ..gemm.weights import Weights, address, repack
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 from .glu import glu_settings
 
 _TILE_BYTES = 16
@@ -49,6 +50,7 @@ class _Work:
         return self.tile_count + 4
 
 
+@lru_cache(maxsize=1024)
 def _tile_height(form: Format, rows: int, pairs: int, experts: int) -> int:
     """The least that takes most experts in the fewest tiles, since each reads the weights again."""
     mean, offered = pairs / experts, heights(gpu(), form)
@@ -57,7 +59,7 @@ def _tile_height(form: Format, rows: int, pairs: int, experts: int) -> int:
 
 
 def _work(x: cupy.ndarray, ids: cupy.ndarray, first: Weights, scratch: int) -> _Work:
-    form, pairs, experts = Format(first.layout, TYPE_NAMES[x.dtype.name]), ids.size, len(first.data)
+    form, pairs, experts = Format(first.layout, type_name(x.dtype)), ids.size, len(first.data)
     if pairs > _MOST_PAIRS:
         raise kernelgate.Unsupported(f"more than {_MOST_PAIRS:,} pairs of token and expert")
     tokens = _tile_height(form, len(x), pairs, experts)

@@ -3,13 +3,12 @@
 import struct
 
 import cupy
-import numpy as np
 
 import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _THREADS = 128
 _DRAFTED = 4  # tokens a sequence, up to which a batch is decoding
@@ -39,7 +38,7 @@ def causal_conv1d(
     across = channels // vector if has_vectors else channels
     threads = min(_THREADS, 32 * ceil_div(across, 32))
     run = min(ceil_div(tokens * across, gpu().multiprocessors * _THREADS_WANTED), _LONGEST_RUN)
-    element, blocks = TYPE_NAMES[x.dtype.name], ceil_div(across, threads)
+    element, blocks = type_name(x.dtype), ceil_div(across, threads)
     name = f"convolve_vectors<{element}, {width}>" if has_vectors else f"convolve_any<{element}>"
     grid = ceil_div(tokens, run) * blocks, 1
     is_decoding = tokens <= min(_DRAFTED * slots.size, slots.size + _MOST_DRAFTS)
@@ -53,5 +52,5 @@ def causal_conv1d(
         grid = slots.size, ceil_div(across, threads)
     pointers = (0 if a is None else a.data.ptr for a in (x, weight, bias, offsets, slots, state, y))
     sizes = tokens, slots.size, channels, width, run, silu
-    arguments = np.void(struct.pack("7Q6i", *pointers, *sizes))
+    arguments = struct.pack("7Q6i", *pointers, *sizes)
     launch("recurrent/conv1d.cu", name, grid, threads, arguments)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import cupy
-import numpy as np
 
 import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.radix import radix
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _CHUNK = 64
 _FEW = 16  # tokens, which take as long one at a time as a chunk does
@@ -99,8 +98,8 @@ def gated_delta_rule(
     chunks = None if scratch is None else _chunks(k, v, slots.size)
     pointers = (a.data.ptr for a in (q, k, v, g, beta, offsets, slots, state, out))
     sizes = slots.size, key_heads, heads, key_dim, value_dim, _FEW if chunks else _ALL
-    arguments = np.void(struct.pack("9Q7if", *pointers, *sizes, l2norm, scale))
-    element, states = TYPE_NAMES[v.dtype.name], slots.size * heads
+    arguments = struct.pack("9Q7if", *pointers, *sizes, l2norm, scale)
+    element, states = type_name(v.dtype), slots.size * heads
 
     rows, columns, across = _share(len(v) * heads, key_dim, value_dim)
     slabs = ceil_div(value_dim, across * columns)
@@ -113,7 +112,7 @@ def gated_delta_rule(
         return
 
     starts = chunks.starts(key_heads, heads, slots.size)[:4]
-    both = arguments, np.void(struct.pack("4Q", *(scratch.data.ptr + start for start in starts)))
+    both = arguments, struct.pack("4Q", *(scratch.data.ptr + start for start in starts))
     file, instance = "recurrent/prepare_chunks.cu", f"<{element}, {chunks.padded}>"
     launch(file, "list_chunks", 1, min(1024, 32 * ceil_div(slots.size, 32)), *both, overlap=True)
     name, shared = f"prepare_chunks{instance}", max(chunks.keys_bytes, _LOWERS_BYTES)

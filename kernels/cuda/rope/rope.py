@@ -16,7 +16,7 @@ from ...rope_frequencies import Scaling, attention_factor, turns_per_position
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.radix import radix
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _THREADS = 128
 _VECTOR_BYTES = 16
@@ -58,14 +58,14 @@ def _launch(
     index, side = ("int", "2Q6i") if farthest < 2**31 else ("i64", "2Q6q")
     counts = width // (2 * vector), (q_heads + k_heads) // heads, tokens
     rotation = struct.pack("4I", threads, q_heads // heads, width, pairs)
-    rotation += b"".join(radix(count).tobytes() for count in counts)
+    rotation += b"".join(radix(count) for count in counts)
     sides = b"".join(
         struct.pack(side, tensors[i].data.ptr, tensors[out].data.ptr, *strides[i], *strides[out])
         for i, out in ((0, 2), (1, 3))
     )
     modes = f"{int(mode == 'interleaved')}, {int(rotary_dim < width)}"
-    name = f"{op}<{TYPE_NAMES[q.dtype.name]}, {index}, {vector}, {heads}, {modes}>"
-    arguments = np.void(rotation), *angles, np.void(sides)
+    name = f"{op}<{type_name(q.dtype)}, {index}, {vector}, {heads}, {modes}>"
+    arguments = rotation, *angles, sides
     launch("rope/rope.cu", name, ceil_div(threads, _THREADS), _THREADS, *arguments)
 
 

@@ -3,13 +3,12 @@
 import struct
 
 import cupy
-import numpy as np
 
 import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _WARP = 32
 _THREADS = 128
@@ -71,8 +70,8 @@ def router(
     )
     method = f"{'SIGMOID' if sigmoid else 'POWER' if cancels else 'SOFTMAX'}, {by_logit:d}"
     split = f"{k if held else 0}, {lanes}, {sharing}, {vector}, {held}"
-    name = f"route<{TYPE_NAMES[logits.dtype.name]}, {method}, {split}>"
+    name = f"route<{type_name(logits.dtype)}, {method}, {split}>"
     # Starting a block takes time, which counts once every multiprocessor has one.
     threads = _THREADS * (2 if tokens * lanes > _THREADS * gpu().multiprocessors else 1)
-    arguments = np.void(routing), logits, bias, ids, weights
+    arguments = routing, logits, bias, ids, weights
     launch("router/router.cu", name, ceil_div(tokens * lanes, threads), threads, *arguments)

@@ -76,10 +76,12 @@ def _configuration(
 
 
 def _argument(value: Any) -> bytes:
+    if type(value) is bytes:
+        return value
     if value is None or isinstance(value, cupy.ndarray):
         return (0 if value is None else value.data.ptr).to_bytes(8, "little")
     if isinstance(value, np.generic):
-        return value.tobytes()
+        return bytes(value.data)
     return bytes(ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value))
 
 
@@ -96,7 +98,8 @@ def launch(
     """Launch `name`, a C++ expression such as "delta_gates<Half>", from `file`, such as
     "steps/steps.cu".
 
-    Arrays and None become pointers, int an int, float a float, and NumPy scalars keep their type.
+    Arrays and None become pointers, int an int, float a float, NumPy scalars keep their type, and
+    bytes are a struct.
     cluster: blocks to a cluster; needs sm_90.
     overlap: from sm_90 on, the kernel may start before the previous one has finished. It must
         call wait_for_previous_kernel() before it touches memory that others write or read.

@@ -3,9 +3,7 @@
 import struct
 from functools import lru_cache
 
-import numpy as np
-
 
 @lru_cache(maxsize=1024)
-def radix(value: int) -> np.void:
-    return np.void(struct.pack("QI4x", (2**64 - 1) // value, value))
+def radix(value: int) -> bytes:
+    return struct.pack("QI4x", (2**64 - 1) // value, value)

@@ -4,12 +4,11 @@ import struct
 from collections.abc import Sequence
 
 import cupy
-import numpy as np
 
 from .gpu import ceil_div
 from .launch import gpu, launch
 from .rows_plan import largest_cluster, scratch_bytes, split_batch, split_row
-from .type_names import TYPE_NAMES
+from .type_names import type_name
 
 _VECTOR_BYTES = 16
 
@@ -27,10 +26,10 @@ def _vector(tensors: Sequence[cupy.ndarray]) -> int:
     return 1 if is_ragged else vector
 
 
-def _rows(tensor: cupy.ndarray | None) -> np.void:
+def _rows(tensor: cupy.ndarray | None) -> bytes:
     """A parameter that is a pointer, as for a weight, takes just the first field."""
     fields = (0, 0) if tensor is None else (tensor.data.ptr, _pitch(tensor))
-    return np.void(struct.pack("2q", *fields))
+    return struct.pack("2q", *fields)
 
 
 def rows_scratch_bytes(x: cupy.ndarray) -> int:
@@ -38,7 +37,7 @@ def rows_scratch_bytes(x: cupy.ndarray) -> int:
 
 
 def types_of(*tensors: cupy.ndarray) -> str:
-    return ", ".join(TYPE_NAMES[tensor.dtype.name] for tensor in tensors)
+    return ", ".join(type_name(tensor.dtype) for tensor in tensors)
 
 
 def launch_rows(
@@ -59,7 +58,7 @@ def launch_rows(
     split = split_row(width, _vector(read + written), held, most_held, largest_cluster(device))
     split = split_batch(split, rows, is_in_place, device.multiprocessors)
     grid, threads = (ceil_div(rows, split.rows), split.blocks), split.lanes * split.rows
-    layout = np.void(struct.pack("4I", rows, width, split.lanes, split.blocks))
+    layout = struct.pack("4I", rows, width, split.lanes, split.blocks)
     arguments = layout, *map(float, parameters), *map(_rows, (*inputs, *outputs)), scratch
     for exchange in split.exchanges:
         name = kernel.format(split.share(exchange))

@@ -3,16 +3,13 @@
 import ctypes
 from functools import lru_cache
 
-import numpy as np
 from cuda.bindings import driver
 
 _BOX_BYTES = _MAP_BYTES = 128
 
 
 @lru_cache(maxsize=1024)
-def swizzled_rows_map(
-    address: int, rows: int, row_bytes: int, pitch: int, box_rows: int
-) -> np.void:
+def swizzled_rows_map(address: int, rows: int, row_bytes: int, pitch: int, box_rows: int) -> bytes:
     """A kernel argument, for boxes 128 bytes wide. The address and pitch are multiples of 16."""
     status, tensor_map = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -29,4 +26,4 @@ def swizzled_rows_map(
     )
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"no tensor map for {rows} rows of {row_bytes} bytes: {status.name}")
-    return np.void(ctypes.string_at(int(tensor_map.getPtr()), _MAP_BYTES))
+    return ctypes.string_at(int(tensor_map.getPtr()), _MAP_BYTES)

@@ -8,7 +8,7 @@ import kernelgate
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.rows_plan import largest_cluster
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 _MOST_VOCABULARY = 1 << 23  # past this, a row's mass would overflow its fixed point
 _MOST_LISTED = 8192
@@ -34,7 +34,7 @@ def _launch(
     capacity, vector = min(own, _MOST_LISTED), 1 if vocabulary % 4 else 4
     launch(
         "sampling/sampling.cu",
-        f"filter_or_sample<{TYPE_NAMES[logits.dtype.name]}, {vector}>",
+        f"filter_or_sample<{type_name(logits.dtype)}, {vector}>",
         (rows, blocks),
         threads,
         *(logits, *settings, probs, ids, vocabulary, capacity, np.uint64(seed % 2**64)),

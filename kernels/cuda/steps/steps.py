@@ -10,7 +10,7 @@ import kernelgate
 from ..runtime.elementwise import THREADS, grid_for, vector_for
 from ..runtime.launch import gpu, launch
 from ..runtime.rows import launch_rows, rows_scratch_bytes, types_of
-from ..runtime.type_names import TYPE_NAMES
+from ..runtime.type_names import type_name
 
 Array: TypeAlias = cupy.ndarray
 
@@ -23,7 +23,7 @@ def _each(step: str, x: Array, y: Array, gate: Array | None = None, factor: floa
     vector = vector_for(x.size, x.itemsize, gpu())
     if step == "row_gate" and x.shape[1] % vector:
         vector = 1
-    name = f"each<{TYPE_NAMES[x.dtype.name]}, {vector}, Step::{step}>"
+    name = f"each<{type_name(x.dtype)}, {vector}, Step::{step}>"
     _launch(name, grid_for(x.size, vector), x, gate, y, np.int64(x.size), x.shape[1], float(factor))
 
 
@@ -59,7 +59,7 @@ def row_gate(x: Array, gate: Array, y: Array) -> None:
 
 @kernelgate.kernel("delta_gates", arrays="cupy", batch_invariant=True)
 def delta_gates(a: Array, b: Array, a_log: Array, dt_bias: Array, g: Array, beta: Array) -> None:
-    name = f"delta_gates<{TYPE_NAMES[a.dtype.name]}>"
+    name = f"delta_gates<{type_name(a.dtype)}>"
     _launch(name, grid_for(a.size, 1), a, b, a_log, dt_bias, g, beta, np.int64(a.size), a.shape[1])
 
 
