@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from kernelgate.forks import Item, Result, forked, usable_cores
 
 _NEIGHBOURS = 4  # go to one process together, since they often share cached weights
+_AHEAD = 8  # such groups for each process, so that none idles behind a slow one
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def on_all_cores(
 
     with forked(work_at, processes) as submit:
         futures = (submit(places[start : start + _NEIGHBOURS]) for start in starts)
-        yield _in_order(deque(islice(futures, 3 * processes)), futures)
+        yield _in_order(deque(islice(futures, _AHEAD * processes)), futures)
 
 
 def _in_order(

@@ -20,6 +20,8 @@ _RESIDUE = 1e-9  # of an element's bound
 
 
 def row_sum(terms: np.ndarray) -> np.ndarray:
+    if terms.dtype == F64:  # whose order does not matter, and BLAS is several times as fast
+        return terms @ np.ones((terms.shape[-1], 1))
     return terms.sum(axis=-1, keepdims=True)
 
 
@@ -66,8 +68,9 @@ def bounded(
     An element with no noise or drift and a representable value must be exact. So must NaN and
     infinity.
     """
-    graded = np.isfinite(rounded(want, dtype)) & (True if specified is None else specified)
-    stored = np.where(graded, want, rounded(want, dtype)).astype(F64 if dtype == F32 else F32)
+    narrow = rounded(want, dtype)
+    graded = np.isfinite(narrow) & (True if specified is None else specified)
+    stored = np.where(graded, want, narrow).astype(F64 if dtype == F32 else F32)
 
     def where_graded(values: ArrayLike) -> np.ndarray:
         return np.where(graded, values, 0.0)
@@ -89,7 +92,8 @@ def bounded(
     sigma = np.hypot(noise, step / np.sqrt(12))
     ends = [centre + side * np.sign(centre) * drift for side in (-1, 1)] if leans else []
     ends += [centre + shift for group in groups for shift in group] * leans
-    errors = [np.nan_to_num(rounded(end, dtype) - end, posinf=0, neginf=0) for end in ends]
+    errors = [rounded(end, dtype) - end for end in ends]
+    errors = [np.where(np.isfinite(error), error, 0.0) for error in errors]
     signal, sigma, noise, drift = (per_bound(v, bound) for v in (centre, sigma, noise, drift))
     # A sum that cancels leaves float64's residue, which differs between machines: one sample, 0.
     nearest = np.where(np.abs(signal) < _RESIDUE, 0.0, nearest)

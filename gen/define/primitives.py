@@ -41,6 +41,8 @@ def constant(value: np.ndarray, folding: Any = 0.0) -> Estimate:
     folding: what float32 parameters make of it, which is more where they cancel, as in 1 - beta.
     """
     wide = value.astype(float)
+    if not np.any(folding) and np.array_equal(wide.astype(F32), wide):
+        return Estimate(wide)
     own = 4 * U32 * np.abs(wide)
     drift = np.where(folding > own, folding + own, np.where(wide.astype(F32) == wide, 0, own))
     return Estimate(wide, drift).settled()
@@ -271,16 +273,19 @@ def _largest_errors(dtype: np.dtype) -> tuple[float, float]:
     return float(info.eps) / 2, float(info.smallest_subnormal) / 2
 
 
-def _through_product(a: Estimate, b: np.ndarray) -> Estimate:
-    """The errors that `a` brings to a @ b."""
+def _through_product(
+    a: Estimate, b: np.ndarray, sizes: np.ndarray, squares: np.ndarray
+) -> Estimate:
+    """The errors that `a` brings to a @ b. The sizes and squares are those of b."""
     a = a.for_a_sum(-1)
-    result = _carried(a, lambda e: e @ b, lambda e: e @ np.abs(b), lambda e: e @ (b * b))
+    result = _carried(a, lambda e: e @ b, lambda e: e @ sizes, lambda e: e @ squares)
     if not a.sources:
         return result
     # Every column sees the same errors of `a`. They are alike where few terms hold them, or where
     # the columns of b are; that share is drift.
-    parts = a.whole(a.noise) ** 2 * (b * b).mean(axis=-1)[..., None, :]
-    common = row_sum(a.whole(a.noise) ** 2 * b.mean(axis=-1)[..., None, :] ** 2)
+    variance = a.whole(a.noise) ** 2
+    parts = variance * squares.mean(axis=-1)[..., None, :]
+    common = row_sum(variance * b.mean(axis=-1)[..., None, :] ** 2)
     alike = share_of(row_sum(parts**2), row_sum(parts) ** 2) + share_of(common, row_sum(parts))
     drift = result.spread * np.sqrt(np.minimum(alike, 1))
     return replace(result, drift=result.drift + drift, cap=result.cap - drift)
@@ -290,14 +295,15 @@ def matmul(step: Step, a: Estimate, b: Estimate, narrow: np.dtype | None) -> Est
     """On tensor cores, which cut their sums toward zero. Each term may be rounded to `narrow`."""
     x, w = a.value, b.value
     flip: Any = np.matrix_transpose
-    parts = [_through_product(a, w)] if np.any(a.radius) else []
+    x_sizes, w_sizes, x_squares, w_squares = np.abs(x), np.abs(w), x * x, w * w
+    parts = [_through_product(a, w, w_sizes, w_squares)] if np.any(a.radius) else []
     if np.any(b.radius):
-        flipped = _through_product(rearranged(flip, [b]), flip(x))
+        flipped = _through_product(rearranged(flip, [b]), *map(flip, (x, x_sizes, x_squares)))
         parts.append(rearranged(flip, [replace(flipped, value=flip(w) @ flip(x))]))
     result = combined(value := x @ w, *parts)
     if len(parts) == 2:
         result = result.erring(a.whole(a.radius) @ b.whole(b.radius))
-    sizes, squares = np.abs(x) @ np.abs(w), (x * x) @ (w * w)
+    sizes, squares = x_sizes @ w_sizes, x_squares @ w_squares
     terms = np.minimum(row_sum(x != 0), flip(row_sum(flip(w) != 0)))
     usual, largest = _partial_sums(value, sizes, squares)
     # Each term may lose up to an ulp of a partial sum (1.47 U in RMS). After every 8 of them the

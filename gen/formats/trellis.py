@@ -35,7 +35,9 @@ def states(
     """The 256 states of each tile. The ring closes along axis `roll`."""
     word, offset = np.divmod((ends(bits, late) - 16) % int(256 * bits), 32)
     pairs = code.astype(np.uint64) << np.uint64(32) | np.roll(code, -1, roll)
-    return (pairs.take(word, axis=2) >> (48 - offset).astype(np.uint64)).astype(np.uint16)
+    windows = pairs.take(word, axis=2)
+    windows >>= (48 - offset).astype(np.uint64)
+    return windows.astype(np.uint16)
 
 
 def fold(v: np.ndarray, mask: int = 0x8FFF8FFF) -> np.ndarray:

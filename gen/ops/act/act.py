@@ -58,7 +58,7 @@ def _weights(
     words: bytes, shape: Shape, bits: float, codebook: str, profile: str, states: Stage
 ) -> np.ndarray:
     table = rounded(trellis.table(codebook), E4M3 if profile == "e4m3" else F16)
-    w = table[trellis.place(states(np.frombuffer(words, np.uint32).reshape(shape), bits))]
+    w = table.take(trellis.place(states(np.frombuffer(words, np.uint32).reshape(shape), bits)))
     w.flags.writeable = False
     return w
 
