@@ -54,6 +54,8 @@ def launch_rows(
     inputs: x first. held and most_held are split_row's."""
     read, written = ([t for t in tensors if t is not None] for tensors in (inputs, outputs))
     (rows, width), device = read[0].shape, gpu()
+    if not rows:
+        return
     is_in_place = not {t.data.ptr for t in read}.isdisjoint(t.data.ptr for t in written)
     split = split_row(width, _vector(read + written), held, most_held, largest_cluster(device))
     split = split_batch(split, rows, is_in_place, device.multiprocessors)

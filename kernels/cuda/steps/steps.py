@@ -16,7 +16,8 @@ Array: TypeAlias = cupy.ndarray
 
 
 def _launch(name: str, grid: int, *arguments: object) -> None:
-    launch("steps/steps.cu", name, grid, THREADS, *arguments)
+    if grid:
+        launch("steps/steps.cu", name, grid, THREADS, *arguments)
 
 
 def _each(step: str, x: Array, y: Array, gate: Array | None = None, factor: float = 1.0) -> None:
