@@ -18,7 +18,7 @@ from ..gemm.formats import E4M3_WEIGHTS, FP4, ROWS, Format
 from ..gemm.plan import for_experts, heights
 from ..gemm.product import Epilogue, Experts, Matrix, arrange, multiply
 from ..gemm.weights import Weights, address, repack
-from ..runtime.gpu import ceil_div
+from ..runtime.gpu import Gpu, ceil_div
 from ..runtime.launch import gpu, launch
 from ..runtime.type_names import type_name
 from .glu import glu_settings
@@ -51,9 +51,9 @@ class _Work:
 
 
 @lru_cache(maxsize=1024)
-def _tile_height(form: Format, rows: int, pairs: int, experts: int) -> int:
+def _tile_height(device: Gpu, form: Format, rows: int, pairs: int, experts: int) -> int:
     """The least that takes most experts in the fewest tiles, since each reads the weights again."""
-    mean, offered = pairs / experts, heights(gpu(), form)
+    mean, offered = pairs / experts, heights(device, form)
     usual = min(rows, math.ceil(mean + 3 * math.sqrt(mean)))
     return min(offered, key=lambda tokens: ceil_div(usual, tokens))
 
@@ -62,7 +62,7 @@ def _work(x: cupy.ndarray, ids: cupy.ndarray, first: Weights, scratch: int) -> _
     form, pairs, experts = Format(first.layout, type_name(x.dtype)), ids.size, len(first.data)
     if pairs > _MOST_PAIRS:
         raise kernelgate.Unsupported(f"more than {_MOST_PAIRS:,} pairs of token and expert")
-    tokens = _tile_height(form, len(x), pairs, experts)
+    tokens = _tile_height(gpu(), form, len(x), pairs, experts)
     rows = Matrix.padded(scratch, pairs, x.shape[1], x.dtype)
     hidden = Matrix.padded(rows.end, pairs, first.rows // 2, x.dtype)
     return _Work(form, tokens, min(pairs, pairs // tokens + experts), rows, hidden)
