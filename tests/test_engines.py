@@ -99,8 +99,8 @@ def test_only_a_changed_entry_point_is_refused(tmp_path, monkeypatch, entry, has
 @pytest.mark.parametrize(
     ("name", "package", "advice"),
     [
-        ("torch", "torch", "pip install 'torch>="),
-        ("transformers", "transformers", "pip install 'transformers>="),
+        ("torch", "torch", "pip install 'torch>=.*,<"),
+        ("transformers", "transformers", "pip install 'transformers>=.*,<"),
         ("vllm", "vllm", "pip install 'vllm=="),
         ("flashinfer", "flashinfer", "pip install 'flashinfer-python=="),
         ("flash-attn", "flash_attn", "pip install 'flash-attn=="),
@@ -251,6 +251,10 @@ machinery.SourceFileLoader.get_code = get_code
         ("liger", "ops.softmax", "x2d = x.contiguous()", "x2d = x.bfloat16()",
             "softmax/f16/tails/3x17", 2),
         ("liger", "ops.softmax", "[(n_rows,)]", "[(200 * n_rows,)]", "softmax/f16/tails/3x17", 1),
+        ("liger", "liger_kernel.ops.softmax", "return y2d.view", "return (y2d * torch.nan).view",
+            "softmax/f32/masked-slices/6x16384", 1),
+        ("ggml", "engines.ggml.rows", '"gelu", x)', '"gelu", x) if kind == "gelu" else 1 / 0',
+            "activate/f32/outliers/4x128-kind=gelu_tanh", 1),
     ],
 )  # fmt: skip
 def test_an_edited_engine_is_not_green(
@@ -260,7 +264,7 @@ def test_an_edited_engine_is_not_green(
     env["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", str(tmp_path))
     env["TRITON_INTERPRET"] = "1"
     ran = gate("run", vectors(pattern), "--impl", name, "--device", "cpu", env=env)
-    if " is not installed" in ran.err:
+    if " is not installed" in ran.err or "GGML_LIB_DIR" in ran.err:
         pytest.skip(ran.err)
     assert ran.status == status, ran.out + ran.err
     assert status == 1 or "has changed" in ran.err or "launches bf16" in ran.err

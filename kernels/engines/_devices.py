@@ -10,7 +10,7 @@ import kernelgate
 
 from ._engine import Engine
 
-TORCH = Engine("torch", "torch>=2.11")
+TORCH = Engine("torch", "torch>=2.11,<2.15")
 
 
 @cache

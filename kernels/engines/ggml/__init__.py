@@ -9,6 +9,7 @@ from . import library
 
 _GRAPHS = "attention", "products", "recurrent", "rope", "router", "rows"
 _GELU_TABLE = "it looks GELU up in a table of f16"
+_Q8_1_SUM = "block_q8_1 keeps a sum in f16, which overflows"
 _DEVICE_LIMIT = "past a limit of the device it aborts, though supports_op says yes"
 _VARIANCE = "its variance is E[x²] - E[x]², which cancels"
 _INTEGER_SUMS = "it divides a block's sum as an integer"
@@ -17,11 +18,11 @@ _MANY_ROWS = "*[/t]" + "[0-9]" * 5 + "*"  # an id whose first size has five digi
 FINDINGS: list[tuple[str, str, str, str]] = []
 _FINDINGS_BY_BACKEND = {
     "cpu": [
-        ("quantize", "*/q8_K/degenerate/*", "", "a block of zeros leaves its bsums unwritten"),
-        ("matvec", "*/q[45]_1/same-sign/*", "", "block_q8_1 keeps a sum in f16, which overflows"),
-        ("*", "*/f32/*gelu_tanh*", "", _GELU_TABLE),
-        ("glu", "*/bf16/extremes/*gelu_tanh*", "", _GELU_TABLE),
-        ("unary", "*/bf16/*gelu_tanh*", "", _GELU_TABLE),
+        ("quantize", "*/q8_K/degenerate/*", "bsums", "a block of zeros leaves its bsums unwritten"),
+        ("matvec", "*/q[45]_1/same-sign/*", "wrong value", _Q8_1_SUM),
+        ("*", "*/f32/*gelu_tanh*", "out of bounds", _GELU_TABLE),
+        ("glu", "*/bf16/extremes/*gelu_tanh*", "out of bounds", _GELU_TABLE),
+        ("unary", "*/bf16/*gelu_tanh*", "out of bounds", _GELU_TABLE),
         ("quantize_fp4", "*nvfp4*", "got 448,", "nvfp4 scales from 256 on become 448"),
         ("quantize_fp4", "*nvfp4*", "got 0.013671875,", "a subnormal scale never rounds to 2^-6"),
     ],

@@ -11,8 +11,15 @@ need_gpu(or_interpreter=True)
 ready_interpreter()
 LIGER.find("ops")
 
+_FROM_65000 = "6[5-9]###", "[7-9]####", "######"
 FINDINGS = [
-    ("softmax", "*mask*/*x?????*", "got nan", "a row whose first 65,536 logits are masked is NaN"),
+    (
+        "softmax",
+        f"*mask*/*x{width.replace('#', '[0-9]')}*",
+        "got nan",
+        "a row whose first 65,536 logits are masked is NaN",
+    )
+    for width in _FROM_65000
 ]
 
 

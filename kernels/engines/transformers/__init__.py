@@ -3,7 +3,7 @@
 from .._devices import TORCH
 from .._engine import Engine
 
-TRANSFORMERS = Engine("transformers", "transformers>=5.17")
+TRANSFORMERS = Engine("transformers", "transformers>=5.17,<5.28")
 notes, refuse_if_changed = TRANSFORMERS.notes, TRANSFORMERS.refuse_if_changed
 TRANSFORMERS.check_installed()
 TORCH.find()
