@@ -86,7 +86,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def cells_of(runs: Sequence[Record]) -> list[Cell]:
-    """Of a case that several runs have, the last counts."""
+    """Each side's fastest kernel counts. Of a case that several runs have, the last counts."""
     cells = {}
     for run in runs:
         # Another method holds the host's time too, which would wrong that side.
@@ -94,7 +94,8 @@ def cells_of(runs: Sequence[Record]) -> list[Cell]:
         for case_id, records in grouped(timed, lambda record: record["id"]).items():
             op, model, row, column = case_id.split("/")
             peers = [record for record in records if record["impl"] != OURS]
-            for ours in (record for record in records if record["impl"] == OURS):
+            if own := [record for record in records if record["impl"] == OURS]:
+                ours = min(own, key=lambda record: record["median_us"])
                 cells[case_id] = Cell(op, model, row, column, ours, peers)
     return sorted(cells.values(), key=lambda c: (OPERATIONS.index(c.op), natural(c.row)))
 
@@ -225,8 +226,9 @@ def three_lines(cells: Sequence[Cell], columns: Sequence[str], *, with_op: bool)
 
     first, by_column = cells[0], {cell.column: cell for cell in cells}
     peers = "; ".join(f"{letters[name]}: {name}".removeprefix(": ") for name in names)
+    profiles = " or ".join(grouped(cells, lambda cell: f"`{cell.ours['profile']}`"))
     lines = (
-        (f"`{first.op}` " * with_op + first.row, f"ours, `{first.ours['profile']}`", ours),
+        (f"`{first.op}` " * with_op + first.row, f"ours, {profiles}", ours),
         ("", peers or "no peer", theirs),
         ("", "ratio; limit; target", yardsticks),
     )
