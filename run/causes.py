@@ -46,13 +46,20 @@ def find_causes(
         likely = (n for n in named if examined[n] >= examined[None] and one.result.id not in names)
         name = next((n for n in likely if any(map(symptom_of(one).is_like, symptoms[n]))), None)
         (groups[name] if name and one.wrong else unnamed).append(one)
-    every = sorted([*groups.values(), *grouped(unnamed)], key=lambda group: _size(group[0]))
+    parts = (part for group in (*groups.values(), *grouped(unnamed)) for part in _by_finding(group))
+    every = sorted(parts, key=lambda group: _size(group[0]))
     return [one.result for one in finished], [_cause(group, passed) for group in every]
 
 
 def with_names(finished: Sequence[Finished], ops: Sequence[Path]) -> list[Finished]:
     """Of one kernel on one file."""
     return _named(finished, _names(finished, ops))
+
+
+def _by_finding(group: Sequence[Finished]) -> Iterator[list[Finished]]:
+    """A new fault must not hide behind a known one that it resembles."""
+    for finding in dict.fromkeys(one.result.finding for one in group):
+        yield [one for one in group if one.result.finding == finding]
 
 
 def _size(one: Finished) -> int:

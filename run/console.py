@@ -21,6 +21,8 @@ def failure_lines(options: Options, result: Result, remarks: Sequence[str] = ())
     headline, *details = result.lines
     yield f"{result.verdict.upper():5} {result.id}   {headline}"
     yield from (_INDENT + line for line in details)
+    if options.is_shipped and result.kernel != result.op:  # an engine has several
+        yield f"{_INDENT}kernel: {result.kernel}"
     if result.looks_like:
         yield f"{_INDENT}looks like: {result.looks_like}"
     if result.finding:
@@ -85,6 +87,8 @@ def summary_lines(
     yield from (f"{count(number, 'known failure')}: {why}" for why, number in known.items())
     findings = Counter(result.finding for result in results if result.finding)
     yield from (f"known finding, in {count(n, 'case')}: {text}" for text, n in findings.items())
+    if findings and (new := sum(result.failed and not result.finding for result in results)):
+        yield f"no known finding, in {count(new, 'case')}"
     still_failing = {result.id for result in results if result.status == "known"}
     mended = (r.id for r in results if r.known_failure and r.verdict == "pass")
     for case_id in dict.fromkeys(mended):

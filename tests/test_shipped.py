@@ -11,6 +11,8 @@ from kernelgate import GateError
 from kernelgate.decorator import DECLARED
 from kernelgate.reader import VectorFile
 from kernelgate.run import shipped
+from kernelgate.run.causes import find_causes
+from kernelgate.run.console import failure_lines, summary_lines
 from kernelgate.run.decision import unproved
 from kernelgate.run.options import Options
 from kernelgate.run.plan import Task
@@ -69,6 +71,21 @@ def test_a_finding_names_only_the_failure_that_it_matches(three, line, finding):
         answered = Answered(task, vectors.read(entry), Outcome("fail", [line]), 0)
     result = judge(Options([three]), answered).result
     assert result.failed and result.finding == finding
+
+
+def test_a_new_fault_is_printed_apart_from_a_finding_that_it_resembles(three):
+    (kernel,) = Functions(Load("two-parts:cast_e4m3")).load().kernels
+    options, finished = Options([three], impl="two-parts"), []
+    with VectorFile(three) as vectors:
+        for entry in vectors.entries:
+            task = Task(vectors, entry, 0, replace(kernel, name="odd"), entry.profiles[0])
+            outcome = Outcome("fail", ["9x its bound"])
+            finished.append(judge(options, Answered(task, vectors.read(entry), outcome, 0)))
+        finished[0] = replace(finished[0], result=replace(finished[0].result, finding=None))
+        results, causes = find_causes(finished, [])
+    assert {cause.smallest.finding for cause in causes} == {None, "it negates"}
+    assert "no known finding, in 1 case" in summary_lines(options, results, 3, 0)
+    assert "      kernel: odd" in failure_lines(options, results[0])
 
 
 @pytest.mark.parametrize(
