@@ -63,7 +63,7 @@ def test_a_larger_array_gets_wider_accesses():
 
 @given(st.integers(1, 2**32 - 1), st.data())
 def test_a_radix_divides_exactly_on_both_sides_of_a_multiple(size, data):
-    reciprocal, value = struct.unpack("QI4x", radix(size).tobytes())
+    reciprocal, value = struct.unpack("QI4x", radix(size))
     multiple = size * data.draw(st.integers(1, (2**64 - 2) // size**2))
     for n in multiple - 1, multiple:
         assert divmod(n, size) == (quotient := (n + 1) * reciprocal >> 64, n - quotient * value)
