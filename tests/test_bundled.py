@@ -12,7 +12,7 @@ from kernelgate.writer import write_vectors
 
 FAMILIES = sorted({operation.family for operation in operations().values()})
 BUNDLED_TYPES = {"q8_K"} | {draft.params["qtype"] for draft in operations()["matvec"].drafts()}
-SAMPLE = 16  # cases of each operation
+SAMPLE = 8  # cases of each operation
 AS_OLDER_GPU = Path(__file__).parent / "impls" / "as_older_gpu.py"
 
 

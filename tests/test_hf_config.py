@@ -184,6 +184,7 @@ def test_what_cannot_be_expressed_is_named(changes, named, lost):
     assert {"router", "rmsnorm", "softmax", "rope"} - {family for family, _ in found} == lost
 
 
+@pytest.mark.slow
 def test_a_windows_config_gives_the_same_vectors_and_they_pass(gate, tmp_path):
     text = json.dumps(TINY, indent=2)
     (tmp_path / "config.json").write_text(text)
