@@ -85,13 +85,23 @@ def assert_within_limits(gpu):
             assert all(demand[resource] <= most[resource] for resource in most), (name, demand)
 
 
-@pytest.mark.parametrize("arch", GPUS)
+# The oldest, the tuned and the newest. The others are between them.
+ARCHS = [pytest.param(a, marks=[pytest.mark.slow] * (a not in (75, 90, 120))) for a in GPUS]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_plan_is_within_the_limits(arch):
     assert_within_limits(GPUS[arch])
 
 
 @pytest.mark.parametrize(
-    "file, arch", [(f, arch) for f in SOURCES for arch in GPUS if arch == 90 or f not in FOR_HOPPER]
+    "file, arch",
+    [
+        pytest.param(file, *arch.values, marks=arch.marks)
+        for file in SOURCES
+        for arch in ARCHS
+        if 90 in arch.values or file not in FOR_HOPPER
+    ],
 )
 def test_the_listed_instances_compile_and_fit(file, arch):
     names = re.findall(r"^// compile-check: (.+)$", source(file), re.MULTILINE)
