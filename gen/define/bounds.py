@@ -20,8 +20,6 @@ _RESIDUE = 1e-9  # of an element's bound
 
 
 def row_sum(terms: np.ndarray) -> np.ndarray:
-    if terms.dtype == F64:  # whose order does not matter, and BLAS is several times as fast
-        return terms @ np.ones((terms.shape[-1], 1))
     return terms.sum(axis=-1, keepdims=True)
 
 
