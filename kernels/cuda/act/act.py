@@ -8,7 +8,7 @@ import numpy as np
 
 import kernelgate
 
-from ..runtime.gpu import ceil_div
+from ..runtime.gpu import ceil_div, next_power_of_two
 from ..runtime.launch import gpu, launch
 from .plan import BLOCK, Plan, choose, shared_memory
 from .rotate_quant import rotate
@@ -76,7 +76,7 @@ def act(
     tiles = ceil_div(len(x), plan.tokens), y.shape[1] // BLOCK, x.shape[1] // BLOCK
     schedule = *tiles, plan.whole_tiles, plan.split_tiles, plan.share
     sizes = len(x), plan.tokens.bit_length() - 1
-    shrink = 32 / (1 << (x.shape[1] - 1).bit_length())  # a product is under 448 * 4
+    shrink = 32 / next_power_of_two(x.shape[1])  # a product is under 448 * 4
     layer = struct.pack("6i7P2if0P", *schedule, *pointers, *sizes, shrink)
     multiply = _multiply_on_hopper if gpu().arch == 90 else _multiply_portably
     multiply(layer, plan, trellis, *shared_memory(plan, gpu(), width))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..runtime.gpu import Gpu, ceil_div
+from ..runtime.gpu import Gpu, ceil_div, next_power_of_two
 
 # The widths of keys and values are padded to the first pair that holds them.
 _WIDTHS = (64, 64), (128, 128), (192, 128), (256, 256)
@@ -142,7 +142,7 @@ def _row_warps(shape: Shape, gpu: Gpu, widths: tuple[int, int]) -> int:
     """The warps that a sequence's rows would fill. From 8 on, they are worth Hopper's kernel."""
     warps = ceil_div(shape.rows, _FEW_ROWS * shape.sequences)
     if widths in _WIDTHS[:2]:
-        return min(1 << (warps - 1).bit_length(), 8)
+        return min(next_power_of_two(warps), 8)
     # A tall tile of MLA takes longer to fetch and to store than a few short steps do.
     steps = warps * shape.sequences * ceil_div(shape.keys, 32)
     is_brief = widths == _LATENT and steps <= 2 * gpu.multiprocessors

@@ -5,7 +5,7 @@ import numpy as np
 
 import kernelgate
 
-from ..runtime.gpu import ceil_div
+from ..runtime.gpu import ceil_div, next_power_of_two
 from ..runtime.launch import gpu, launch
 from ..runtime.type_names import type_name
 
@@ -22,7 +22,7 @@ def _split(groups: int, group: int, in_a_byte: int) -> tuple[int, int, int, int]
     if vector == 16 and group <= 4 * _WARP and is_tiny:
         vector = 4  # idle multiprocessors take some of each thread's work
     if (held := ceil_div(group, vector * _WARP)) <= 2:
-        return vector, held, 1 << (ceil_div(group, vector * held) - 1).bit_length(), 1
+        return vector, held, next_power_of_two(ceil_div(group, vector * held)), 1
     vector, is_spread = min(vector, 8), 2 * _SPREAD * groups <= gpu().multiprocessors
     for held in (_SPREAD,) if is_spread else (2, 4):
         threads = _WARP * max(ceil_div(group, vector * held * _WARP), 2)

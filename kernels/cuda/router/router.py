@@ -6,7 +6,7 @@ import cupy
 
 import kernelgate
 
-from ..runtime.gpu import ceil_div
+from ..runtime.gpu import ceil_div, next_power_of_two
 from ..runtime.launch import gpu, launch
 from ..runtime.type_names import type_name
 
@@ -24,7 +24,7 @@ def _lanes(tokens: int, experts: int, k: int, is_exact: bool) -> int:
     """Of a token without groups. Part of a warp spends fewer instructions on it, but each of its
     shuffles takes as long as a whole warp's reduction."""
     wanted = max(k + (not is_exact), ceil_div(experts, _FEW_KEYS), 2)
-    fewest = min(1 << (wanted - 1).bit_length(), _WARP)
+    fewest = min(next_power_of_two(wanted), _WARP)
     is_crowded = tokens > _MANY_TOKENS * fewest * gpu().multiprocessors
     return fewest if is_crowded or (fewest == 2 and experts <= _FEW_KEYS) else _WARP
 

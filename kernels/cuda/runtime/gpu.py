@@ -34,3 +34,7 @@ def path_for(arch: int, nvrtc: tuple[int, int]) -> tuple[int, str | None]:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def next_power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from .gpu import Gpu, ceil_div
+from .gpu import Gpu, ceil_div, next_power_of_two
 
 _PORTABLE_CLUSTER = 8
 _WARP = 32
@@ -25,12 +25,8 @@ class Split:
     rows: int = 1  # of a block
 
     def share(self, exchange: str) -> str:
-        counts = f"{self.vector}, {self.held}, {_power_of_two(self.lanes)}, {self.rows}"
+        counts = f"{self.vector}, {self.held}, {next_power_of_two(self.lanes)}, {self.rows}"
         return f"Share<{counts}, Exchange::{exchange}>"
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def largest_cluster(gpu: Gpu) -> int:
@@ -55,11 +51,11 @@ def split_row(width: int, vector: int, held: int, most_held: int, most_blocks: i
 
     narrow = 8 if vector == 1 else 2
     if vectors <= narrow * _WARP:
-        return Split(vector, narrow, max(_power_of_two(ceil_div(vectors, narrow)), 4))
+        return Split(vector, narrow, max(next_power_of_two(ceil_div(vectors, narrow)), 4))
 
     # Up to a warp for each of a multiprocessor's four schedulers, more warps finish a row sooner.
     # Three warps of one vector each would keep too few bytes in flight for many rows.
-    fewest = 2 if vectors <= 3 * _WARP else _power_of_two(ceil_div(vectors, _SMALL_BLOCK))
+    fewest = 2 if vectors <= 3 * _WARP else next_power_of_two(ceil_div(vectors, _SMALL_BLOCK))
     medium = 16 if vector == 1 else min(fewest, held)
     if threads(medium) <= max(_MEDIUM_BLOCK, _MEDIUM_ROW // medium):
         return Split(vector, medium, threads(medium))
