@@ -106,6 +106,13 @@ def act(kernel):
             kernel(x, code, *[any_tensor] * 4, y, scratch, bits=bits)
 
 
+def act_int8(kernel):
+    shapes = (1, 128, 1 << 17), (2, 53248, 128), (300, 14336, 4096), (HUGE // 128, 128, 128)
+    for (m, ic, oc), bits in product(shapes, range(1, 9)):
+        x, y, scratch = Tensor((m, ic), BF16), Tensor((m, oc), BF16), Tensor((1 << 50,), np.uint8)
+        kernel(x, *[Tensor((1,))] * 5, y, scratch, bits=bits, codebook="mul1")
+
+
 def rotate_quant(kernel):
     for m, ic in product((1, 5, 100, 70_000), (128, 4096, 12288, 12416, 28672, 1 << 17)):
         kernel(Tensor((m, ic), BF16), *[Tensor((1,))] * 4)
@@ -379,6 +386,7 @@ def kv_append(kernel):
 
 if __name__ == "__main__":
     for op, kernel in load_kernels(*sys.argv[1:]):
-        globals()[op](kernel)  # so a new kernel must bring its shapes
+        # So a new operation must bring its shapes.
+        globals().get(kernel.__name__, globals()[op])(kernel)
     notes = sys.modules["kernelgate.kernels.cuda"].notes()
     json.dump({"notes": notes, "demands": DEMANDS}, sys.stdout)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from kernelgate.dtypes import BF16
 from kernelgate.gen.build import build_case
+from kernelgate.gen.ops.act.act import reference
 from kernelgate.gen.ops.act.cases import draft
 from kernelgate.gen.registry import operations
 
@@ -33,3 +35,22 @@ def test_every_plan_passes(m, ic, oc, monkeypatch):
         act.act(**inputs, y=y, scratch=scratch, bits=2)
         judgement = case.judge(y=y.get().view(case.outputs["y"].dtype))
         assert judgement, f"{plan}: {judgement}"
+
+
+def test_int8_sums_that_pass_32_bits():
+    """The gate's cases are too short for that. Zero bits are weights of the largest size."""
+    import cupy
+
+    from kernelgate.kernels.cuda.act.int8 import _scratch_bytes, act_int8
+
+    ic, oc = 3 << 15, 128
+    x = np.zeros((1, ic), BF16)
+    x[:, ::128] = 1  # which the rotation spreads evenly
+    code = np.zeros((ic // 16, oc // 16, 16), np.uint32)
+    scales = [np.ones(*one) for one in ((ic, "f4"), (ic, "f2"), (oc, "f2"), (oc, "f4"))]
+    inputs = [*map(cupy.asarray, (x.view(np.uint16), code, *scales))]
+    y = cupy.empty((1, oc), np.uint16)
+    scratch = cupy.full(_scratch_bytes(inputs[0], y), 0xFF, np.uint8)
+    act_int8(*inputs, y, scratch, bits=2, codebook="mul1")
+    wanted = reference(x, code, *scales, bits=2, codebook="mul1", profile="int8")
+    assert y.get().view(BF16).astype(float) == pytest.approx(wanted, rel=0.01, abs=1)

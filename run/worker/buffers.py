@@ -131,10 +131,10 @@ class Buffer:
         for part in filter(len, parts):
             self._library.fill(part, self._canary)
 
-    def lying_in(self, memory: Any) -> Self:
+    def lying_in(self, memory: Any, library: Library) -> Self:
         """The same buffer, in a copy of its memory."""
         other = copy.copy(self)
-        other.memory, other.bytes = memory, memory[self.inside]
+        other.memory, other.bytes, other._library = memory, memory[self.inside], library
         return other
 
     def hold(self, content: Tiled, image: np.ndarray | None = None, uploaded: Any = None) -> None:

@@ -14,6 +14,7 @@ from kernelgate.dtypes import U8
 from kernelgate.tiled import Tiled
 
 from .arrays import Library
+from .arrays import numpy as host_library
 from .buffers import ALIGNMENT, Buffer, Placement, footprint, tile_bytes
 from .pages import round_up
 
@@ -94,16 +95,22 @@ class Copies:
     """Of one buffer and its canaries, for as many launches."""
 
     def __init__(self, library: Library, original: Buffer, count: int) -> None:
-        self._library, self._inside = library, original.inside
+        self._library, self._original = library, original
         self._block = library.empty(count * len(original.memory)).reshape(count, -1)
         library.repeat_into(self._block, original.memory[None])
-        self.buffers = [original.lying_in(row) for row in self._block]
+        self.buffers = [original.lying_in(row, library) for row in self._block]
+
+    def on_host(self) -> list[Buffer]:
+        """The buffers as they are now, from one download."""
+        rows = self._library.download(self._block)
+        return [self._original.lying_in(row, host_library) for row in rows]
 
     def are_alike(self) -> bool:
         return self._repeats(self._block)
 
     def have_like_canaries(self) -> bool:
-        before, after = self._block[:, : self._inside.start], self._block[:, self._inside.stop :]
+        inside = self._original.inside
+        before, after = self._block[:, : inside.start], self._block[:, inside.stop :]
         return self._repeats(before) and self._repeats(after)
 
     def _repeats(self, rows: Any) -> bool:

@@ -40,16 +40,20 @@ class Plan:
         return self.workers + self.split_tiles if self.split_tiles and self.cluster == 1 else 0
 
 
+def code_bytes(bits: float) -> int:
+    """Of a chunk in shared memory."""
+    return 8 * (int(256 * bits) + 32)
+
+
 def shared_memory(plan: Plan, gpu: Gpu, bits: float) -> tuple[int, int]:
     """The stages that the product has room for, and the bytes that it then takes."""
-    code_bytes = 8 * (int(256 * bits) + 32)
     transposer_bytes = plan.tokens * (BLOCK + 8) * 2
     if gpu.arch != 90:
-        stage_bytes = code_bytes + plan.tokens * BLOCK * 2
+        stage_bytes = code_bytes(bits) + plan.tokens * BLOCK * 2
         stages = min(gpu.shared_bytes // stage_bytes, 3 if plan.tokens < 64 else 2)
         return stages, max(stages * stage_bytes, transposer_bytes)
 
-    weight_bytes = BLOCK * BLOCK if plan.is_decoded else code_bytes
+    weight_bytes = BLOCK * BLOCK if plan.is_decoded else code_bytes(bits)
     stage_bytes = plan.tokens * BLOCK + ceil_div(weight_bytes + 3 * 8, 1024) * 1024
     gatherer_bytes = plan.cluster * (plan.tokens // plan.cluster | 1) * BLOCK * 2 + 8
     output_bytes = gatherer_bytes if plan.cluster > 1 else transposer_bytes

@@ -99,11 +99,20 @@ template <bool SHARED> INLINE float row_peak(float peak, int turn) {
   return peak;
 }
 
+// What becomes of a row: e4m3 like x, e4m3 as layout.cuh says, or int8 like x.
+enum class Form { plain, tiled, int8 };
+
+// Four int8, the first in the low byte. Adding 1.5 * 2^23 rounds a float and leaves that in its bits.
+INLINE u32 pack_int8(const float* v) {
+  auto bits = [&](int i) { return __float_as_uint(v[i] + 0x1.8p23f); };
+  return __byte_perm(__byte_perm(bits(0), bits(1), 0x40), __byte_perm(bits(2), bits(3), 0x40), 0x5410);
+}
+
 struct Rotation {
   const BFloat16* x;  // [rows, 128 * chunks]
   const float* s_in;  // [128 * chunks]
   const Half* rin;    // [128 * chunks]
-  u8* a;              // like x, or if TILED as layout.cuh says, in tiles of 2^tile_shift tokens
+  u8* a;              // in the kernel's Form; a tile has 2^tile_shift tokens
   float* scale;       // [rows]
   int rows, chunks, tile_shift;
 };
@@ -114,7 +123,8 @@ template <int HELD> constexpr int MOST_THREADS = HELD == 1 ? 768 : 384;
 // factors in registers; what a longer row has beyond those is rotated twice.
 // If SHARED, a cluster along y takes one row in one pass. Dynamic shared memory: an Exchange for
 // each warp.
-template <int HELD, bool TILED, bool SHARED> INLINE void rotate_rows(const Rotation& rotation) {
+template <int HELD, Form FORM, bool SHARED> INLINE void rotate_rows(const Rotation& rotation) {
+  constexpr float TOP = FORM == Form::int8 ? 127 : E4M3_MAX;
   const int rows = rotation.rows, chunks = rotation.chunks, tile_shift = rotation.tile_shift;
   const int thread = threadIdx.x + (SHARED ? blockIdx.y * blockDim.x : 0);
   const int own = thread / 8, stride = blockDim.x / 8, lane = threadIdx.x % 32;
@@ -152,14 +162,14 @@ template <int HELD, bool TILED, bool SHARED> INLINE void rotate_rows(const Rotat
 
     peak = row_peak<SHARED>(peak, turn);
     if (peak == 0) peak = 1;
-    if (thread == 0) rotation.scale[row] = peak * (1 / E4M3_MAX);
-    const float inverse_scale = __fdividef(E4M3_MAX, peak);
+    if (thread == 0) rotation.scale[row] = peak * (1 / TOP);
+    const float inverse_scale = __fdividef(TOP, peak);
 
     auto store = [&](Piece h, int pass) {
       int chunk = own + pass * stride;
       if (chunk >= chunks) return;
       for (float& v : h.at) v *= inverse_scale;
-      if constexpr (TILED) {
+      if constexpr (FORM == Form::tiled) {
         i64 first_token = (i64(row >> tile_shift) * chunks + chunk) << tile_shift;
         u8* unit = rotation.a + first_token * TOKEN_BYTES +
                    unit_offset(row % (1u << tile_shift), lane % 8);
@@ -170,8 +180,11 @@ template <int HELD, bool TILED, bool SHARED> INLINE void rotate_rows(const Rotat
         store_vector(reinterpret_cast<u32*>(unit), words);
       } else {
         u16* pairs = reinterpret_cast<u16*>(rotation.a + (i64(row) * chunks + chunk) * BLOCK);
-        for (int i = 0; i < 8; ++i)
-          pairs[lane % 8 / 4 * 32 + 4 * i + lane % 4] = pack_e4m3(h.at + i / 2 * 4) >> i % 2 * 16;
+        for (int i = 0; i < 8; ++i) {
+          const float* four = h.at + i / 2 * 4;
+          const u32 bytes = FORM == Form::int8 ? pack_int8(four) : pack_e4m3(four);
+          pairs[lane % 8 / 4 * 32 + 4 * i + lane % 4] = bytes >> i % 2 * 16;
+        }
       }
     };
 #pragma unroll

@@ -3,6 +3,7 @@
 import struct
 
 import cupy
+import numpy as np
 
 import kernelgate
 
@@ -14,6 +15,7 @@ from .plan import BLOCK
 _EXCHANGE_BYTES = 4 * 37 * 16
 _RESIDENT_WARPS = 16  # to a multiprocessor; more gain nothing
 _SMALL_CODE_BYTES = 2 << 20
+_CLEARED_BYTES = 8192  # by a warp
 _LONG_ROW = 32  # chunks
 _MOST_PARTS = 8
 
@@ -31,10 +33,12 @@ def rotate(
     tile_tokens: int = 0,
     code: cupy.ndarray | None = None,
     decoding: tuple[str, cupy.ndarray] | None = None,
+    sums: cupy.ndarray | None = None,
 ) -> None:
     """arrays: x, s_in, rin, a and scale. For `act`, also its tiles' height and its code.
 
     decoding: the trellis's template arguments, and where to put W, if it is to be decoded as well.
+    sums: bytes to clear, if a is to be int8.
     """
     rows, chunks = len(arrays[0]), arrays[0].shape[1] // BLOCK
     pointers = (array.data.ptr for array in arrays)
@@ -47,17 +51,21 @@ def rotate(
     held, most_warps = (1, 24) if chunks <= parts * 4 * 24 else (3, 12)
     warps = min(ceil_div(chunks, parts * 4 * held), most_warps)
     decoding_warps = decoding[1].size // (16 * BLOCK) if decoding else 0
-    wanted = rows + ceil_div(decoding_warps, warps)
+    clearing_warps = 0 if sums is None else ceil_div(sums.nbytes, parts * _CLEARED_BYTES)
+    wanted = rows + ceil_div(decoding_warps + clearing_warps, warps)
     each = ceil_div(wanted, gpu().multiprocessors)
     resident = min(ceil_div(_RESIDENT_WARPS, warps), most_warps // warps, each)
     blocks = min(wanted, resident * gpu().multiprocessors)
+    helpers = blocks - rows if blocks == wanted else blocks
 
     if decoding:
         name = f"rotate_and_decode<{held}, {decoding[0]}>"
-        decoders = blocks - rows if blocks == wanted else blocks
-        arguments += decoding[1], decoding_warps // chunks, decoders
+        arguments += decoding[1], decoding_warps // chunks, helpers
+    elif sums is not None:
+        name = f"rotate_and_clear<{held}, {parts > 1:d}>"
+        arguments += sums, np.int64(sums.nbytes // 16), helpers
     else:
-        name = f"rotate_quant<{held}, {bool(tile_tokens):d}, {parts > 1:d}>"
+        name = f"rotate_quant<{held}, Form::{'tiled' if tile_tokens else 'plain'}, {parts > 1:d}>"
     launch(
         "act/rotate_quant.cu",
         name,

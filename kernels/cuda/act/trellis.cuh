@@ -39,10 +39,14 @@ template <int PAIR_BITS, Codebook CODEBOOK> struct Strand {
     }
   }
 
+  // Of the weight at `row` of column g + 8 * side. state() explains `on_multiplier`.
+  INLINE u32 hashed(int row, int side, bool on_multiplier = CODEBOOK != Codebook::mul1) const {
+    return hash(state(row % 8 / 2 * 8 + row / 8 * 2 + row % 2 + 4 * side, on_multiplier));
+  }
+
   // As two f16 values, rows `row` and `row + 1` (`row` is even) of column g + 8 * side.
   INLINE u32 weights(int row, int side) const {
-    int n = 4 * (row % 8) + 2 * (row / 8) + 4 * side;
-    u32 a = hash(state(n)), b = hash(state(n + 1));
+    u32 a = hashed(row, side), b = hashed(row + 1, side);
     if constexpr (CODEBOOK == Codebook::mul1) {
       // 0x6400 + sum is the f16 number 1024 + sum.
       u32 sums =
@@ -65,13 +69,13 @@ template <int PAIR_BITS, Codebook CODEBOOK> struct Strand {
     return end % 32 ? __funnelshift_r(words[last], words[last - 1], 32 - end % 32) : words[last];
   }
 
-  // States 16 bits apart share a window. The logic unit is the busiest, so dp2a, which runs on the
-  // multiplier, picks out the low half. With mul1 the multiplier is the busiest.
-  INLINE u32 state(int n) const {
+  // States 16 bits apart share a window. Where the logic unit is the busiest, dp2a, which runs on
+  // the multiplier, picks out the low half. mul1's sums of bytes keep the multiplier busy.
+  INLINE u32 state(int n, bool on_multiplier) const {
     int end = START + (n + 1) * PAIR_BITS / 2;
     bool high = end % 32 == 16 || (32 % PAIR_BITS == 0 && (end - 1) % 32 < 16);
     if (high) return window(end + 16) >> 16;
-    return CODEBOOK == Codebook::mul1 ? window(end) & 0xffff : __dp2a_lo(window(end), 1u, 0u);
+    return on_multiplier ? __dp2a_lo(window(end), 1u, 0u) : window(end) & 0xffff;
   }
 
   static INLINE u32 hash(u32 state) {

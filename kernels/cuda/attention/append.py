@@ -30,6 +30,8 @@ def kv_append(
     tokens = 1 if vectors > _THREADS // 2 else 8  # of a block
     name = f"append<{dtype}, {dtype if k_scale is None else 'u8'}, {vector}, {tokens}>"
     grid = ceil_div(len(k), tokens), ceil_div(vectors, _THREADS // tokens)
+    if grid[1] >= 2**16:
+        raise kernelgate.Unsupported("over 8 million vectors to a token")
     if all(grid):
         arguments = k, v, slots, *widths, k_cache, v_cache, k_scale, v_scale, np.int64(len(k))
         launch("attention/append.cu", name, grid, _THREADS, *arguments)

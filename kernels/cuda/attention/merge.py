@@ -6,10 +6,10 @@ import kernelgate
 
 from ..runtime.gpu import ceil_div
 from ..runtime.launch import gpu, launch
+from ..runtime.schedule import excluding_more
 from ..runtime.type_names import type_name
 
 _MOST_SHARERS = 32
-_RESERVED_BYTES = 1024 + 128  # of a block's shared memory: the driver's, and its rounding
 
 
 @kernelgate.kernel("merge_attention", arrays="cupy")
@@ -40,9 +40,8 @@ def merge_splits(
     name = f"merge<{type_name(out.dtype)}, {vector}, {at_once}, {sharers}, {across}>"
     shared = sharers * (across + 1) * (4 * vector + 8) * (sharers > 1)
     if overlap and gpu().arch >= 90:
-        # Blocks that start early crowd onto the first free multiprocessors, unless they do not fit.
         even_share = ceil_div(grid[0] * grid[1], gpu().multiprocessors)
-        shared = max(shared, gpu().shared_bytes // even_share - _RESERVED_BYTES)
+        shared = max(shared, excluding_more(gpu(), even_share))
     block = "attention/merge.cu", name, grid, across * sharers
     arguments = parts, part_lse, out, lse, rows, vectors, count, shift
     launch(*block, *arguments, shared_bytes=shared, overlap=overlap)

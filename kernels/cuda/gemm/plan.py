@@ -205,6 +205,7 @@ class Strips:
     shared_bytes: int
 
 
+@lru_cache(maxsize=1024)
 def in_strips(gpu: Gpu, form: Format, rows: int, width: int, channels: int) -> Strips | None:
     """For x [rows, width]. Each worker reads all of x, so it needs about a strip for each row."""
     if not uses_wgmma(gpu, form) or not form.is_packed or width % 128 or rows > 8:

@@ -40,3 +40,8 @@ def _seconds_for(trial: Trial, repeats: int) -> float:
         if launch.seconds < _QUICK_SECONDS:
             break
     return launch.seconds
+
+
+def round_seconds(trial: Trial) -> float:
+    """The most for launches that share one wait. On a GPU, they also share one deadline."""
+    return min(0.5, trial.job.timeout / 8)

@@ -8,10 +8,10 @@ from ...protocol import NextLaunch, Outputs
 from ..buffers import FINITE_POISON
 from ..call import SCRATCH, Launch
 from ..shelf import Copies
+from .pace import round_seconds
 from .trial import Trial
 
-_ROUND_BYTES, _ROUND_SECONDS = 1 << 27, 0.5
-_SHARE_OF_TIMEOUT = 1 / 8  # on a GPU, the deadline is for a whole round
+_ROUND_BYTES = 1 << 27
 
 
 def relaunches(trial: Trial, launch: Launch, numbers: range, seconds: float) -> Iterator[Outputs]:
@@ -20,8 +20,7 @@ def relaunches(trial: Trial, launch: Launch, numbers: range, seconds: float) -> 
     seconds: that one launch takes.
     """
     nbytes = sum(len(buffer.memory) for buffer in launch.written.values())
-    longest = min(_ROUND_SECONDS, _SHARE_OF_TIMEOUT * trial.job.timeout)
-    size = int(min(_ROUND_BYTES / max(nbytes, 1), longest / seconds)) // 2 * 2
+    size = int(min(_ROUND_BYTES / max(nbytes, 1), round_seconds(trial) / seconds)) // 2 * 2
     if size and not trial.waits_for_each:
         model = trial.launch()  # whose buffers have canaries on both sides
         model.poison(FINITE_POISON)

@@ -10,13 +10,13 @@ import numpy as np
 from ...job import OTHER_SEEDS
 from ...protocol import NextLaunch, Outputs
 from ..arrays import Unavailable
-from ..buffers import NAN_POISON, Buffer, Placement
+from ..buffers import NAN_POISON
 from ..call import Launch, Resident, overwritten
-from .pace import SHARE_OF_TIMEOUT
+from ..shelf import Copies
+from .pace import SHARE_OF_TIMEOUT, round_seconds
 from .trial import Trial
 
 _SLOW_SHARE = 1 / 8  # of the launches, for a slow kernel: enough to show one that is greedy
-_MOST_A_ROUND, _ROUND_SECONDS = 64, 0.1  # the deadline is for a whole round
 
 
 def check_other_seeds(trial: Trial) -> None:
@@ -28,7 +28,7 @@ def check_other_seeds(trial: Trial) -> None:
     seeds = rng.choice(2**31, job.other_seeds, False).tolist()
     end = time.perf_counter() + SHARE_OF_TIMEOUT * job.timeout
     is_set_up = kernel.prepare or kernel.plan  # which may take the seed
-    most = 1 if is_set_up or trial.waits_for_each or overwritten(kernel, job) else _MOST_A_ROUND
+    most = 1 if is_set_up or trial.waits_for_each or overwritten(kernel, job) else len(seeds)
     done, size, fewest = 0, 1, math.ceil(_SLOW_SHARE * len(seeds))
     with trial.guard(OTHER_SEEDS):
         while some := seeds[done : fewest if done < fewest else None][:size]:
@@ -43,30 +43,30 @@ def check_other_seeds(trial: Trial) -> None:
             trial.draws += _round(trial, launch, resident, some)
             done += len(some)
             pace = (time.perf_counter() - start) / len(some)
-            size = int(np.clip(_ROUND_SECONDS / pace, 1, most))
+            size = int(np.clip(round_seconds(trial) / pace, 1, most))
 
 
 def _round(
     trial: Trial, launch: Launch, resident: Resident, seeds: Sequence[int]
 ) -> Iterator[Outputs]:
     """Each launch has outputs of its own, so one wait serves them all."""
-    library, layouts = trial.library, trial.job.outputs
+    library, others = trial.library, len(seeds) - 1
     launch.restore()
-    launches = [launch]
-    for _ in seeds[1:]:
-        own = {n: Buffer.blank(library, n, layouts[n], Placement()) for n in launch.outputs}
-        launches.append(launch.writing_to(launch.written | own))
-    for one in launches:
-        one.poison(NAN_POISON, scratch=one is launch)
+    launch.poison(NAN_POISON)
+    copies = {n: Copies(library, buffer, others) for n, buffer in launch.outputs.items() if others}
+    own = ({name: each.buffers[i] for name, each in copies.items()} for i in range(others))
+    launches = [*(launch.writing_to(launch.written | buffers) for buffers in own), launch]
     library.synchronize()
-    results = []
     for seed, one in zip(seeds, launches, strict=True):
         resident.arguments |= {"seed": seed, **resident.prepared}
-        results.append(one.caller()())
+        result = one.caller()()
     library.synchronize()
-    for seed, one, result in zip(seeds, launches, results, strict=True):
+    on_host = {name: each.on_host() for name, each in copies.items()}
+    for index, seed in enumerate(seeds[:-1]):
         trial.stage = _words([seed])
-        yield one.collect(result)
+        yield {name: buffers[index].read() for name, buffers in on_host.items()}
+    trial.stage = _words(seeds)  # they shared the scratch, whose canaries this checks
+    yield launch.collect(result)
 
 
 def _words(seeds: Sequence[int]) -> NextLaunch:
