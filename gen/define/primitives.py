@@ -177,7 +177,7 @@ def logic(ufunc: np.ufunc, *truths: Estimate) -> Estimate:
 
 
 def where(truth: Estimate, a: Estimate, b: Estimate, *, jumps: bool = True) -> Estimate:
-    first, is_open = truth.value != 0, truth.radius > 0
+    first, is_open = np.not_equal(truth.value, 0), np.greater(truth.radius, 0)
     value = np.where(first, a.value, b.value)
     result = combined(value, a.only(first & ~is_open), b.only(~first & ~is_open))
     if not np.any(is_open):

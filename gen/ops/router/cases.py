@@ -309,7 +309,7 @@ def _groups() -> Iterator[Draft]:
     kind = Kind("Counts and sizes of groups that are no power of two, or leave just k experts.")
     for experts, groups, top, k in (
         (8, 4, 2, 4), (15, 3, 1, 2), (60, 5, 2, 7), (64, 32, 5, 6), (96, 4, 4, 8),
-        (64, 8, 6, 8), (128, 2, 1, 8), (256, 16, 3, 8), (384, 8, 3, 12),
+        (64, 8, 6, 8), (128, 2, 1, 8), (256, 16, 3, 8), (384, 8, 3, 12), (288, 9, 1, 10),
     ):  # fmt: skip
         router = Router(experts, k, _sigmoid(groups=groups, top_groups=top), _steps(-0.2, 0.2))
         yield draft(f"groups-{top}-of-{groups}", kind, router, 13)

@@ -104,7 +104,9 @@ INLINE Leaders sifted_leaders_of(const u32 (&tickets)[COUNT], u32 most) {
 #pragma unroll
     for (u32& ticket : few) ticket = least = ticket_after<1>(least, tickets);
     const Leaders found = leaders_of<K, LANES, LOST>(few, most);
-    if (__all_sync(ALL_LANES, least < found.last)) return found;
+    // The lanes of the top groups may have fewer than K between them, and then the rounds wrap.
+    const bool ran_out = threadIdx.x % 32 < K && found.own == NO_TICKET;
+    if (__all_sync(ALL_LANES, least < found.last && !ran_out)) return found;
   }
   return leaders_of<K, LANES, LOST>(tickets, most);
 }

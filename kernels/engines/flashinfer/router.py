@@ -16,6 +16,7 @@ def _takes(
     size = logits.shape[1] // groups
     if groups == 1:
         return require(size <= 384, "there are at most 384 experts")
+    require(groups <= 32, "there are at most 32 groups")
     require(logits.shape[1] <= 256, "groups hold at most 256 experts")  # invokeNoAuxTc checks it
     return require(2 <= size <= 32 and k <= size * top_groups <= 128, "the sizes of its groups")
 

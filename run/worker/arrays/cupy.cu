@@ -49,6 +49,8 @@ extern "C" __global__ void repeat(Pair pair, long long segments, int* unequal) {
   else walk<unsigned char>(pair, segments, unequal);
 }
 
+// The counter may go back while other processes have the GPU, so only its steps forward count.
 extern "C" __global__ void stall(long long cycles) {
-  for (long long start = clock64(); clock64() - start < cycles;) {}
+  for (long long last = clock64(), now; cycles > 0; last = now)
+    cycles -= max((now = clock64()) - last, 0ll);
 }
