@@ -13,6 +13,7 @@ import math
 import pkgutil
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ import ml_dtypes
 import numpy as np
 
 from kernelgate.decorator import DECLARED
+from kernelgate.errors import Unsupported
 
 BF16 = ml_dtypes.bfloat16
 HUGE = (1 << 31) + (1 << 22)  # elements, as in the guard of huge batches
@@ -382,6 +384,8 @@ def kv_append(kernel):
         k = Tensor((HUGE // width, 1, width), dtype)
         for scale in None, k:
             kernel(k, k, None, None, None, scale, scale)
+    with suppress(Unsupported):  # it may decline, but not ask for a grid that is too tall
+        kernel(*[Tensor((1, 1, (1 << 23) + 1))] * 2, None, None, None)
 
 
 if __name__ == "__main__":
