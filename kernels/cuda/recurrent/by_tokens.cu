@@ -25,7 +25,7 @@ template <class T, int ROWS, int N> struct Token {
 // The grid is [heads · slabs, sequences from `first`]. slabs: the blocks of one state. group: the
 // value heads of a key head.
 template <class T, int ROWS, int N, int ACROSS>
-__global__ void __launch_bounds__(32 * WARPS, sizeof(T) > 2 || N == 1 ? 2 : ROWS > ACROSS ? 3 : 4)
+__global__ void __launch_bounds__(32 * WARPS, sizeof(T) > 2 || N == 1 ? 2 : ROWS == 8 ? 4 : 3)
     by_tokens(u32 first, Radix slabs, Radix group, DeltaRule<T> d) {
   // kᵀS, qᵀS, and then q·q, k·k and q·k. Tokens take the two places in turn.
   using Sums = Vector<float, 2 * N + 4 + N % 2 * 2>;
