@@ -169,6 +169,8 @@ class Lead:
         symptom = symptom_of(probe[0])
         if self.symptom.is_like(symptom):
             return True
+        if self.failure.wrong and probe[0].result.verdict != "fail":  # it left no values to judge
+            return None
         is_another = self._is_known(point, symptom) and not self._is_known(point, self.symptom)
         return False if is_another else None
 
